@@ -1,0 +1,46 @@
+"""Finds wrong and missing gradients in PyTorch code."""
+
+from __future__ import annotations
+
+# Not `typing.TYPE_CHECKING`: every Python process under `gradlint trace` imports this package.
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+    from contextlib import AbstractContextManager
+    from os import PathLike
+
+    from gradlint.report import Report
+
+__version__ = "0.1.0"
+__all__ = ["__version__", "trace"]
+
+
+def trace(
+    *,
+    select: Sequence[str] | None = None,
+    ignore: Sequence[str] = (),
+    order: int = 1,
+    quick: bool = False,
+    only: Sequence[str] = (),
+    start_step: int = 1,
+    time_budget: float | None = None,
+    repro: str | PathLike[str] | None = None,
+) -> AbstractContextManager[Report]:
+    """Check every backward inside a `with` block; its forward must run in the block too.
+
+    The arguments mean the same as the flags of `gradlint trace`.
+    """
+    from gradlint.launch.block import trace_block
+    from gradlint.launch.options import TraceOptions
+
+    options = TraceOptions(
+        select=None if select is None else tuple(select),
+        ignore=tuple(ignore),
+        order=order,
+        quick=quick,
+        only=tuple(only),
+        start_step=start_step,
+        time_budget=time_budget,
+        repro=None if repro is None else str(repro),
+    )
+    return trace_block(options)
