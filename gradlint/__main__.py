@@ -1,0 +1,4 @@
+from gradlint.cli import main
+
+if __name__ == "__main__":
+    main(prog_name="gradlint")

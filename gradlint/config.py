@@ -1,0 +1,190 @@
+"""Settings from `gradlint.toml` or `[tool.gradlint]`: the nearest file wins, with no merging."""
+
+from __future__ import annotations
+
+import fnmatch
+import functools
+import math
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from gradlint.catalog import Rule, did_you_mean, selector_problem, selects
+from gradlint.findings import Severity, display_path
+from gradlint.intent import Intent, codes_for
+
+_KEYS = (
+    "select",
+    "extend-select",
+    "ignore",
+    "per-file-ignores",
+    "exclude",
+    "fail-on",
+    "functions",
+)
+_FUNCTION_KEYS = ("surrogate", "scale", "rtol", "no-replay", "ignore")
+
+
+class ConfigError(Exception):
+    """A setting is wrong; the message says which, and why."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    root: str = ""
+    """The folder that patterns are relative to."""
+    select: tuple[str, ...] = ("GL",)
+    ignore: tuple[str, ...] = ()
+    per_file_ignores: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    exclude: tuple[str, ...] = ()
+    fail_on: Severity = Severity.WARNING
+    functions: Mapping[str, Intent] = field(default_factory=dict)
+
+    def overridden(self, select: Sequence[str] | None, ignore: Sequence[str]) -> Settings:
+        """With the command line's choices. As in ruff, `select` drops the file's `ignore` too."""
+        ignored = _selectors(list(ignore), "--ignore")
+        if select is None:
+            return replace(self, ignore=self.ignore + ignored)
+        return replace(self, select=_selectors(list(select), "--select"), ignore=ignored)
+
+    def enables(self, rule: Rule, path: str | None) -> bool:
+        """The more specific of `select` and `ignore` decides; `ignore` wins a tie."""
+        chosen = _specificity(self.select, rule)
+        if chosen <= _specificity(self.ignore, rule):
+            return False
+        if rule.opt_in and chosen < len(rule.code) and "ALL" not in self.select:
+            return False
+        return path is None or not any(
+            self._matches(pattern, path) and _specificity(selectors, rule)
+            for pattern, selectors in self.per_file_ignores.items()
+        )
+
+    def excludes(self, path: str) -> bool:
+        return any(self._matches(pattern, path) for pattern in self.exclude)
+
+    def intent_for(self, qualified_name: str) -> Intent:
+        return self.functions.get(qualified_name, Intent())
+
+    def _matches(self, pattern: str, path: str) -> bool:
+        relative = os.path.abspath(path).removeprefix(os.path.join(self.root, ""))
+        parts = relative.split(os.sep)
+        folders = ["/".join(parts[:end]) for end in range(1, len(parts) + 1)]
+        pattern = pattern.removeprefix("./").rstrip("/")
+        return any(
+            fnmatch.fnmatchcase(candidate, form)
+            for candidate in (*folders, *parts)
+            for form in (pattern, pattern.replace("**/", ""))
+        )
+
+
+def settings_for(path: str) -> Settings:
+    """The settings that govern a file or folder."""
+    path = os.path.abspath(path)
+    return _settings_in(path if os.path.isdir(path) else os.path.dirname(path))
+
+
+def refresh() -> None:
+    """Forget every file read so far, for a process that outlives edits to them."""
+    _settings_in.cache_clear()
+
+
+@functools.cache
+def _settings_in(folder: str) -> Settings:
+    for name in ("gradlint.toml", "pyproject.toml"):
+        path = os.path.join(folder, name)
+        try:
+            if os.path.isfile(path) and (table := _read_table(path)) is not None:
+                return _settings(table, folder)
+        except (ConfigError, OSError, ValueError) as error:
+            raise ConfigError(f"{display_path(path)}: {error}") from error
+    parent = os.path.dirname(folder)
+    return Settings() if parent == folder else _settings_in(parent)
+
+
+def _read_table(path: str) -> Any:
+    with open(path, encoding="utf-8-sig") as file:
+        text = file.read()
+    shared = os.path.basename(path) == "pyproject.toml"
+    if shared and "gradlint" not in text:
+        return None
+    import tomli
+
+    document = tomli.loads(text)
+    nested = _table(document.get("tool", {}), "tool").get("gradlint")
+    return nested if shared or nested is not None else document
+
+
+def _settings(table: Any, root: str) -> Settings:
+    _table(table, "tool.gradlint", _KEYS)
+    fail_on = table.get("fail-on", "warning")
+    if fail_on not in list(Severity):
+        raise ConfigError(f'`fail-on` must be "error", "warning" or "note", not {fail_on!r}')
+    per_file = _table(table.get("per-file-ignores", {}), "per-file-ignores")
+    functions = _table(table.get("functions", {}), "functions")
+    return Settings(
+        root=root,
+        select=(_selectors(table["select"], "select") if "select" in table else Settings.select)
+        + _selectors(table.get("extend-select", []), "extend-select"),
+        ignore=_selectors(table.get("ignore", []), "ignore"),
+        per_file_ignores={
+            pattern: _selectors(selectors, f'per-file-ignores."{pattern}"')
+            for pattern, selectors in per_file.items()
+        },
+        exclude=_strings(table.get("exclude", []), "exclude"),
+        fail_on=Severity(fail_on),
+        functions={name: _intent(entry, name) for name, entry in functions.items()},
+    )
+
+
+def _intent(table: Any, name: str) -> Intent:
+    where = f'functions."{name}"'
+    if any(isinstance(value, dict) for value in _table(table, where).values()):
+        raise ConfigError('a dotted name needs quotes, as in `functions."pkg.module.Class"`')
+    _table(table, where, _FUNCTION_KEYS)
+    for key in ("surrogate", "no-replay"):
+        if not isinstance(table.get(key, False), bool):
+            raise ConfigError(f"`{where}.{key}` must be true or false, not {table[key]!r}")
+    for key in ("scale", "rtol"):
+        value = table.get(key, 1)
+        if type(value) not in (int, float) or not math.isfinite(value):
+            raise ConfigError(f"`{where}.{key}` must be a number, not {value!r}")
+    if table.get("rtol", 1) <= 0:
+        raise ConfigError(f"`{where}.rtol` must be positive")
+    return Intent(
+        surrogate=table.get("surrogate", False),
+        scale=table.get("scale"),
+        rtol=table.get("rtol"),
+        no_replay=table.get("no-replay", False),
+        ignore=codes_for(list(_selectors(table.get("ignore", []), f"{where}.ignore"))),
+    )
+
+
+def _table(value: Any, where: str, keys: Sequence[str] = ()) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise ConfigError(f"`{where}` must be a table, not {value!r}")
+    for key in value:
+        if keys and key not in keys:
+            raise ConfigError(f"unknown key `{key}` in `{where}`{did_you_mean(key, keys, 0)}")
+    return value
+
+
+def _strings(value: Any, where: str) -> tuple[str, ...]:
+    if not isinstance(value, list) or not all(isinstance(item, str) for item in value):
+        raise ConfigError(f"`{where}` must be a list of strings, not {value!r}")
+    return tuple(value)
+
+
+def _selectors(value: Any, where: str) -> tuple[str, ...]:
+    selectors = _strings(value, where)
+    for selector in selectors:
+        if problem := selector_problem(selector):
+            raise ConfigError(f"in `{where}`: {problem}")
+    return selectors
+
+
+def _specificity(selectors: Sequence[str], rule: Rule) -> int:
+    """How much of the rule's code the best selector spells out; 0 if none covers it."""
+    lengths = {"ALL": 1, rule.name: len(rule.code)}
+    covering = [selector for selector in selectors if selects(selector, rule)]
+    return max((lengths.get(selector, len(selector)) for selector in covering), default=0)
