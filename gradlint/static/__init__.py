@@ -1,0 +1,13 @@
+"""The static pass: files -> filter -> one model per Function -> rules -> suppressions."""
+
+from __future__ import annotations
+
+from gradlint.findings import Finding
+
+
+def check_file(path: str) -> list[Finding]:
+    """The findings in one file, under the settings that govern it."""
+    from gradlint.config import settings_for
+    from gradlint.static.checker import Checker
+
+    return Checker().check(path, settings_for(path)).findings

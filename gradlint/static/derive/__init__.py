@@ -1,0 +1,1 @@
+"""Holding the gradient that backward returns against the derivative of forward."""

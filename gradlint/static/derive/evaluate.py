@@ -1,0 +1,54 @@
+"""Evaluates terms at one point."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from gradlint.static.derive import elementwise, reductions, shapes
+from gradlint.static.derive.tensor import Misfit, OutOfReach
+from gradlint.static.terms import Term, subterms
+
+_OPERATIONS = elementwise.OPERATIONS | reductions.OPERATIONS | shapes.OPERATIONS
+_EVALUABLE = {*_OPERATIONS, "const", "input", "grad", "keyword"}
+_KEYWORD_SYNONYMS = {"axis": "dim", "keepdims": "keepdim"}
+MAX_TERMS = 300
+
+
+def is_within_reach(terms: Iterable[Term]) -> bool:
+    return all(
+        term.op in _EVALUABLE and count < MAX_TERMS for count, term in enumerate(subterms(terms))
+    )
+
+
+class Point:
+    """Values for the leaves, and for each term that has been computed from them."""
+
+    def __init__(self, leaves: Mapping[Term, Any]) -> None:
+        self.values = dict(leaves)
+
+    def moved(self, leaf: Term, value: Any) -> Point:
+        kept = {term: each for term, each in self.values.items() if leaf not in term.sources}
+        return Point(kept | {leaf: value})
+
+    def __call__(self, term: Term) -> Any:
+        if term not in self.values:
+            self.values[term] = term.data if term.op == "const" else self._compute(term)
+        return self.values[term]
+
+    def _compute(self, term: Term) -> Any:
+        if term.op not in _OPERATIONS:
+            raise OutOfReach
+        args = [self(arg) for arg in term.args if arg.op != "keyword"]
+        keywords = {
+            _KEYWORD_SYNONYMS.get(arg.data, arg.data): self(arg.args[0])
+            for arg in term.args
+            if arg.op == "keyword"
+        }
+        try:
+            return _OPERATIONS[term.op](*args, **keywords)
+        except (TypeError, AttributeError) as error:
+            # A form of the operation that is not modelled.
+            raise OutOfReach from error
+        except (ArithmeticError, ValueError, IndexError) as error:
+            raise Misfit from error

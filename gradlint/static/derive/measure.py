@@ -1,0 +1,107 @@
+"""Measures backward's gradient and the true one, by central differences, under one trial."""
+
+from __future__ import annotations
+
+import math
+import random
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from gradlint.static.derive.evaluate import Point
+from gradlint.static.derive.problem import Problem
+from gradlint.static.derive.tensor import Misfit, Tensor, as_tensor, sum_to
+from gradlint.static.derive.trials import DOMAINS, Trial, draw, sample
+from gradlint.static.terms import Term
+
+_STEP = 1e-6
+_ROUNDING = 1e-15
+_ELEMENTS = 24
+# Every other point lies further out, to meet both sides of a clamp.
+_SPREADS = (1, 4)
+
+
+class _NotFinite(Exception):
+    pass
+
+
+@dataclass
+class Measurement:
+    got: list[float] = field(default_factory=list)
+    true: list[float] = field(default_factory=list)
+    at: list[float] = field(default_factory=list)
+    """The input's value at each element."""
+    is_identity: bool = True
+    """Each output is one of the inputs, as it came."""
+    noise: float = 0.0
+    """A bound on the rounding error in `true`."""
+
+    def gap(self, factor: float = 1) -> float:
+        """How far `got` is from `factor * true`, relative to the larger of the two."""
+        expected = [factor * number for number in self.true]
+        size = max(math.hypot(*expected), math.hypot(*self.got))
+        distance = math.dist(self.got, expected) - abs(factor) * self.noise
+        return distance / size if distance > 0 else 0.0
+
+    @property
+    def factor(self) -> float | None:
+        """The constant ratio of `got` to `true`, if there is one."""
+        size = math.hypot(*self.true)
+        if size <= 10 * self.noise:
+            return None
+        best = sum(g * (t / size) for g, t in zip(self.got, self.true, strict=True)) / size
+        return best if self.gap(best) < 1e-4 else None
+
+
+def measure(problem: Problem, trial: Trial, zeroed: Iterable[Term] = ()) -> Measurement:
+    """Raises Misfit if the formulas cannot be meant for the trial."""
+    for domain in DOMAINS:
+        rng, result, count = random.Random(0), Measurement(), 0
+        try:
+            while len(result.true) < _ELEMENTS or count < len(_SPREADS):
+                leaves = draw(problem, trial, domain, rng, _SPREADS[count % len(_SPREADS)])
+                _add_point(problem, leaves | dict.fromkeys(zeroed, 0.0), rng, result)
+                count += 1
+        except _NotFinite:
+            continue
+        return result
+    raise Misfit
+
+
+def _add_point(
+    problem: Problem, leaves: dict[Term, Any], rng: random.Random, result: Measurement
+) -> None:
+    point = Point(leaves)
+    outputs = {index: as_tensor(point(term)) for index, term in problem.outputs.items()}
+    weights = {index: sample(output.shape, "signed", rng) for index, output in outputs.items()}
+    point.values |= {problem.incoming[index]: weight for index, weight in weights.items()}
+    for condition, holds in problem.conditions.items():
+        outcome = point(condition)
+        if bool(all(outcome.data) if isinstance(outcome, Tensor) else outcome) != holds:
+            raise Misfit
+    value: Tensor = leaves[problem.wanted]
+    got = sum_to(as_tensor(point(problem.gradient)), value.shape).data
+
+    def moved(element: int, step: float) -> list[float]:
+        data = list(value.data)
+        data[element] += step
+        there = point.moved(problem.wanted, Tensor(value.shape, data))
+        return [n for term in problem.outputs.values() for n in as_tensor(there(term)).data]
+
+    flat_weights = [number for weight in weights.values() for number in weight.data]
+    true = []
+    for element in range(len(value.data)):
+        above, below = moved(element, _STEP), moved(element, -_STEP)
+        if not len(above) == len(below) == len(flat_weights):
+            raise Misfit
+        change = sum(w * (a - b) for w, a, b in zip(flat_weights, above, below, strict=True))
+        true.append(change / (2 * _STEP))
+    if not all(map(math.isfinite, got + true)):
+        raise _NotFinite
+    if any(true):
+        result.noise += _ROUNDING * max(map(abs, above), default=0) * len(above) / _STEP
+    result.got += got
+    result.true += true
+    result.at += value.data
+    inputs = [leaves[leaf].data for leaf in problem.tensors]
+    result.is_identity &= all(output.data in inputs for output in outputs.values())

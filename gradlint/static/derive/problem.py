@@ -1,0 +1,125 @@
+"""One path's formulas, and what each input is to them."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from gradlint.static.derive.evaluate import is_within_reach
+from gradlint.static.model import FunctionModel, Path
+from gradlint.static.terms import Term, subterms
+
+_TENSOR_NAME = re.compile(r"mask|target|label|indices")
+_EPSILON_NAME = re.compile(r"(?:^|_)(?:eps|epsilon|tiny|tol)(?:$|_)", re.IGNORECASE)
+_DIMENSION_NAME = re.compile(r"(?:^|_)(?:dim|axis)$")
+_SCALAR_ANNOTATIONS = ("float", "int", "bool")
+_GUARDING_OPS = ("add", "sub", "clamp", "clamp_min", "maximum", "keyword")
+LARGEST_GUARD = 1e-2
+
+
+@dataclass
+class Problem:
+    path: Path
+    slot: int
+    wanted: Term
+    """The input whose gradient is judged."""
+    gradient: Term
+    outputs: dict[int, Term]
+    """The outputs that take part; backward may ignore the gradient of an auxiliary one."""
+    incoming: list[Term]
+    names: dict[Term, str]
+    tensors: list[Term]
+    data: list[Term]
+    """The tensors that get no gradient: they may be masks, labels or distributions."""
+    options: list[Term]
+    """The scalars that are free to take any value."""
+    fixed: dict[Term, Any]
+    conditions: dict[Term, bool]
+    """The path's conditions that can be evaluated, and that a point must meet."""
+    is_trusted: bool
+    """No other condition could make the path one that never runs."""
+    forward: set[Term]
+    backward: set[Term]
+
+    @property
+    def guards(self) -> list[Term]:
+        """The tiny constants and epsilon options that only backward adds or clamps to."""
+        own = self.backward - self.forward
+        operands = {arg for term in own if term.op in _GUARDING_OPS for arg in term.args} & own
+        return [
+            term
+            for term in operands
+            if (type(term.data) is float and 0 < abs(term.data) <= LARGEST_GUARD)
+            or _EPSILON_NAME.search(self.names.get(term, ""))
+        ]
+
+
+def pose(function: FunctionModel, path: Path, slot: int) -> Problem | None:
+    """None if the gradient or forward is out of reach."""
+    assert path.outputs and path.gradients
+    gradient, results = path.gradients.terms[slot], path.outputs.terms
+    if not gradient.sources or not results or len(results) != len(path.incoming):
+        return None
+    used = {index for term in path.gradients.terms for index in term.depends_on("grad")}
+    outputs = {
+        index: term
+        for index, term in enumerate(results)
+        if (index in used or len(results) == 1) and not path.is_none(path.incoming[index])
+    }
+    if not outputs or not is_within_reach([gradient, *outputs.values()]):
+        return None
+    forward, backward = set(subterms(outputs.values())), set(subterms([gradient]))
+    fixed, conditions, is_trusted = _read_conditions(path)
+    wanted = path.inputs[slot].born
+    leaves = {wanted} | forward | backward | set(subterms(conditions))
+    if wanted in fixed:
+        return None
+    problem = Problem(
+        path, slot, wanted, gradient, outputs, [value.born for value in path.incoming],
+        {}, [], [], [], fixed, conditions, is_trusted, forward, backward,
+    )  # fmt: skip
+    for index, (value, declared) in enumerate(zip(path.inputs, function.inputs, strict=True)):
+        leaf, name = value.born, declared.name
+        problem.names[leaf] = name
+        if leaf not in leaves or leaf in fixed:
+            continue
+        returned = path.gradients.terms[index : index + 1]
+        if any(term.sources for term in returned):
+            problem.tensors.append(leaf)
+        elif declared.annotation not in _SCALAR_ANNOTATIONS and (
+            value.is_tensor or _TENSOR_NAME.search(name)
+        ):
+            problem.tensors.append(leaf)
+            problem.data.append(leaf)
+        elif _DIMENSION_NAME.search(name):
+            fixed[leaf] = -1
+        elif _EPSILON_NAME.search(name):
+            fixed[leaf] = 1e-9
+        else:
+            problem.options.append(leaf)
+    return problem
+
+
+def _read_conditions(path: Path) -> tuple[dict[Term, Any], dict[Term, bool], bool]:
+    fixed: dict[Term, Any] = {}
+    conditions: dict[Term, bool] = {}
+    flags, is_trusted = set(), True
+    for condition, holds in path.decisions.items():
+        subject = condition.args[0] if condition.args else condition
+        if condition.op == "needs_grad":
+            is_trusted &= holds
+        elif condition.op == "is_none" and subject.op in ("input", "grad"):
+            fixed |= {subject: None} if holds and subject.op == "input" else {}
+        elif condition.op == "input":
+            flags.add(condition)
+            fixed |= {} if holds else {condition: 0}
+        elif condition.op == "eq" and subject.op == "input" and condition.args[1].op == "const":
+            flags.add(subject)
+            fixed |= {subject: condition.args[1].data} if holds else {}
+        elif is_within_reach([condition]):
+            conditions[condition] = holds
+        else:
+            is_trusted = False
+    # Flags may be tied together, and a chain of `==` may leave no other value.
+    return fixed, conditions, is_trusted and (path.is_plausible or not flags)

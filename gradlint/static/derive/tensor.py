@@ -1,0 +1,138 @@
+"""Tiny tensors of Python numbers: enough to evaluate a formula without torch."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+Shape = tuple[int, ...]
+MAX_ELEMENTS = 2000
+
+
+class Misfit(Exception):
+    """The code cannot be meant for these shapes or values."""
+
+
+class OutOfReach(Exception):
+    """The code uses something that cannot be evaluated here."""
+
+
+class Tensor(NamedTuple):
+    shape: Shape
+    data: list[float]
+    is_mask: bool = False
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+
+def as_tensor(value: Any) -> Tensor:
+    if isinstance(value, Tensor):
+        return value
+    if not isinstance(value, int | float):
+        raise Misfit
+    return Tensor((), [float(value)], isinstance(value, bool))
+
+
+def filled(shape: Shape, value: float) -> Tensor:
+    return Tensor(shape, [value] * element_count(shape))
+
+
+def element_count(shape: Shape) -> int:
+    if min(shape, default=1) < 1 or math.prod(shape) > MAX_ELEMENTS:
+        raise Misfit
+    return math.prod(shape)
+
+
+def as_int(value: Any) -> int:
+    if type(value) is not int:
+        raise Misfit
+    return value
+
+
+def as_shape(sizes: Sequence[Any]) -> Shape:
+    """From `(2, 3)` or `((2, 3),)`, as torch's functions accept both."""
+    flat = sizes[0] if len(sizes) == 1 and type(sizes[0]) is tuple else sizes
+    return tuple(map(as_int, flat))
+
+
+def axis(dim: Any, rank: int) -> int:
+    if not -rank <= as_int(dim) < rank:
+        raise Misfit
+    return int(dim) % rank
+
+
+def strides(shape: Shape) -> Shape:
+    return tuple(math.prod(shape[index + 1 :]) for index in range(len(shape)))
+
+
+@functools.cache
+def offsets(shape: Shape, steps: Shape) -> list[int]:
+    """Where each element of a strided view lies, in row-major order."""
+    element_count(shape)
+    ranges = [
+        [index * step for index in range(size)] for size, step in zip(shape, steps, strict=True)
+    ]
+    return [sum(point) for point in itertools.product(*ranges)]
+
+
+@functools.cache
+def broadcast_offsets(source: Shape, target: Shape) -> list[int]:
+    padded = (1,) * (len(target) - len(source)) + source
+    if len(padded) > len(target) or any(
+        a not in (1, b) for a, b in zip(padded, target, strict=True)
+    ):
+        raise Misfit
+    steps = tuple(step * (size > 1) for size, step in zip(padded, strides(padded), strict=True))
+    return offsets(target, steps)
+
+
+def joint_shape(shapes: Sequence[Shape]) -> Shape:
+    columns = itertools.zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1)
+    return tuple(map(max, columns))[::-1]
+
+
+def expand(tensor: Tensor, shape: Shape) -> Tensor:
+    if tensor.shape == shape:
+        return tensor
+    data = [tensor.data[offset] for offset in broadcast_offsets(tensor.shape, shape)]
+    return Tensor(shape, data, tensor.is_mask)
+
+
+def sum_to(tensor: Tensor, shape: Shape) -> Tensor:
+    """Undo broadcasting, as the autograd engine does with a gradient that is too large."""
+    data = [0.0] * element_count(shape)
+    for offset, number in zip(broadcast_offsets(shape, tensor.shape), tensor.data, strict=True):
+        data[offset] += number
+    return Tensor(shape, data)
+
+
+def permute(tensor: Tensor, order: Sequence[int]) -> Tensor:
+    if sorted(order) != list(range(tensor.rank)):
+        raise Misfit
+    shape, steps = (
+        tuple(each[dim] for dim in order) for each in (tensor.shape, strides(tensor.shape))
+    )
+    return Tensor(shape, [tensor.data[offset] for offset in offsets(shape, steps)], tensor.is_mask)
+
+
+def pointwise(
+    function: Callable[..., float], operands: Sequence[Any], is_mask: bool = False
+) -> Any:
+    """Apply with broadcasting. Python numbers stay Python numbers, so sizes stay integers."""
+
+    def guarded(*numbers: float) -> float:
+        try:
+            return function(*numbers)
+        except (ArithmeticError, ValueError):
+            return math.nan
+
+    if all(isinstance(operand, int | float) for operand in operands):
+        return guarded(*operands)
+    tensors = [as_tensor(operand) for operand in operands]
+    shape = joint_shape([tensor.shape for tensor in tensors])
+    return Tensor(shape, list(map(guarded, *(expand(t, shape).data for t in tensors))), is_mask)

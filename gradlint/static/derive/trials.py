@@ -1,0 +1,76 @@
+"""The settings under which a formula is tried, since the source does not give shapes or ranges."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from gradlint.static.derive.problem import Problem
+from gradlint.static.derive.tensor import Shape, Tensor
+from gradlint.static.terms import Term
+
+DOMAINS = ("signed", "positive", "unit")
+"""Tried in this order, until the formulas are finite."""
+_DATA_KINDS = ("real", "mask", "signs", "simplex", "classes")
+_COLUMN = -1
+_RANKS = (2, 1, 0, 3, _COLUMN)
+MAX_ASSIGNMENTS = 130
+
+
+@dataclass(frozen=True)
+class Trial:
+    ranks: tuple[int, ...]
+    data_kind: str
+    options: tuple[float, ...]
+    size: int = 3
+
+    def shapes(self) -> list[Shape]:
+        return [(self.size, 1) if rank == _COLUMN else (self.size,) * rank for rank in self.ranks]
+
+
+def trials(problem: Problem) -> Iterator[Trial]:
+    count = len(problem.options)
+    # Fractions suit rates and probabilities; integers suit counts, exponents and sizes.
+    fractions = tuple(0.37 + 0.53 * index / count for index in range(count))
+    option_sets = dict.fromkeys((fractions, tuple(range(3, 3 + count))))
+    kinds = _DATA_KINDS if problem.data else _DATA_KINDS[:1]
+    for ranks in _rank_assignments(len(problem.tensors)):
+        for kind, options in itertools.product(kinds, option_sets):
+            yield Trial(ranks, kind, options)
+
+
+def _rank_assignments(count: int) -> Iterator[tuple[int, ...]]:
+    choices = _RANKS
+    while len(choices) ** count > MAX_ASSIGNMENTS:
+        choices = choices[:-1]
+    return itertools.product(choices, repeat=count)
+
+
+def draw(
+    problem: Problem, trial: Trial, domain: str, rng: random.Random, spread: float
+) -> dict[Term, Any]:
+    """One value for each input."""
+    values = problem.fixed | dict(zip(problem.options, trial.options, strict=True))
+    for leaf, shape in zip(problem.tensors, trial.shapes(), strict=True):
+        kind = trial.data_kind if leaf in problem.data else "real"
+        values[leaf] = sample(shape, domain if kind == "real" else kind, rng, spread)
+    return values
+
+
+def sample(shape: Shape, kind: str, rng: random.Random, spread: float = 1) -> Tensor:
+    count, row = math.prod(shape), shape[-1] if shape else 1
+    if kind in ("mask", "signs", "classes"):
+        choices = {"mask": (0, 1), "signs": (-1, 1), "classes": (0, 1, 2)}[kind]
+        return Tensor(shape, [float(rng.choice(choices)) for _ in range(count)], kind == "mask")
+    if kind in ("unit", "simplex"):
+        data = [rng.uniform(0.1, 0.9) for _ in range(count)]
+        if kind == "simplex":
+            totals = [sum(data[start : start + row]) for start in range(0, count, row)]
+            data = [number / totals[index // row] for index, number in enumerate(data)]
+        return Tensor(shape, data)
+    signs = (1,) if kind == "positive" else (1, -1)
+    return Tensor(shape, [rng.choice(signs) * rng.uniform(0.15, 2) * spread for _ in range(count)])

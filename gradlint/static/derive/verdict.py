@@ -1,0 +1,154 @@
+"""Decides, input by input, whether backward returns the derivative.
+
+The real shapes and ranges are unknown, so a gradient is wrong only if it is wrong under every
+trial that fits the code. One trial under which it is right, or deliberate, settles the matter.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+from dataclasses import dataclass
+
+from gradlint.intent import Intent
+from gradlint.static.derive.factors import Factor, explain
+from gradlint.static.derive.measure import Measurement, measure
+from gradlint.static.derive.problem import Problem, pose
+from gradlint.static.derive.surrogates import surrogate_kind
+from gradlint.static.derive.tensor import Misfit, OutOfReach
+from gradlint.static.derive.trials import Trial, trials
+from gradlint.static.model import FunctionModel, Path
+from gradlint.static.source.module import Site
+
+TOLERANCE = 1e-3
+
+
+class Outcome(enum.Enum):
+    RIGHT = enum.auto()
+    SURROGATE = enum.auto()
+    SCALED = enum.auto()
+    WRONG = enum.auto()
+
+
+@dataclass
+class Verdict:
+    outcome: Outcome
+    problem: Problem
+    measured: Measurement
+    kind: str | None = None
+    """Of a surrogate: "step", "clamp", "identity" or "epsilon"."""
+    factor: Factor | None = None
+    """The returned gradient over the true one, where that is a known constant."""
+
+    @property
+    def input_name(self) -> str:
+        return self.problem.names[self.problem.wanted]
+
+    @property
+    def site(self) -> Site:
+        assert self.problem.path.gradients
+        return self.problem.path.gradients.site_of(self.problem.slot)
+
+    @property
+    def fails(self) -> bool:
+        return self.outcome in (Outcome.SCALED, Outcome.WRONG)
+
+
+def judge(function: FunctionModel) -> list[Verdict]:
+    if function.intent.surrogate:
+        return []
+    verdicts = []
+    for slot in range(len(function.inputs)):
+        paths = [path for path in function.finished_paths if path.gradient(slot)]
+        on_paths = _judge_paths(function, paths, slot)
+        known = [verdict for verdict in on_paths if verdict]
+        failing = [verdict for verdict in known if verdict.fails]
+        if len(failing) < len(paths) or not function.is_exhaustive:
+            failing = [verdict for verdict in failing if verdict.problem.is_trusted]
+        deliberate = [verdict for verdict in known if verdict.outcome is Outcome.SURROGATE]
+        right = known if all(v and v.outcome is Outcome.RIGHT for v in on_paths) else []
+        # A Function that is a surrogate on one path is not held to the derivative on another.
+        verdicts += (deliberate or failing or right)[:1]
+    return verdicts
+
+
+def _judge_paths(function: FunctionModel, paths: list[Path], slot: int) -> list[Verdict | None]:
+    verdicts: list[Verdict | None] = []
+    solved: dict[object, Verdict | None] = {}
+    for path in paths:
+        problem, verdict = pose(function, path, slot), None
+        if problem is not None:
+            settings = (*problem.fixed.items(), *problem.conditions.items(), problem.is_trusted)
+            key = (problem.gradient, *problem.outputs.values(), *settings)
+            if key not in solved:
+                solved[key] = None
+                with contextlib.suppress(OutOfReach, RecursionError):
+                    solved[key] = _solve(problem, function.intent)
+            verdict = solved[key]
+        verdicts.append(verdict)
+    return verdicts
+
+
+def _solve(problem: Problem, intent: Intent) -> Verdict | None:
+    expected = 1.0 if intent.scale is None else intent.scale
+    tolerance = intent.rtol or TOLERANCE
+    failures: list[tuple[Trial, Measurement]] = []
+    for trial in trials(problem):
+        try:
+            measured = measure(problem, trial)
+            if (guards := problem.guards) and measure(problem, trial, guards).gap(
+                expected
+            ) <= tolerance:
+                return Verdict(Outcome.SURROGATE, problem, measured, "epsilon")
+        except Misfit:
+            continue
+        # Flat everywhere that was sampled: these points say nothing.
+        if not any(measured.true) and not any(measured.got):
+            continue
+        if measured.gap(expected) <= tolerance:
+            return Verdict(Outcome.RIGHT, problem, measured)
+        kind = surrogate_kind(problem, measured)
+        if kind and (intent.scale is None or measured.factor is None):
+            return Verdict(
+                Outcome.SURROGATE, problem, measured, kind, _factor(problem, trial, measured)
+            )
+        failures.append((trial, measured))
+    return _failure(problem, failures, intent) if failures else None
+
+
+def _factor(problem: Problem, trial: Trial, measured: Measurement) -> Factor | None:
+    return None if measured.factor is None else explain(problem, trial, measured.factor)
+
+
+def _failure(
+    problem: Problem, failures: list[tuple[Trial, Measurement]], intent: Intent
+) -> Verdict | None:
+    # A flat forward may just be saturated here. A tensor that only backward reads may hold
+    # something computed from the others.
+    if not all(any(measured.true) for _, measured in failures):
+        return None
+    if (problem.backward - problem.forward).intersection(problem.tensors):
+        return None
+    trial, measured = next((each for each in failures if each[1].factor is not None), failures[0])
+    if measured.factor is None:
+        return Verdict(Outcome.WRONG, problem, measured)
+    factor = _factor(problem, trial, measured)
+    names = {name for name, _ in factor.powers} if factor else set()
+    if intent.scale is not None and (factor is None or names - {"N"}):
+        return None
+    if (factor is None or "N" in names) and _may_state_a_size(problem):
+        return None
+    return Verdict(Outcome.SCALED, problem, measured, factor=factor)
+
+
+def _may_state_a_size(problem: Problem) -> bool:
+    """Whether one side has an option or a large constant that may stand for a tensor's size."""
+    measures_size = any(
+        term.op in ("mean", "numel", "size", "shape", "len", "var", "std")
+        for term in problem.forward | problem.backward
+    )
+    return measures_size and any(
+        term in problem.options
+        or (type(term.data) in (int, float) and term.op == "const" and term.data > 4)
+        for term in problem.forward ^ problem.backward
+    )

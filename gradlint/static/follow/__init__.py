@@ -1,0 +1,1 @@
+"""The abstract interpreter that follows a Function path by path."""

@@ -1,0 +1,153 @@
+"""Calls: of torch, of helpers from the project, which are inlined, and of unknown code."""
+
+from __future__ import annotations
+
+import ast
+
+import libcst as cst
+
+from gradlint.static.follow import attributes, builtins, expressions, functions, tensors
+from gradlint.static.follow import vocabulary as words
+from gradlint.static.follow.machine import Frame, Machine, Unfollowable
+from gradlint.static.source.module import Site
+from gradlint.static.source.scope import Scope
+from gradlint.static.values import Closure, Context, Items, Named, Value
+
+MAX_CALL_DEPTH = 3
+MAX_HELPER_LINES = 120
+
+Keywords = dict[str, Value]
+
+
+def call(m: Machine, node: cst.Call) -> Value:
+    receiver, method = None, ""
+    if isinstance(node.func, cst.Attribute):
+        receiver, method = expressions.evaluate(m, node.func.value), node.func.attr.value
+        callee = attributes.read(m, receiver, method, node) if isinstance(receiver, Named) else None
+    else:
+        callee = expressions.evaluate(m, node.func)
+
+    plain = [each for each in node.args if not each.keyword and each.star != "**"]
+    args, is_exact = expressions.flatten(m, plain)
+    keywords = {}
+    for each in node.args:
+        if each.keyword:
+            keywords[each.keyword.value] = expressions.evaluate(m, each.value)
+        elif each.star == "**":
+            args, is_exact = [*args, expressions.evaluate(m, each.value)], False
+
+    if isinstance(receiver, Context):
+        if attributes.call_ctx(m, method, args if is_exact else None, node):
+            if not is_exact:
+                m.release(args, node)
+            return m.const(None)
+        callee = attributes.read(m, receiver, method, node)
+    if callee is None:
+        assert receiver is not None
+        return _method(m, receiver, method, args, keywords, is_exact, node)
+    result = _known(m, callee, args, keywords, node) if is_exact else None
+    return result or _unknown(m, [callee, *args, *keywords.values()], "call", node)
+
+
+def _unknown(m: Machine, parts: list[Value], label: str, node: cst.Call) -> Value:
+    result = m.unknown(label, parts)
+    m.release(parts, node)
+    return result
+
+
+def _method(
+    m: Machine,
+    receiver: Value,
+    name: str,
+    args: list[Value],
+    keywords: Keywords,
+    is_exact: bool,
+    node: cst.Call,
+) -> Value:
+    m.use(receiver, node)
+    if isinstance(receiver, Items):
+        return builtins.call_list_method(m, receiver, name, args, node)
+    given = [*args, *keywords.values()]
+    is_torch = receiver.is_tensor or name.endswith("_") or name in words.TENSOR_METHODS
+    takes_code = any(isinstance(value, Context | Closure) for value in given)
+    if not is_torch or takes_code or name == "backward" or type(receiver) is not Value:
+        return _unknown(m, [receiver, *given], name, node)
+    if not is_exact and not (len(args) == 1 and args[0].term.op in ("shape", "size")):
+        args = [m.unknown(node, args)]
+    if name in words.ONE_TENSOR or name in ("size", "dim", "numel"):
+        receiver.is_tensor |= receiver.born.op == "input"
+    if name == "where" and len(args) == 2:
+        return tensors.operate(m, name, [args[0], receiver, args[1]], keywords, node)
+    return tensors.operate(m, name, [receiver, *args], keywords, node)
+
+
+def _known(
+    m: Machine, callee: Value, args: list[Value], keywords: Keywords, node: cst.Call
+) -> Value | None:
+    if isinstance(callee, Closure):
+        frame = Frame(callee.site.span, callee.frame.scope, enclosing=callee.frame)
+        return _inline(m, frame, callee.site.node, args, keywords, node)
+    if not isinstance(callee, Named):
+        return None
+    target = callee.target
+    if isinstance(target, str):
+        return _library(m, target, args, keywords, node)
+    if not isinstance(target, Scope) or not isinstance(target.node, ast.FunctionDef):
+        return None
+    takes_ctx = any(isinstance(value, Context) for value in (*args, *keywords.values()))
+    lines = (target.node.end_lineno or 0) - target.node.lineno
+    if (lines > MAX_HELPER_LINES and not takes_ctx) or len(m.calls) >= MAX_CALL_DEPTH:
+        return None
+    span = target.module.span(target.node)
+    assert isinstance(span.node, cst.FunctionDef)
+    if "classmethod" in functions.decorators(span.node):
+        args = [callee.owner or m.unknown("cls"), *args]
+    return _inline(m, Frame(span, enclosing_scope(target)), span.node, args, keywords, node)
+
+
+def enclosing_scope(function: Scope) -> Scope:
+    """Where a function looks up the names that are not its own."""
+    return list(function.visible())[1]
+
+
+def _inline(
+    m: Machine,
+    frame: Frame,
+    function: cst.CSTNode,
+    args: list[Value],
+    keywords: Keywords,
+    node: cst.Call,
+) -> Value | None:
+    assert isinstance(function, cst.FunctionDef | cst.Lambda)
+    if len(m.calls) >= MAX_CALL_DEPTH or not functions.is_transparent(function):
+        return None
+    m.calls.append(Site(m.frame.span, node))
+    guards = m.guards
+    try:
+        return functions.enter(m, frame, function, args, keywords)
+    except Unfollowable:
+        return None
+    finally:
+        m.guards = guards
+        m.calls.pop()
+
+
+def _library(
+    m: Machine, dotted: str, args: list[Value], keywords: Keywords, node: cst.Call
+) -> Value | None:
+    module, _, name = dotted.rpartition(".")
+    if module == "builtins":
+        return None if keywords else builtins.call_builtin(m, name, args, node)
+    if any(isinstance(value, Context | Closure) for value in (*args, *keywords.values())):
+        return None
+    if module in words.NAMESPACES and not name.startswith("_"):
+        result = tensors.operate(m, name, args, keywords, node)
+        result.is_tensor &= module != "math"
+        return result
+    if module == "torch.distributed" and name in words.COLLECTIVES:
+        target = args[0] if args else keywords.get("tensor")
+        if target is not None and type(target) is Value and not target.is_const:
+            m.write(target, m.unknown(name, [target, *args]).term, name, node)
+    elif module == "numpy" and type(target := keywords.get("out")) is Value and not target.is_const:
+        m.write(target, m.unknown(name, args).term, "out=", node)
+    return None

@@ -1,0 +1,81 @@
+"""Which way each condition goes on one path. Equal conditions go the same way."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+from gradlint.static.terms import Term, TermTable
+
+# Options that tell forward whether a backward will follow.
+_MODE_FLAG = re.compile(r"train|grad|infer|eval|save|backward|bwd", re.IGNORECASE)
+
+
+class Decisions:
+    def __init__(self, terms: TermTable, take_branches: bool, flipped: Term | None) -> None:
+        self._terms, self._take_branches, self._flipped = terms, take_branches, flipped
+        self.made: dict[Term, bool] = {}
+        # The conditions that could have gone either way, with the call depth of each.
+        self.free: dict[Term, int] = {}
+
+    def decide(self, term: Term, depth: int, assume: bool | None = None) -> bool:
+        condition, negated = term.plain, False
+        while condition.op in ("not", "truth", "ne"):
+            negated ^= condition.op != "truth"
+            if condition.op == "ne":
+                condition = self._terms.make("eq", condition.args)
+            else:
+                condition = condition.args[0]
+        if condition.op == "const":
+            return bool(condition.data) != negated
+        holds = self.known(condition)
+        if holds is None and assume is not None:
+            holds = assume != negated
+        elif holds is None:
+            holds = (self._take_branches != negated) != (condition is self._flipped)
+            self.free[condition] = depth
+        self.made[condition] = holds
+        return holds != negated
+
+    def is_none(self, term: Term) -> bool | None:
+        return self.known(self._terms.make("is_none", (term.plain,)))
+
+    def known(self, condition: Term) -> bool | None:
+        if condition in self.made:
+            return self.made[condition]
+        subject = _subject(condition)
+        for other, holds in self.made.items():
+            if holds and _subject(other) is subject:
+                if "is_none" in (other.op, condition.op):
+                    return False
+                if other is not subject and condition is not subject:
+                    return False
+                if other is not subject:
+                    return bool(other.args[1].data)
+        return None
+
+
+def is_plausible(decisions: Decisions, input_names: Sequence[str]) -> bool:
+    """Whether some caller is likely to take the path, whatever else they pass.
+
+    Options may be tied to each other in ways that the code does not show, as with `bias` and
+    `has_bias`, so the path may rest on one of them only.
+    """
+    options = set()
+    for condition in decisions.free:
+        subject = _subject(condition)
+        if condition.op == "needs_grad":
+            if not decisions.made[condition]:
+                return False
+        elif subject.op == "input" and not _MODE_FLAG.search(input_names[subject.data]):
+            options.add(subject)
+        else:
+            return False
+    return len(options) <= 1
+
+
+def _subject(condition: Term) -> Term:
+    """The `x` of `x is None`, `x == constant` and plain `x`."""
+    if condition.op == "is_none" or (condition.op == "eq" and condition.args[1].op == "const"):
+        return condition.args[0]
+    return condition

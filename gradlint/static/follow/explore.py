@@ -1,0 +1,171 @@
+"""Builds the model of a Function by running it once for each path that is explored.
+
+A path is chosen by a policy: take every branch, or skip every branch, with at most one condition
+flipped. That meets each condition both ways, in a number of runs that grows only linearly.
+"""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+from dataclasses import dataclass
+
+import libcst as cst
+
+from gradlint.intent import Intent
+from gradlint.static.events import Phase
+from gradlint.static.follow import attributes, calls, functions
+from gradlint.static.follow.decisions import Decisions, is_plausible
+from gradlint.static.follow.machine import Frame, Machine, Raised, Unfollowable
+from gradlint.static.model import FunctionModel, Input, Result
+from gradlint.static.source.discover import FunctionDefinition
+from gradlint.static.source.module import Site, Span
+from gradlint.static.source.scope import Scope
+from gradlint.static.terms import Term, TermTable
+from gradlint.static.values import Items, Value
+
+MAX_PATHS = 16
+MAX_TOTAL_STEPS = 5000
+"""No further path is started once a Function has cost this many steps."""
+
+
+@dataclass
+class _Method:
+    span: Span
+    node: cst.FunctionDef
+    scope: Scope
+    takes_class: bool
+
+    @property
+    def parameters(self) -> list[cst.Param]:
+        return functions.positional(self.node)[self.takes_class :]
+
+    @property
+    def has_star(self) -> bool:
+        return isinstance(self.node.params.star_arg, cst.Param)
+
+
+def build_model(definition: FunctionDefinition, intent: Intent) -> FunctionModel:
+    model = FunctionModel(definition, intent)
+    forward, setup = _method(definition.forward), _method(definition.setup_context)
+    backward = _method(definition.backward)
+    if forward is None or not definition.is_complete or (definition.setup_context and not setup):
+        return model
+    if not definition.is_split and not _takes_ctx(forward, backward):
+        return model
+    model.has_star_inputs = forward.has_star
+    model.inputs = [_input(forward.span, p) for p in forward.parameters[not definition.is_split :]]
+
+    terms, steps = TermTable(), 0
+    policies: list[tuple[int, bool, Term | None]] = [(-1, True, None), (-1, False, None)]
+    explored: list[dict[Term, bool]] = []
+    while policies and len(model.paths) < MAX_PATHS and steps < MAX_TOTAL_STEPS:
+        _, take_branches, flipped = policies.pop(0)
+        m = Machine(terms, Decisions(terms, take_branches, flipped))
+        with contextlib.suppress(Raised, Unfollowable, RecursionError):
+            _Run(m, model).through(forward, setup, backward)
+        steps += m.steps
+        if m.decisions.made not in explored:
+            explored.append(m.decisions.made)
+            m.path.is_plausible &= is_plausible(m.decisions, [each.name for each in model.inputs])
+            model.paths.append(m.path)
+        if not m.decisions.free:
+            return model
+        if flipped is None:
+            policies += [(depth, take_branches, term) for term, depth in m.decisions.free.items()]
+            # The Function's own branches come before those of its helpers.
+            policies.sort(key=lambda policy: policy[0])
+    model.is_exhaustive = not policies
+    return model
+
+
+def _method(scope: Scope | None) -> _Method | None:
+    if scope is None:
+        return None
+    assert isinstance(scope.node, ast.FunctionDef)
+    span = scope.module.span(scope.node)
+    node = cst.ensure_type(span.node, cst.FunctionDef)
+    takes_class = "classmethod" in functions.decorators(node)
+    method = _Method(span, node, calls.enclosing_scope(scope), takes_class)
+    return method if functions.is_transparent(node) else None
+
+
+def _takes_ctx(forward: _Method, backward: _Method | None) -> bool:
+    """False for a base whose subclasses are to add `setup_context`, and for `forward(*args)`."""
+    if not forward.parameters:
+        return False
+    name = forward.parameters[0].name.value
+    twin = backward.parameters[0].name.value if backward and backward.parameters else None
+    return "ctx" in name or name in ("self", "context", "_", twin)
+
+
+def _input(span: Span, parameter: cst.Param) -> Input:
+    annotation = parameter.annotation
+    text = cst.Module([]).code_for_node(annotation.annotation) if annotation else ""
+    return Input(parameter.name.value, Site(span, parameter), parameter.default is not None, text)
+
+
+class _Run:
+    def __init__(self, m: Machine, model: FunctionModel) -> None:
+        self.m, self.model, self.definition = m, model, model.definition
+
+    def through(self, forward: _Method, setup: _Method | None, backward: _Method | None) -> None:
+        m, path = self.m, self.m.path
+        # State on an instance, or an `apply` of its own, reaches ctx in ways that are not followed.
+        if self.definition.defines("__init__"):
+            m.escaped, m.ctx.saved = True, None
+        path.inputs = [
+            Value(m.terms.make("input", data=index), each.annotation.endswith("Tensor"))
+            for index, each in enumerate(self.model.inputs)
+        ]
+        rest = m.open_sequence("*inputs", []) if forward.has_star else None
+        leading = [] if self.definition.is_split else [m.ctx]
+        path.outputs = self._call(forward, [*leading, *path.inputs], rest)
+        if setup is not None:
+            m.phase = Phase.SETUP
+            inputs = m.open_sequence("inputs", path.inputs) if rest else m.sequence(path.inputs[:])
+            keyword_only = [m.unknown("keyword-only inputs")] * (len(setup.parameters) == 4)
+            self._call(setup, [m.ctx, inputs, *keyword_only, path.outputs.value], None)
+        if backward is not None and not self.definition.defines("boxed_grads_call"):
+            m.phase = Phase.BACKWARD
+            gradients, rest = self._incoming(backward, path.outputs)
+            path.gradients = self._call(backward, [m.ctx, *gradients], rest)
+
+    def _incoming(self, backward: _Method, outputs: Result) -> tuple[list[Value], Value | None]:
+        m, slots = self.m, outputs.slots
+        named = max(len(backward.parameters) - 1, 0)
+        required = sum(each.default is None for each in backward.parameters[1:])
+        fits = slots is not None and required <= len(slots)
+        fits = fits and (len(slots or ()) <= named or backward.has_star)
+        count = len(slots or ()) if fits else named
+        only_one = count == 1 and not backward.has_star and not isinstance(outputs.value, Items)
+        for index in range(count):
+            is_tensor = only_one or bool(fits and slots and slots[index].is_tensor)
+            m.path.incoming.append(Value(m.terms.make("grad", data=index), is_tensor))
+        gradients = list(m.path.incoming)
+        if fits or not backward.has_star:
+            return gradients, None
+        element = Value(m.terms.make("grad", data=count))
+        m.path.incoming.append(element)
+        m.path.has_star_incoming = True
+        rest = m.open_sequence("*grads", [element])
+        rest.element = element
+        return gradients, rest
+
+    def _call(self, method: _Method, args: list[Value], rest: Value | None) -> Result:
+        m, frame = self.m, Frame(method.span, method.scope)
+        if method.takes_class:
+            args = [attributes.named(m, self.definition.scope, "cls"), *args]
+        keywords = {p.name.value: m.unknown(p) for p in method.node.params.kwonly_params}
+        value = functions.enter(m, frame, method.node, args, keywords, rest)
+        slots: list[Value] | None
+        if isinstance(value, Items):
+            slots = None if value.is_list else value.items
+        else:
+            slots = [value] if value.is_tensor or value.is_const or self._is_single(value) else None
+        site = Site(method.span, frame.returned_at) if frame.returned_at else None
+        return Result(value, site, slots, [m.term_of(slot) for slot in slots or ()])
+
+    def _is_single(self, value: Value) -> bool:
+        """Forward's result is taken for one output unless unknown code made it."""
+        return self.m.phase is Phase.FORWARD and value.born.op not in ("opaque", "attribute")

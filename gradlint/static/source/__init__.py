@@ -1,0 +1,1 @@
+"""Reading source: outlines, names, imports, and where the Functions are."""

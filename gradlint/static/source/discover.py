@@ -1,0 +1,229 @@
+"""Finds a file's Functions, its `torch.library` ops with a backward, and their call sites."""
+
+from __future__ import annotations
+
+import ast
+import bisect
+import functools
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from gradlint.static.source.module import Site
+from gradlint.static.source.project import Assigned, Target
+from gradlint.static.source.scope import Definition, Scope, dotted_name
+
+_BASES = re.compile(r"torch\.autograd\.(?:function\.)?(?:Inplace)?Function")
+_OP_DECORATORS = ("torch.library.custom_op", "torch.library.triton_op")
+_HARMLESS_BASES = ("abc.ABC", "typing.Generic", "builtins.object")
+
+
+@dataclass(frozen=True)
+class CallSite:
+    scope: Scope
+    call: ast.Call
+
+    @property
+    def count(self) -> int | None:
+        """The number of arguments; None if a star hides it."""
+        starred = any(isinstance(argument, ast.Starred) for argument in self.call.args)
+        if starred or any(keyword.arg is None for keyword in self.call.keywords):
+            return None
+        return len(self.call.args) + len(self.call.keywords)
+
+    @property
+    def site(self) -> Site:
+        span = self.scope.module.span(self.call)
+        return Site(span, span.node)
+
+
+@dataclass
+class FunctionDefinition:
+    name: str
+    scope: Scope
+    """The class, or the function that implements the op."""
+    forward: Scope | None
+    setup_context: Scope | None
+    backward: Scope | None
+    is_op: bool = False
+    is_split: bool = False
+    """Forward takes no ctx: the `setup_context` style."""
+    is_complete: bool = True
+    """False when a base or a method is defined in a way that cannot be read."""
+
+    @property
+    def qualified_name(self) -> str:
+        return self.name if self.is_op else self.scope.qualified_name
+
+    @property
+    def intent_lines(self) -> list[int]:
+        """The header lines on which a comment speaks for this Function, weakest first."""
+        module = self.scope.module
+        owners = module.project.ancestry(self.scope)[::-1]
+        owners += [self.setup_context, self.backward] if self.is_op else []
+        scopes = [each for each in owners if isinstance(each, Scope) and each.module is module]
+        return [scope.node.lineno for scope in scopes if isinstance(scope.node, Definition)]
+
+    def defines(self, name: str) -> bool:
+        """Whether the class, or a base from the project, binds this name."""
+        ancestry = [] if self.is_op else self.scope.module.project.ancestry(self.scope)
+        return any(isinstance(each, Scope) and name in each.bindings for each in ancestry)
+
+    @functools.cached_property
+    def call_sites(self) -> list[CallSite]:
+        """The `.apply` calls in the Function's own file, through aliases too."""
+        if self.is_op or self.defines("apply"):
+            return []
+        *_, top = self.scope.visible()
+        aliases = re.findall(rf"(\w+) *= *[\w.]*{self.name}\b", top.module.text)
+        calls = _calls_near(top, "|".join(rf"{name}\b" for name in (self.name, *aliases)))
+        return [site for site in calls if self._is_apply(site.scope, site.call.func)]
+
+    def _is_apply(self, scope: Scope, callee: ast.expr) -> bool:
+        if isinstance(callee, ast.Name) and isinstance(alias := _meaning(scope, callee), Assigned):
+            scope, callee = alias
+        if not isinstance(callee, ast.Attribute) or callee.attr != "apply":
+            return False
+        return _meaning(scope, callee.value) is self.scope
+
+
+def find_functions(top: Scope) -> Iterator[FunctionDefinition]:
+    text = top.module.text
+    for scope in _classes(top, _lines_matching(text, r"class\s")):
+        if definition := _function_class(scope):
+            yield definition
+    for site in _calls_near(top, "register_autograd"):
+        if definition := _library_op(site):
+            yield definition
+
+
+def _classes(scope: Scope, class_lines: list[int]) -> Iterator[Scope]:
+    for node in scope.statements:
+        if isinstance(node, Definition) and _spans_any(node, class_lines):
+            if isinstance(node, ast.ClassDef):
+                yield scope.child(node)
+            yield from _classes(scope.child(node), class_lines)
+
+
+def _function_class(scope: Scope) -> FunctionDefinition | None:
+    assert isinstance(scope.node, ast.ClassDef)
+    if not _could_be_function(scope, scope.node):
+        return None
+    project = scope.module.project
+    ancestry = project.ancestry(scope)
+    outside = [each for each in ancestry if not isinstance(each, Scope)]
+    foreign = [each for each in outside if not _BASES.fullmatch(str(each))]
+    if len(foreign) == len(outside):
+        return None
+
+    def method(name: str) -> Scope | None:
+        return _function(project.member(scope, name))
+
+    backward = method("backward") or method("vjp")
+    definition = FunctionDefinition(
+        scope.node.name, scope, method("forward"), method("setup_context"), backward
+    )
+    definition.is_split = definition.defines("setup_context")
+    definition.is_complete = all(each in _HARMLESS_BASES for each in foreign) and (
+        definition.is_split == (definition.setup_context is not None)
+    )
+    return definition
+
+
+def _could_be_function(scope: Scope, node: ast.ClassDef) -> bool:
+    """Spares reading other files for the bases of every `nn.Module`."""
+    if any(name in scope.bindings for name in ("backward", "vjp", "setup_context")):
+        return True
+    for forward in scope.bindings.get("forward", ()):
+        if isinstance(forward, ast.FunctionDef) and [a.arg for a in forward.args.args[:1]] != [
+            "self"
+        ]:
+            return True
+    *_, top = scope.visible()
+    for name in (dotted_name(base) or "" for base in node.bases):
+        local = not any(isinstance(each, tuple) for each in top.bindings.get(name, ()))
+        if name.endswith("Function") or (
+            local and "." not in name and "__init__" not in scope.bindings
+        ):
+            return True
+    return False
+
+
+def _library_op(site: CallSite) -> FunctionDefinition | None:
+    scope, call = site.scope, site.call
+    if not isinstance(call.func, ast.Attribute | ast.Name):
+        return None
+    arguments: list[ast.expr] = list(call.args)
+    if _meaning(scope, call.func) != "torch.library.register_autograd":
+        if not isinstance(call.func, ast.Attribute) or call.func.attr != "register_autograd":
+            return None
+        arguments.insert(0, call.func.value)
+    given = dict(zip(("op", "backward"), arguments, strict=False))
+    given |= {keyword.arg or "**": keyword.value for keyword in call.keywords}
+    if "op" not in given or "backward" not in given:
+        return None
+    forward = _implementation(scope, given["op"])
+    if forward is None or (name := _op_name(forward)) is None:
+        return None
+    setup = _function(_meaning(scope, given["setup_context"])) if "setup_context" in given else None
+    backward = _function(_meaning(scope, given["backward"]))
+    readable = "**" not in given and ("setup_context" in given) == (setup is not None)
+    return FunctionDefinition(
+        name, forward, forward, setup, backward, is_op=True, is_split=True, is_complete=readable
+    )
+
+
+def _implementation(scope: Scope, op: ast.expr) -> Scope | None:
+    if not isinstance(op, ast.Constant):
+        return _function(_meaning(scope, op))
+    functions = [scope.child(s) for s in scope.statements if isinstance(s, ast.FunctionDef)]
+    return next((each for each in functions if _op_name(each) == op.value), None)
+
+
+def _op_name(function: Scope) -> str | None:
+    assert isinstance(function.node, ast.FunctionDef) and function.parent
+    for decorator in function.node.decorator_list:
+        if isinstance(decorator, ast.Call) and (
+            _meaning(function.parent, decorator.func) in _OP_DECORATORS
+        ):
+            name = decorator.args[0] if decorator.args else None
+            return str(name.value) if isinstance(name, ast.Constant) else function.node.name
+    return None
+
+
+def _meaning(scope: Scope, node: ast.expr) -> Target:
+    name = dotted_name(node)
+    return scope.module.project.resolve(scope, name) if name else None
+
+
+def _function(target: Target) -> Scope | None:
+    is_function = isinstance(target, Scope) and isinstance(target.node, ast.FunctionDef)
+    return target if is_function and isinstance(target, Scope) else None
+
+
+def _calls_near(top: Scope, pattern: str) -> Iterator[CallSite]:
+    """The calls that span a line matching the pattern; the rest of the tree is not walked."""
+    lines = _lines_matching(top.module.text, pattern)
+    pending: list[tuple[Scope, ast.AST]] = [(top, top.node)] if lines else []
+    while pending:
+        scope, node = pending.pop()
+        if isinstance(node, ast.Call):
+            yield CallSite(scope, node)
+        inner = scope.child(node) if isinstance(node, Definition) else scope
+        children = [child for child in ast.iter_child_nodes(node) if _spans_any(child, lines)]
+        pending += [(inner, child) for child in reversed(children)]
+
+
+def _lines_matching(text: str, pattern: str) -> list[int]:
+    lines, line, offset = [], 1, 0
+    for match in re.finditer(pattern, text):
+        line, offset = line + text.count("\n", offset, match.start()), match.start()
+        lines.append(line)
+    return lines
+
+
+def _spans_any(node: ast.AST, lines: list[int]) -> bool:
+    if not isinstance(node, ast.stmt | ast.expr):
+        return True
+    index = bisect.bisect_left(lines, node.lineno)
+    return index < len(lines) and lines[index] <= (node.end_lineno or 0)

@@ -1,0 +1,113 @@
+"""A source file, and the pieces of it that libcst has read.
+
+`ast` is fast, so it validates the file and says where each definition lies. libcst, which the
+model is built from, then parses only the definitions and expressions that are asked for.
+"""
+
+from __future__ import annotations
+
+import ast
+import functools
+import warnings
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, NamedTuple
+
+from gradlint.findings import Location
+
+if TYPE_CHECKING:
+    import libcst as cst
+    from libcst.metadata import CodeRange
+
+    from gradlint.static.source.project import Project
+
+
+class Module:
+    def __init__(self, project: Project, path: str, name: str, text: str) -> None:
+        """Raises SyntaxError if neither parser can read the text."""
+        self.project, self.path, self.name, self.text = project, path, name, text
+        self.lines = text.split("\n")
+        self.tree = _outline(text)
+        self._spans: dict[ast.AST, Span] = {}
+
+    def span(self, outline: ast.stmt | ast.expr) -> Span:
+        if outline not in self._spans:
+            self._spans[outline] = Span(self, outline)
+        return self._spans[outline]
+
+    def column(self, line: int, byte_offset: int) -> int:
+        return len(self.lines[line - 1].encode()[:byte_offset].decode(errors="ignore"))
+
+
+class Span:
+    """One definition or expression, parsed by libcst with its columns kept."""
+
+    def __init__(self, module: Module, outline: ast.stmt | ast.expr) -> None:
+        import libcst as cst
+
+        self.module = module
+        decorators = getattr(outline, "decorator_list", [])
+        first, last = min(n.lineno for n in (outline, *decorators)), outline.end_lineno or 0
+        while decorators and not module.lines[first - 1].lstrip().startswith("@"):
+            first -= 1
+        lines = module.lines[first - 1 : last]
+        if isinstance(outline, ast.expr):
+            lines[-1] = lines[-1][: module.column(last, outline.end_col_offset or 0)]
+            start = module.column(first, outline.col_offset)
+            lines = ["(", " " * start + lines[0][start:], *lines[1:], ")"]
+        else:
+            lines = ["if 1:" if outline.col_offset else "", *lines]
+        self._line_shift = first - 2
+        try:
+            self._tree = cst.parse_module("\n".join(lines) + "\n")
+        except (cst.ParserSyntaxError, cst.CSTValidationError) as error:
+            raise SyntaxError("libcst cannot parse this", (module.path, first, 1, "")) from error
+        node: cst.CSTNode = self._tree.body[0]
+        if isinstance(node, cst.If):
+            node = node.body.body[0]
+        elif isinstance(node, cst.SimpleStatementLine):
+            node = cst.ensure_type(node.body[0], cst.Expr).value
+        self.node = node
+
+    @functools.cached_property
+    def _positions(self) -> Mapping[cst.CSTNode, CodeRange]:
+        from libcst.metadata import MetadataWrapper, PositionProvider
+
+        return MetadataWrapper(self._tree, unsafe_skip_copy=True).resolve(PositionProvider)
+
+    def locate(self, node: cst.CSTNode) -> Location:
+        start, end = self._positions[node].start, self._positions[node].end
+        first, last = start.line + self._line_shift, end.line + self._line_shift
+        return Location(self.module.path, first, start.column + 1, last, end.column + 1)
+
+
+class Site(NamedTuple):
+    """A libcst node and where it is from: enough to point at it, or to rewrite it."""
+
+    span: Span
+    node: cst.CSTNode
+
+    @property
+    def location(self) -> Location:
+        return self.span.locate(self.node)
+
+
+def parse_quietly(text: str) -> ast.Module:
+    # Warnings about the checked code, such as invalid escapes, are not ours to print.
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return ast.parse(text)
+
+
+def _outline(text: str) -> ast.Module:
+    try:
+        return parse_quietly(text)
+    except (RecursionError, MemoryError) as error:
+        raise SyntaxError("the code is nested too deeply") from error
+    except ValueError as error:
+        raise SyntaxError(str(error)) from error
+    except SyntaxError as error:
+        from gradlint.static.source.newer_syntax import outline_with_libcst
+
+        if (tree := outline_with_libcst(text)) is None:
+            raise error from None
+        return tree

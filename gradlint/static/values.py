@@ -1,0 +1,108 @@
+"""The values that the interpreter passes around. Each stands for one Python object."""
+
+from __future__ import annotations
+
+import enum
+from typing import TYPE_CHECKING
+
+from gradlint.static.terms import Term
+
+if TYPE_CHECKING:
+    from gradlint.static.follow.machine import Frame
+    from gradlint.static.source.module import Site
+    from gradlint.static.source.project import Target
+
+
+class Sharing(enum.IntEnum):
+    """How a value is related to the one that owns its memory."""
+
+    SAME = 0
+    VIEW = 1
+    MAYBE = 2
+    """A view or a copy, by the strides, type or index: `contiguous`, `to`, `reshape`."""
+
+
+class Value:
+    __slots__ = ("aliases", "base", "born", "is_tensor", "sharing", "term")
+
+    def __init__(self, term: Term, is_tensor: bool = False) -> None:
+        # `term` follows in-place writes; `born` stays what the value was made as.
+        self.term = self.born = term
+        # True only on evidence; False means unknown.
+        self.is_tensor = is_tensor
+        self.base = self
+        self.sharing = Sharing.SAME
+        self.aliases: tuple[Value, ...] = ()
+
+    def share_memory_of(self, other: Value, sharing: Sharing) -> Value:
+        self.base, self.sharing = other.base, max(sharing, other.sharing)
+        self.base.aliases += (self,)
+        return self
+
+    @property
+    def is_const(self) -> bool:
+        return self.term.op == "const"
+
+    @property
+    def is_none(self) -> bool:
+        return self.term.op == "const" and self.term.data is None
+
+    @property
+    def input_index(self) -> int | None:
+        """The input whose memory this value is, or may be, in."""
+        return self.base.born.data if self.base.born.op == "input" else None
+
+    def leaves(self) -> list[Value]:
+        return [self]
+
+
+class Items(Value):
+    """A tuple or list. `items` is None when the length is unknown."""
+
+    __slots__ = ("element", "is_list", "is_saved", "items")
+
+    def __init__(self, term: Term, items: list[Value] | None, is_list: bool = False) -> None:
+        super().__init__(term)
+        self.items, self.is_list = items, is_list
+        # Stands for each item of a sequence of unknown length.
+        self.element: Value | None = None
+        # This is `ctx.saved_tensors`.
+        self.is_saved = False
+
+    def leaves(self) -> list[Value]:
+        inner = self.items or ([self.element] if self.element else [])
+        return [leaf for item in inner for leaf in item.leaves()]
+
+
+class Context(Value):
+    __slots__ = ("attributes", "saved")
+
+    def __init__(self, term: Term) -> None:
+        super().__init__(term)
+        self.attributes: dict[str, Value] = {}
+        self.saved: list[Value] | None = []
+
+
+class Named(Value):
+    """A module, class or function that a name resolves to."""
+
+    __slots__ = ("owner", "target")
+
+    def __init__(self, term: Term, target: Target, owner: Named | None = None) -> None:
+        super().__init__(term)
+        # `owner` is the class that a method was reached through.
+        self.target, self.owner = target, owner
+
+
+class Closure(Value):
+    """A `def` or `lambda` inside the code being followed."""
+
+    __slots__ = ("frame", "site")
+
+    def __init__(self, term: Term, site: Site, frame: Frame) -> None:
+        super().__init__(term)
+        self.site, self.frame = site, frame
+
+
+def items_of(value: Value) -> list[Value] | None:
+    return value.items if isinstance(value, Items) else None

@@ -1,0 +1,40 @@
+"""A file cannot be read or parsed.
+
+Its Functions went unchecked. Only files that seem to define a Function are parsed, so this is not
+a general syntax check.
+
+Bad:
+
+```python
+class Double(torch.autograd.Function):
+    def backward(ctx, grad)
+        return 2 * grad
+```
+
+Good:
+
+```python
+class Double(torch.autograd.Function):
+    def backward(ctx, grad):
+        return 2 * grad
+```
+"""
+
+from __future__ import annotations
+
+from gradlint.catalog import Rule
+from gradlint.findings import Finding, Location, Severity
+
+RULE = Rule("GL001", "unreadable-file", Severity.ERROR, __doc__)
+
+
+def report(path: str, error: Exception) -> Finding:
+    line, column = 1, 1
+    if isinstance(error, SyntaxError):
+        line, column = max(error.lineno or 1, 1), max(error.offset or 1, 1)
+        message = f"cannot parse this file: {error.msg}"
+    else:
+        message = f"cannot read this file: {getattr(error, 'strerror', None) or error}"
+    return RULE.finding(
+        message, subject="", location=Location(path, line, column, line, column + 1)
+    )

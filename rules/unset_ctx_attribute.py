@@ -1,0 +1,85 @@
+"""An attribute is read from ctx that nothing has set.
+
+The read raises AttributeError. This is an error if it is so on every path, and a warning if a plain
+option leads to a path on which it is. gradlint stays silent once ctx reaches code it cannot follow.
+
+Bad:
+
+```python
+class Scale(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, gain=2.0):
+        return x * gain
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.gain, None
+```
+
+Good:
+
+```python
+class Scale(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, gain=2.0):
+        ctx.gain = gain
+        return x * gain
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.gain, None
+```
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+
+from gradlint.catalog import Rule, did_you_mean
+from gradlint.findings import Finding, Related, Severity
+from gradlint.static.events import AttributeRead, AttributeSet
+from gradlint.static.model import FunctionModel, Path
+from gradlint.static.values import Context
+
+RULE = Rule("GL203", "unset-ctx-attribute", Severity.ERROR, __doc__)
+
+
+def check(function: FunctionModel) -> Iterator[Finding]:
+    reported = set()
+    for read, _, severity in function.faults(_unset_reads):
+        if read.name in reported or _may_be_set_from_outside(function, read.name):
+            continue
+        reported.add(read.name)
+        stores = [store for path in function.paths for store in path.all(AttributeSet)]
+        by_name = {store.name: store for store in stores if isinstance(store.owner, Context)}
+        if store := by_name.get(read.name):
+            problem, related = (
+                "is not always set by then",
+                [Related(store.site.location, "set here")],
+            )
+        else:
+            problem, related = (
+                "is never set" + did_you_mean(read.name, [*by_name, "saved_tensors"], 0.8),
+                [],
+            )
+        yield RULE.finding(
+            f"`ctx.{read.name}` is read in {read.phase.value}, but {problem}",
+            subject=function.name,
+            location=read.site.location,
+            related=related,
+            evidence={"attribute": read.name},
+            impact=f"{read.phase.value} raises AttributeError",
+            help="set it on every path of forward; for a tensor, use `ctx.save_for_backward`",
+            severity=severity,
+        )
+
+
+def _unset_reads(path: Path) -> list[AttributeRead]:
+    return [read for read in path.all(AttributeRead) if read.value is None]
+
+
+def _may_be_set_from_outside(function: FunctionModel, name: str) -> bool:
+    """An output's `grad_fn` is the ctx, so callers can set attributes on it."""
+    text = function.definition.scope.module.text
+    return bool(re.search(r"\.grad_fn\b", text) and re.search(rf"\.{name}\s*=(?!=)|setattr", text))

@@ -1,0 +1,73 @@
+"""Backward returns something other than the derivative of forward.
+
+The model is trained towards a different objective from the one that its loss shows. gradlint
+evaluates forward and backward on small tensors and reports only if they disagree for every shape
+that fits the code. If the gradient is not meant to be the derivative, declare
+`# gradlint: surrogate` on the class; if it is approximate, `# gradlint: rtol=1e-2`.
+
+Bad:
+
+```python
+class Squash(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        y = torch.tanh(x)
+        ctx.save_for_backward(y)
+        return y
+
+    @staticmethod
+    def backward(ctx, grad):
+        (y,) = ctx.saved_tensors
+        return grad * (1 - y)
+```
+
+Good:
+
+```python
+class Squash(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        y = torch.tanh(x)
+        ctx.save_for_backward(y)
+        return y
+
+    @staticmethod
+    def backward(ctx, grad):
+        (y,) = ctx.saved_tensors
+        return grad * (1 - y * y)
+```
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from gradlint.catalog import Rule
+from gradlint.findings import Finding, Related, Severity
+from gradlint.static.model import FunctionModel
+
+RULE = Rule("GL102", "wrong-derivative", Severity.ERROR, __doc__)
+
+
+def check(function: FunctionModel) -> Iterator[Finding]:
+    for verdict in function.verdicts:
+        measured, name = verdict.measured, verdict.input_name
+        if not verdict.fails or measured.factor is not None:
+            continue
+        elements = zip(measured.at, measured.got, measured.true, strict=True)
+        at, got, true = max(elements, key=lambda element: abs(element[1] - element[2]))
+        if verdict.problem.gradient.depends_on("grad"):
+            detail = f"is not the derivative: at {at:.3g} it is {got:.4g}, and should be {true:.4g}"
+        else:
+            detail = "does not depend on the incoming gradient"
+        outputs = verdict.problem.path.outputs
+        computed = [outputs.site] if outputs and outputs.site else []
+        yield RULE.finding(
+            f"the gradient of `{name}` {detail}",
+            subject=function.name,
+            location=verdict.site.location,
+            related=[Related(site.location, "forward returns this") for site in computed],
+            evidence={"input": name, "at": at, "got": got, "expected": true},
+            impact="the optimiser follows a direction that is not the slope of the loss",
+            help="correct the formula, or declare `# gradlint: surrogate` on the class",
+        )
