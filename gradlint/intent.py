@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from gradlint.catalog import all_rules, did_you_mean, selector_problem, selects
 
 _DIRECTIVE = re.compile(r"#\s*gradlint\s*:([^#]*)")
-_ITEM = re.compile(r"\s*([\w-]+)\s*(?:\[([^\]]*)\]|=\s*([^\s,;]*))?\s*([,;]?)")
+_ITEM = re.compile(r"\s*([\w-]+)\s*(?:\[([^\]]*)\]|=\s*([^\s,;]*))?\s*[,;]?")
 _NOQA = re.compile(r"#\s*noqa\s*:\s*((?:[A-Z]+[0-9]+[\s,]*)+)", re.IGNORECASE)
 _WORDS = ("ignore", "surrogate", "scale", "rtol", "no-replay")
 _LAYOUT = (tokenize.NL, tokenize.INDENT, tokenize.DEDENT, tokenize.ENDMARKER)
@@ -172,7 +172,8 @@ def _parse(text: str) -> Intent:
     if item is None:
         raise ValueError(f"expected one of {', '.join(_WORDS)}")
     intent = _declared(item[1], item[2], item[3])
-    while (item := _ITEM.match(text, item.end())) and item[1] in _WORDS:
+    while (following := _ITEM.match(text, item.end())) and following[1] in _WORDS:
+        item = following
         intent = intent.merged(_declared(item[1], item[2], item[3]))
     return intent
 

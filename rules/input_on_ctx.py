@@ -89,7 +89,7 @@ def _is_unguarded(path: Path, value: Value) -> bool:
         or not (gradient.is_tensor or value.base.is_tensor)
     ):
         return False
-    if path.is_none(value.base) or value.born.op == "index":
+    if value not in path.operands or path.is_none(value.base) or value.born.op == "index":
         return False
     for save in path.all(Save):
         if save.values is None or any(each.base is value.base for each in save.values):

@@ -53,7 +53,7 @@ RULE = Rule("GL101", "scale-mismatch", Severity.ERROR, __doc__)
 def check(function: FunctionModel) -> Iterator[Finding]:
     for verdict in function.verdicts:
         ratio, factor = verdict.measured.factor, verdict.factor
-        if not verdict.fails or ratio is None:
+        if not verdict.is_scaled or ratio is None:
             continue
         amount = f"{factor} times" if factor else "a multiple of"
         message = f"backward returns {amount} the true gradient of `{verdict.input_name}`"

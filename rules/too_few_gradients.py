@@ -51,6 +51,9 @@ def check(function: FunctionModel) -> Iterator[Finding]:
     # A backward that returns nothing at all is a placeholder that is not meant to run.
     if all(result.value.is_none for result in results):
         return
+    # So is the bare pass-through of a Function that is there for its ONNX `symbolic`.
+    if definition.defines("symbolic") and all(each.value.term.op == "grad" for each in results):
+        return
     fills_defaults = definition.is_split and not definition.is_op
     required = sum(fills_defaults or not each.has_default for each in function.inputs)
     counts = [None if result.slots is None else len(result.slots) for result in results]

@@ -53,7 +53,7 @@ from gradlint.static.events import (
     NoneUse,
     Phase,
 )
-from gradlint.static.model import FunctionModel, Path, Result
+from gradlint.static.model import FunctionModel, Path
 from gradlint.static.source.module import Site
 from gradlint.static.terms import subterms
 from gradlint.static.values import Value
@@ -64,12 +64,10 @@ RULE = Rule("GL402", "unhandled-undefined-gradient", Severity.WARNING, __doc__)
 def check(function: FunctionModel) -> Iterator[Finding]:
     paths = [path for path in function.paths if path.all(KeepUndefined)]
     results = [path.gradients for path in paths if path.gradients]
-    used = {
-        index for result in results for term in result.terms for index in term.depends_on("grad")
-    }
-    reported = set()
+    used = {index for result in results for index in result.term.depends_on("grad")}
+    reported: set[int | Site] = set()
     for path in paths:
-        for index, site, problem, impact in (*_uses(path, used), *_drops(path, results)):
+        for index, site, problem, impact in (*_uses(path, used), *_drops(path, used)):
             if reported.isdisjoint((index, site)):
                 reported |= {index, site}
                 yield RULE.finding(
@@ -97,7 +95,7 @@ def _uses(path: Path, used: set[int]) -> Iterator[tuple[int, Site, str, str]]:
             yield index, use.site, f"{which} may be None here", "backward raises"
 
 
-def _drops(path: Path, results: list[Result]) -> Iterator[tuple[int, Site, str, str]]:
+def _drops(path: Path, used: set[int]) -> Iterator[tuple[int, Site, str, str]]:
     """Giving up because one gradient is None, while another may still be there."""
     result = path.gradients
     undefined = [index for index, value in enumerate(path.incoming) if path.is_none(value)]
@@ -107,8 +105,7 @@ def _drops(path: Path, results: list[Result]) -> Iterator[tuple[int, Site, str, 
         return
     if any(term.op != "is_none" or term.args[0].op != "grad" for term in path.decisions):
         return
-    terms = [term for other in results for term in other.terms if term.op != "touched"]
-    for index in sorted(_live(path) & {i for term in terms for i in term.depends_on("grad")})[:1]:
+    for index in sorted(_live(path) & used)[:1]:
         problem = (
             f"the gradient of output {index} is dropped when that of output {undefined[0]} is None"
         )

@@ -52,7 +52,7 @@ RULE = Rule("GL102", "wrong-derivative", Severity.ERROR, __doc__)
 def check(function: FunctionModel) -> Iterator[Finding]:
     for verdict in function.verdicts:
         measured, name = verdict.measured, verdict.input_name
-        if not verdict.fails or measured.factor is not None:
+        if not verdict.fails or verdict.is_scaled:
             continue
         elements = zip(measured.at, measured.got, measured.true, strict=True)
         at, got, true = max(elements, key=lambda element: abs(element[1] - element[2]))

@@ -36,6 +36,7 @@ class Result:
     """What forward or backward returned."""
 
     value: Value
+    term: Term
     site: Site | None
     """The returned expression; None if the method ran off its end."""
     slots: list[Value] | None
@@ -69,6 +70,8 @@ class Path:
     is_plausible: bool = True
     """It branched only on what a caller is free to choose, so some call takes it."""
     reached: set[cst.CSTNode] = field(default_factory=set)
+    operands: set[Value] = field(default_factory=set)
+    """The values that backward computes with, or hands to unknown code."""
     products: dict[Term, Site] = field(default_factory=dict)
     """Where each product and quotient was computed."""
 

@@ -47,7 +47,7 @@ class Measurement:
     def factor(self) -> float | None:
         """The constant ratio of `got` to `true`, if there is one."""
         size = math.hypot(*self.true)
-        if size <= 10 * self.noise:
+        if size <= 10 * self.noise or sum(map(bool, self.true)) < 3:
             return None
         best = sum(g * (t / size) for g, t in zip(self.got, self.true, strict=True)) / size
         return best if self.gap(best) < 1e-4 else None

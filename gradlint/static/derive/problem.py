@@ -15,6 +15,7 @@ _EPSILON_NAME = re.compile(r"(?:^|_)(?:eps|epsilon|tiny|tol)(?:$|_)", re.IGNOREC
 _DIMENSION_NAME = re.compile(r"(?:^|_)(?:dim|axis)$")
 _SCALAR_ANNOTATIONS = ("float", "int", "bool")
 _GUARDING_OPS = ("add", "sub", "clamp", "clamp_min", "maximum", "keyword")
+_MATRIX_PRODUCTS = ("matmul", "mm", "bmm", "mv", "dot", "linear")
 LARGEST_GUARD = 1e-2
 
 
@@ -43,13 +44,23 @@ class Problem:
     backward: set[Term]
 
     @property
+    def is_quadratic_form(self) -> bool:
+        """Forward has `x * (A @ x)` in some form, whose matrix is usually taken to be symmetric."""
+        return any(term.op in _MATRIX_PRODUCTS for term in self.forward) and any(
+            term.op in ("mul", *_MATRIX_PRODUCTS)
+            and all(self.wanted in arg.sources for arg in term.args)
+            and len({arg.sources for arg in term.args}) > 1
+            for term in self.forward
+        )
+
+    @property
     def guards(self) -> list[Term]:
         """The tiny constants and epsilon options that only backward adds or clamps to."""
         own = self.backward - self.forward
         operands = {arg for term in own if term.op in _GUARDING_OPS for arg in term.args} & own
         return [
             term
-            for term in operands
+            for term in operands.difference(self.tensors)
             if (type(term.data) is float and 0 < abs(term.data) <= LARGEST_GUARD)
             or _EPSILON_NAME.search(self.names.get(term, ""))
         ]

@@ -200,6 +200,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "ones": lambda *sizes: filled(as_shape(sizes), 1.0),
     "new_zeros": lambda _, *sizes: filled(as_shape(sizes), 0.0),
     "new_ones": lambda _, *sizes: filled(as_shape(sizes), 1.0),
+    "resize": lambda _, *sizes: filled(as_shape(sizes), math.nan),
     "zeros_like": lambda x: filled(_size(x), 0.0),
     "ones_like": lambda x: filled(_size(x), 1.0),
     "full_like": lambda x, fill_value: filled(_size(x), _number(fill_value)),

@@ -33,7 +33,7 @@ def surrogate_kind(problem: Problem, measured: Measurement) -> str | None:
         return "clamp" if is_clamped or problem.data else None
     # A pass-through or smooth backward over a clamp: never cut off, and never uphill.
     is_smooth = not any(term.op in _CLAMPS for term in problem.backward - problem.forward)
-    is_proportional = Measurement(*map(list, zip(*sloped, strict=True))).factor is not None
+    is_proportional = Measurement([g for g, _ in sloped], [t for _, t in sloped]).factor is not None
     passes_through = not problem.gradient.depends_on("input")
     agrees = all(got * true > 0 for got, true in sloped)
     if is_clamped and is_smooth and (passes_through or (agrees and not is_proportional)):

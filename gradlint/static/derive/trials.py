@@ -10,14 +10,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from gradlint.static.derive.problem import Problem
-from gradlint.static.derive.tensor import Shape, Tensor
+from gradlint.static.derive.shapes import transpose
+from gradlint.static.derive.tensor import Shape, Tensor, pointwise
 from gradlint.static.terms import Term
 
 DOMAINS = ("signed", "positive", "unit")
 """Tried in this order, until the formulas are finite."""
-_DATA_KINDS = ("real", "mask", "signs", "simplex", "classes")
+_DATA_KINDS: tuple[str, ...] = ("real", "mask", "signs", "simplex", "classes")
 _COLUMN = -1
-_RANKS = (2, 1, 0, 3, _COLUMN)
+_RANKS: tuple[int, ...] = (2, 1, 0, 3, _COLUMN)
 MAX_ASSIGNMENTS = 130
 
 
@@ -38,6 +39,7 @@ def trials(problem: Problem) -> Iterator[Trial]:
     fractions = tuple(0.37 + 0.53 * index / count for index in range(count))
     option_sets = dict.fromkeys((fractions, tuple(range(3, 3 + count))))
     kinds = _DATA_KINDS if problem.data else _DATA_KINDS[:1]
+    kinds += ("symmetric",) * problem.is_quadratic_form
     for ranks in _rank_assignments(len(problem.tensors)):
         for kind, options in itertools.product(kinds, option_sets):
             yield Trial(ranks, kind, options)
@@ -57,7 +59,11 @@ def draw(
     values = problem.fixed | dict(zip(problem.options, trial.options, strict=True))
     for leaf, shape in zip(problem.tensors, trial.shapes(), strict=True):
         kind = trial.data_kind if leaf in problem.data else "real"
-        values[leaf] = sample(shape, domain if kind == "real" else kind, rng, spread)
+        tensor = sample(shape, domain if kind in ("real", "symmetric") else kind, rng, spread)
+        is_square = shape[-2:] == (trial.size, trial.size)
+        if trial.data_kind == "symmetric" and leaf is not problem.wanted and is_square:
+            tensor = pointwise(max, (tensor, transpose(tensor, -1, -2)))
+        values[leaf] = tensor
     return values
 
 

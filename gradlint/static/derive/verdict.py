@@ -50,6 +50,10 @@ class Verdict:
         return self.problem.path.gradients.site_of(self.problem.slot)
 
     @property
+    def is_scaled(self) -> bool:
+        return self.outcome is Outcome.SCALED
+
+    @property
     def fails(self) -> bool:
         return self.outcome in (Outcome.SCALED, Outcome.WRONG)
 
@@ -93,12 +97,11 @@ def _solve(problem: Problem, intent: Intent) -> Verdict | None:
     expected = 1.0 if intent.scale is None else intent.scale
     tolerance = intent.rtol or TOLERANCE
     failures: list[tuple[Trial, Measurement]] = []
+    guards = problem.guards
     for trial in trials(problem):
         try:
             measured = measure(problem, trial)
-            if (guards := problem.guards) and measure(problem, trial, guards).gap(
-                expected
-            ) <= tolerance:
+            if guards and measure(problem, trial, guards).gap(expected) <= tolerance:
                 return Verdict(Outcome.SURROGATE, problem, measured, "epsilon")
         except Misfit:
             continue
@@ -123,14 +126,13 @@ def _factor(problem: Problem, trial: Trial, measured: Measurement) -> Factor | N
 def _failure(
     problem: Problem, failures: list[tuple[Trial, Measurement]], intent: Intent
 ) -> Verdict | None:
-    # A flat forward may just be saturated here. A tensor that only backward reads may hold
-    # something computed from the others.
+    # A flat forward may just be saturated here.
     if not all(any(measured.true) for _, measured in failures):
         return None
-    if (problem.backward - problem.forward).intersection(problem.tensors):
+    if _may_be_precomputed(problem):
         return None
     trial, measured = next((each for each in failures if each[1].factor is not None), failures[0])
-    if measured.factor is None:
+    if measured.factor is None or not problem.gradient.depends_on("grad"):
         return Verdict(Outcome.WRONG, problem, measured)
     factor = _factor(problem, trial, measured)
     names = {name for name, _ in factor.powers} if factor else set()
@@ -139,6 +141,13 @@ def _failure(
     if (factor is None or "N" in names) and _may_state_a_size(problem):
         return None
     return Verdict(Outcome.SCALED, problem, measured, factor=factor)
+
+
+def _may_be_precomputed(problem: Problem) -> bool:
+    """Whether the caller may derive what only backward reads from what forward reads."""
+    own, options = problem.backward - problem.forward, set(problem.options)
+    is_pair = own & options and (problem.forward - problem.backward) & options
+    return bool(is_pair or own.intersection(problem.tensors))
 
 
 def _may_state_a_size(problem: Problem) -> bool:

@@ -6,6 +6,7 @@ import ast
 
 import libcst as cst
 
+from gradlint.static.events import Phase
 from gradlint.static.follow import attributes, builtins, expressions, functions, tensors
 from gradlint.static.follow import vocabulary as words
 from gradlint.static.follow.machine import Frame, Machine, Unfollowable
@@ -95,14 +96,23 @@ def _known(
     if not isinstance(target, Scope) or not isinstance(target.node, ast.FunctionDef):
         return None
     takes_ctx = any(isinstance(value, Context) for value in (*args, *keywords.values()))
-    lines = (target.node.end_lineno or 0) - target.node.lineno
-    if (lines > MAX_HELPER_LINES and not takes_ctx) or len(m.calls) >= MAX_CALL_DEPTH:
+    if len(m.calls) >= MAX_CALL_DEPTH or not (
+        takes_ctx or _is_worth_reading(m, target, target.node)
+    ):
         return None
     span = target.module.span(target.node)
     assert isinstance(span.node, cst.FunctionDef)
     if "classmethod" in functions.decorators(span.node):
         args = [callee.owner or m.unknown("cls"), *args]
     return _inline(m, Frame(span, enclosing_scope(target)), span.node, args, keywords, node)
+
+
+def _is_worth_reading(m: Machine, helper: Scope, outline: ast.FunctionDef) -> bool:
+    lines = helper.module.lines[outline.lineno : outline.end_lineno]
+    if len(lines) > MAX_HELPER_LINES:
+        return False
+    # All that a `kernel[grid](...)` launcher tells is which of backward's gradients are None.
+    return (m.phase is Phase.BACKWARD and not m.calls) or not any("](" in line for line in lines)
 
 
 def enclosing_scope(function: Scope) -> Scope:

@@ -25,7 +25,7 @@ from gradlint.static.terms import Term, TermTable
 from gradlint.static.values import Items, Value
 
 MAX_PATHS = 16
-MAX_TOTAL_STEPS = 5000
+MAX_TOTAL_STEPS = 3000
 """No further path is started once a Function has cost this many steps."""
 
 
@@ -118,7 +118,7 @@ class _Run:
             Value(m.terms.make("input", data=index), each.annotation.endswith("Tensor"))
             for index, each in enumerate(self.model.inputs)
         ]
-        rest = m.open_sequence("*inputs", []) if forward.has_star else None
+        rest: Value | None = m.open_sequence("*inputs", []) if forward.has_star else None
         leading = [] if self.definition.is_split else [m.ctx]
         path.outputs = self._call(forward, [*leading, *path.inputs], rest)
         if setup is not None:
@@ -140,12 +140,14 @@ class _Run:
         count = len(slots or ()) if fits else named
         only_one = count == 1 and not backward.has_star and not isinstance(outputs.value, Items)
         for index in range(count):
-            is_tensor = only_one or bool(fits and slots and slots[index].is_tensor)
-            m.path.incoming.append(Value(m.terms.make("grad", data=index), is_tensor))
+            gradient = Value(m.terms.make("grad", data=index), is_tensor=True)
+            m.path.incoming.append(gradient)
+            if only_one or (fits and slots and slots[index].is_tensor):
+                m.materialised.add(gradient)
         gradients = list(m.path.incoming)
         if fits or not backward.has_star:
             return gradients, None
-        element = Value(m.terms.make("grad", data=count))
+        element = Value(m.terms.make("grad", data=count), is_tensor=True)
         m.path.incoming.append(element)
         m.path.has_star_incoming = True
         rest = m.open_sequence("*grads", [element])
@@ -164,7 +166,9 @@ class _Run:
         else:
             slots = [value] if value.is_tensor or value.is_const or self._is_single(value) else None
         site = Site(method.span, frame.returned_at) if frame.returned_at else None
-        return Result(value, site, slots, [m.term_of(slot) for slot in slots or ()])
+        return Result(
+            value, m.term_of(value), site, slots, [m.term_of(slot) for slot in slots or ()]
+        )
 
     def _is_single(self, value: Value) -> bool:
         """Forward's result is taken for one output unless unknown code made it."""

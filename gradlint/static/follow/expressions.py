@@ -71,7 +71,7 @@ def is_none(m: Machine, value: Value) -> Value:
     if born.op == "const":
         return m.const(born.data is None)
     if born.op == "grad":
-        if value.is_tensor and not m.keeps_undefined and not m.escaped:
+        if value in m.materialised and not m.keeps_undefined and not m.escaped:
             return m.const(False)
     elif type(value) is not Value or (value.is_tensor and born.op not in _MAY_BE_NONE):
         return m.const(False)
@@ -87,7 +87,9 @@ def flatten(m: Machine, parts: Sequence[cst.BaseElement | cst.Arg]) -> tuple[lis
     values, is_exact = [], True
     for part in parts:
         value = evaluate(m, part.value)
-        is_starred = isinstance(part, cst.StarredElement) or getattr(part, "star", "")
+        is_starred = isinstance(part, cst.StarredElement) or bool(
+            isinstance(part, cst.Arg) and part.star
+        )
         items = items_of(value) if is_starred else [value]
         values += [value] if items is None else items
         is_exact &= items is not None

@@ -50,6 +50,8 @@ class Machine:
         self.guards: tuple[Term, ...] = ()
         # What was stored on objects other than ctx, by owner and name.
         self.stored: dict[tuple[Term, str], Value] = {}
+        # The incoming gradients of outputs that are known to be tensors.
+        self.materialised: set[Value] = set()
         self.steps = 0
         # Enclosing loops that run an unknown number of times, and `try` blocks with handlers.
         self.loops = self.handlers = 0
@@ -99,12 +101,17 @@ class Machine:
     def use(self, value: Value, node: cst.CSTNode) -> None:
         """The value is computed with, which fails if it is None."""
         born = value.born
+        self.note_operands([value])
         if born.op == "const" and born.data is None:
             self.fault(NoneUse(value, is_certain=True), node)
         elif born.op == "grad" and self.keeps_undefined and not self.handlers:
             is_none = self.decisions.is_none(born)
             if is_none is not False:
                 self.record(NoneUse(value, is_certain=bool(is_none)), node)
+
+    def note_operands(self, values: Iterable[Value]) -> None:
+        if self.phase is Phase.BACKWARD:
+            self.path.operands.update(values)
 
     def write(self, target: Value, content: Term, how: str, node: cst.CSTNode) -> None:
         """Overwrite a tensor in place; what its aliases hold is unknown from here on."""
@@ -119,6 +126,7 @@ class Machine:
     def release(self, values: Iterable[Value], node: cst.CSTNode) -> None:
         """Hand values to unknown code, which may write any of them into any other."""
         pending, exposed = list(values), {}
+        self.note_operands(leaf for value in pending for leaf in value.leaves())
         while pending:
             value = pending.pop()
             if value not in exposed and value.term.op != "const":

@@ -65,6 +65,7 @@ def operate(
     keywords = {k: v for k, v in keywords.items() if k not in words.PLACEMENT_KEYWORDS}
     if not args and "input" in keywords:
         args = [keywords.pop("input")]
+    m.note_operands(leaf for value in (*args, *keywords.values()) for leaf in value.leaves())
     if args and name in words.ONE_TENSOR:
         for operand in args[0].leaves() if name in ("stack", "cat") else args[:1]:
             m.use(operand, node)

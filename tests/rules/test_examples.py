@@ -1,0 +1,65 @@
+"""The examples in each rule's explanation are real: gradlint and torch agree with them."""
+
+import re
+
+import pytest
+
+from gradlint.catalog import STATIC_RULES, all_rules, rule_modules
+from gradlint.findings import Severity
+from gradlint.static import check_file
+
+RULES = [module.RULE for module in rule_modules(STATIC_RULES)]
+FUNCTION_RULES = [rule for rule in RULES if not rule.code.startswith("GL0")]
+
+
+def example(rule, heading):
+    return "import torch\n" + re.search(rf"{heading}:\n\n```python\n(.*?)```", rule.doc, re.S)[1]
+
+
+def findings(tmp_path, source):
+    (tmp_path / "example.py").write_text(source)
+    return check_file(str(tmp_path / "example.py"))
+
+
+def code_of(rule):
+    return rule.code
+
+
+def gradcheck(source):
+    torch = pytest.importorskip("torch")
+    namespace = {"divide_kernel": torch.div}
+    exec(source, namespace)
+    (function,) = (value for value in namespace.values() if isinstance(value, type))
+    code = function.forward.__code__
+    inputs = [
+        2.0 if name == "gain" else torch.linspace(0.5 + i, 2, 3).double().requires_grad_()
+        for i, name in enumerate(code.co_varnames[: code.co_argcount])
+        if name != "ctx"
+    ]
+    torch.autograd.gradcheck(function.apply, inputs)
+
+
+@pytest.mark.parametrize("rule", RULES, ids=code_of)
+def test_bad_example_gets_only_its_own_finding(rule, tmp_path):
+    assert {each.code for each in findings(tmp_path, example(rule, "Bad"))} == {rule.code}
+
+
+@pytest.mark.parametrize("rule", RULES, ids=code_of)
+def test_good_example_is_clean(rule, tmp_path):
+    assert findings(tmp_path, example(rule, "Good")) == []
+
+
+@pytest.mark.parametrize("rule", FUNCTION_RULES, ids=code_of)
+def test_torch_confirms_each_error(rule, tmp_path):
+    bad = example(rule, "Bad")
+    if any(each.severity is Severity.ERROR for each in findings(tmp_path, bad)):
+        with pytest.raises((RuntimeError, ValueError, AttributeError, NameError)):
+            gradcheck(bad)
+    if "surrogate" not in example(rule, "Good"):
+        gradcheck(example(rule, "Good"))
+
+
+def test_codes_and_names_are_unique_and_summaries_are_one_sentence():
+    assert len({rule.code for rule in RULES}) == len(RULES)
+    assert len({rule.name for rule in all_rules().values()}) == len(all_rules())
+    assert all(rule.summary.endswith(".") for rule in RULES)
