@@ -1,0 +1,1 @@
+"""The runtime pass: record calls, watch the backward, replay each call, and report."""

@@ -1,0 +1,1 @@
+"""Diagnosis: from a symptom to the line that caused it."""

@@ -1,0 +1,1 @@
+"""Recording: what the program called, on which values, and what flowed back."""

@@ -1,0 +1,1 @@
+"""Verification: replay a recorded call and judge its gradient."""

@@ -1,0 +1,1 @@
+"""Put on `PYTHONPATH` by `gradlint trace`, so that every Python process starts a tracer."""

@@ -1,0 +1,129 @@
+"""`gradlint trace`: the runtime pass over an unmodified program."""
+
+from __future__ import annotations
+
+import os
+import sys
+from typing import Any
+
+import click
+
+from gradlint.cli import Failure
+from gradlint.cli.reporting import Reporting, reporting_options
+from gradlint.config import settings_for
+from gradlint.launch.options import TORCH_MISSING, TraceOptions, has_torch
+from gradlint.output import TEXT_FORMATS
+
+
+class _ProgramCommand(click.Command):
+    """As for `python`, the options end at the script or at `-m MODULE`."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        options = [p for p in self.params if isinstance(p, click.Option) and not p.is_flag]
+        takes_value = {name for option in options for name in option.opts}
+        at = 0
+        while at < len(args) and args[at].startswith("-") and args[at] != "--":
+            if args[at].startswith("-m"):
+                args = [*args[:at], "--", *args[at:]]
+                break
+            at += 2 if args[at] in takes_value else 1
+        return super().parse_args(ctx, args)
+
+
+def _steps(ctx: click.Context, param: click.Parameter, value: str) -> int | None:
+    if value != "all" and not (value.isdecimal() and int(value) > 0):
+        raise click.BadParameter(f"{value!r} is neither a positive number nor `all`")
+    return None if value == "all" else int(value)
+
+
+@click.command(cls=_ProgramCommand, context_settings={"allow_interspersed_args": False})
+@click.option(
+    "--steps",
+    default="3",
+    show_default=True,
+    callback=_steps,
+    metavar="N|all",
+    help="End the program after this many traced backward passes.",
+)
+@click.option(
+    "--start-step",
+    type=click.IntRange(min=1),
+    default=1,
+    metavar="N",
+    help="Let the backward passes before this one run untraced.",
+)
+@click.option(
+    "--order",
+    type=click.IntRange(1, 2),
+    default=1,
+    metavar="1|2",
+    help="With 2, check the second derivative of every custom Function.",
+)
+@click.option("--quick", is_flag=True, help="Check one call for each line and shape.")
+@click.option(
+    "--only",
+    multiple=True,
+    metavar="WHAT",
+    help="Replay only `custom` Functions, a module path, or an op. May be repeated.",
+)
+@click.option(
+    "--time-budget",
+    type=click.FloatRange(min=0),
+    metavar="SECONDS",
+    help="Stop replaying after this long; the remaining nodes count as skipped.",
+)
+@click.option(
+    "--replay-timeout",
+    type=click.FloatRange(min=0, min_open=True),
+    default=TraceOptions.replay_timeout,
+    show_default=True,
+    metavar="SECONDS",
+    help="Give up on a replay that takes this much longer than it should.",
+)
+@reporting_options
+@click.argument(
+    "program", nargs=-1, type=click.UNPROCESSED, metavar="(SCRIPT | -m MODULE) [ARG]..."
+)
+def trace(program: tuple[str, ...], reporting: Reporting, **choices: Any) -> None:
+    """Run a program, and check every node of its backward passes."""
+    script = _script_of(program)
+    if reporting.output_format not in TEXT_FORMATS and reporting.output_file is None:
+        raise click.UsageError(
+            f"--output-format {reporting.output_format} needs --output-file, "
+            "because the program keeps its stdout"
+        )
+    root = os.path.abspath(script or os.curdir)
+    # Checked here, so that a mistake is named before the program has run.
+    settings_for(root).overridden(reporting.select, reporting.ignore)
+    if not has_torch():
+        raise Failure(TORCH_MISSING)
+    from gradlint.launch.outcome import report_of, shortfall, summary_lines
+    from gradlint.launch.supervisor import supervise
+
+    options = TraceOptions(reporting.select, reporting.ignore, root=root, **choices)
+    outcome = supervise(program, options)
+    if refusal := next((state.refusal for state in outcome.states if state.refusal), None):
+        raise Failure(refusal)
+    report = report_of(outcome)
+    fails = reporting.deliver(report, sys.stderr)
+    for line in summary_lines(report):
+        click.echo(line, err=True)
+    if problem := shortfall(report, outcome):
+        click.echo(f"{problem[0].upper()}{problem[1:]}.", err=True)
+    sys.exit(1 if fails else 3 if problem else 0)
+
+
+def _script_of(program: tuple[str, ...]) -> str | None:
+    """None for a module."""
+    if not program or program == ("-m",):
+        raise click.UsageError("name a script, or a module with -m")
+    if program[0].startswith("-m"):
+        return None
+    if not os.path.exists(program[0]):
+        hint = {
+            "python": "; leave it out, and start with the script",
+            "python3": "; leave it out, and start with the script",
+            "torchrun": "; use `-m torch.distributed.run`",
+        }.get(program[0], "")
+        raise click.UsageError(f"no such script: {program[0]}{hint}")
+    return program[0]

@@ -1,0 +1,70 @@
+"""The files through which traced processes report, and which outlive a crash."""
+
+from __future__ import annotations
+
+import json
+import os
+import pickle
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from gradlint.launch.ledger import Ledger
+from gradlint.launch.options import TraceOptions
+
+FOLDER_VARIABLE = "GRADLINT_TRACE_FOLDER"
+_STATE_BYTES = 4096
+
+
+@dataclass
+class State:
+    """What a traced process is doing now."""
+
+    replaying: tuple[str, str | None, int | None] | None = None
+    """The subject, path and line of the call."""
+    deadline: float | None = None
+    """The time after which the replay counts as hung."""
+    trains: bool = False
+    """It has run a backward, or is a rank that is expected to."""
+    stopped: bool = False
+    """It has done its `--steps`, and waits to be ended."""
+    refusal: str | None = None
+    """Why it cannot be traced."""
+
+
+@dataclass
+class Journal:
+    folder: Path
+    _state_files: dict[int, int] = field(default_factory=dict)
+
+    def write_plan(self, options: TraceOptions) -> None:
+        (self.folder / "plan").write_bytes(pickle.dumps((options, os.getpid())))
+
+    def read_plan(self) -> tuple[TraceOptions, int]:
+        """The options, and the supervisor's process id."""
+        plan: tuple[TraceOptions, int] = pickle.loads((self.folder / "plan").read_bytes())
+        return plan
+
+    def write_ledger(self, ledger: Ledger) -> None:
+        draft = self.folder / f"{os.getpid()}.draft"
+        draft.write_bytes(pickle.dumps(ledger))
+        draft.replace(draft.with_suffix(".ledger"))
+
+    def read_ledgers(self) -> list[Ledger]:
+        return [pickle.loads(path.read_bytes()) for path in sorted(self.folder.glob("*.ledger"))]
+
+    def write_state(self, state: State) -> None:
+        """One write of a fixed size, since it happens for every run of every replay."""
+        pid = os.getpid()
+        if pid not in self._state_files:
+            self._state_files[pid] = os.open(self.folder / f"{pid}.state", os.O_WRONLY | os.O_CREAT)
+        os.lseek(self._state_files[pid], 0, os.SEEK_SET)
+        os.write(self._state_files[pid], json.dumps(vars(state)).encode().ljust(_STATE_BYTES))
+
+    def read_states(self) -> dict[int, State]:
+        states = {}
+        for path in self.folder.glob("*.state"):
+            try:
+                states[int(path.stem)] = State(**json.loads(path.read_bytes()))
+            except ValueError:  # Caught in the middle of a write, so it is at work.
+                states[int(path.stem)] = State(trains=True)
+        return states

@@ -1,0 +1,22 @@
+"""How a tracer tells whoever runs it what it is doing."""
+
+from __future__ import annotations
+
+
+class Monitor:
+    """Listens to nothing, which is all that a `gradlint.trace()` block needs."""
+
+    def replaying(self, subject: str, path: str | None, line: int | None) -> None:
+        """A replay begins; if the process dies now, that call is to blame."""
+
+    def expect_progress_within(self, seconds: float) -> None:
+        """One run of the replay begins."""
+
+    def idle(self) -> None:
+        """The replay has ended."""
+
+    def changed(self) -> None:
+        """The ledger holds something new."""
+
+    def step_finished(self) -> None:
+        """A backward pass has been checked. May end the process."""

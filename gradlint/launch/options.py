@@ -1,0 +1,44 @@
+"""What a trace was asked to do."""
+
+from __future__ import annotations
+
+import importlib.util
+from dataclasses import dataclass
+
+TORCH_MISSING = (
+    "`trace` needs PyTorch: run `pip install torch` in the environment that holds gradlint"
+)
+
+
+class UnsupportedTorch(RuntimeError):
+    """The installed torch lacks something that the tracer cannot do without."""
+
+
+@dataclass(frozen=True)
+class TraceOptions:
+    select: tuple[str, ...] | None = None
+    ignore: tuple[str, ...] = ()
+    order: int = 1
+    quick: bool = False
+    only: tuple[str, ...] = ()
+    start_step: int = 1
+    steps: int | None = None
+    """End the program after this many traced backward passes."""
+    time_budget: float | None = None
+    replay_timeout: float = 30.0
+    repro: str | None = None
+    root: str | None = None
+    """The file or folder whose configuration applies; by default the working directory."""
+
+    def __post_init__(self) -> None:
+        if self.order not in (1, 2):
+            raise ValueError(f"order must be 1 or 2, not {self.order!r}")
+        if self.start_step < 1:
+            raise ValueError(f"start_step counts from 1, so it cannot be {self.start_step!r}")
+
+    def ends_after(self, step: int) -> bool:
+        return self.steps is not None and step >= self.start_step - 1 + self.steps
+
+
+def has_torch() -> bool:
+    return importlib.util.find_spec("torch") is not None

@@ -1,0 +1,94 @@
+"""Makes the report of a supervised run, and the words that sum it up."""
+
+from __future__ import annotations
+
+import linecache
+import signal
+from collections.abc import Iterator
+
+from gradlint.findings import Finding, Location, Severity
+from gradlint.launch.ledger import Status, merge
+from gradlint.launch.supervisor import Ending, Outcome
+from gradlint.report import Report
+from gradlint.runtime.codes import replay_unfinished
+
+_REASONS_SHOWN = 6
+
+
+def report_of(outcome: Outcome) -> Report:
+    report = merge(outcome.ledgers)
+    report.summary |= {
+        "program_status": outcome.status,
+        "stopped": outcome.ending is Ending.STOPPED,
+    }
+    calls = {tuple(state.replaying): None for state in outcome.states if state.replaying}
+    report.findings += [_unfinished(outcome, *call) for call in calls]  # type: ignore[arg-type]
+    return report
+
+
+def _unfinished(outcome: Outcome, subject: str, path: str | None, line: int | None) -> Finding:
+    happened = {
+        Ending.HUNG: "hung",
+        Ending.INTERRUPTED: "was interrupted",
+    }.get(outcome.ending, f"was running when the program {_death(outcome.status)}")
+    text = linecache.getline(path or "", line or 0).rstrip()
+    location = Location(path, line, 1, line, len(text) + 1) if path and line and text else None
+    rule = replay_unfinished.RULE
+    return rule.finding(
+        f"the replay of `{subject}` {happened}",
+        subject=subject,
+        location=location,
+        impact=rule.impact,
+        help="" if outcome.ending is Ending.INTERRUPTED else rule.help,
+    )
+
+
+def _death(status: int) -> str:
+    if -status in set(signal.Signals):
+        return f"was killed by {signal.Signals(-status).name}"
+    return f"exited with status {status}"
+
+
+def shortfall(report: Report, outcome: Outcome) -> str | None:
+    """Why a run without a failing finding still vouches for nothing, or not for all."""
+    summary = report.summary
+    if outcome.ending is Ending.INTERRUPTED:
+        return "the run was interrupted"
+    if outcome.ending is Ending.HUNG:
+        return "the program was ended, because a replay hung"
+    if outcome.status != 0:
+        return f"the program {_death(outcome.status)}"
+    if not summary["steps"]:
+        return "the program ran no backward, so nothing was checked"
+    if not summary["verified"] + summary["failed"] + summary["surrogate"]:
+        return "no node could be decided"
+    return None
+
+
+def summary_lines(report: Report) -> Iterator[str]:
+    summary = report.summary
+    if summary.get("stopped"):
+        passes = _plural(summary["steps"], "backward pass", "es")
+        yield f"Stopped the program after {passes}; `--steps all` lets it finish."
+    unverified = [r for r in summary["reasons"] if r["status"] != Status.SURROGATE]
+    for entry in unverified[:_REASONS_SHOWN]:
+        yield f"{entry['nodes']} {entry['status']}: {entry['reason']}"
+    if hidden := sum(entry["nodes"] for entry in unverified[_REASONS_SHOWN:]):
+        yield f"{hidden} more not verified; the JSON report gives every reason"
+    for error, times in summary["tracer_errors"].items():
+        yield f"The tracer failed {_plural(times, 'time')}, and may have missed calls: {error}"
+    split = [
+        f"{summary[status.value]} {status.value}" for status in Status if summary[status.value]
+    ]
+    repeats = f" ({summary['repeated']} more repeated them)" if summary["repeated"] else ""
+    counts = [sum(f.severity is severity for f in report.findings) for severity in Severity]
+    found = [_plural(n, severity.value) for n, severity in zip(counts, Severity, strict=True) if n]
+    yield (
+        f"Traced {_plural(summary['nodes'], 'node')} in {_plural(summary['steps'], 'step')}"
+        f"{repeats}{': ' if split else ''}{', '.join(split)}. "
+        f"Found {', '.join(found) or 'no problems'}."
+    )
+
+
+def _plural(count: int, noun: str, ending: str = "s") -> str:
+    return f"{count} {noun}{'' if count == 1 else ending}"

@@ -1,0 +1,38 @@
+"""Starts the tracer in any Python process of a traced run, as soon as it imports torch."""
+
+import contextlib
+import importlib
+import os
+import sys
+
+
+def _start_tracer(_torch: object) -> None:
+    from gradlint.launch.traced import start_tracer
+
+    start_tracer()
+
+
+def _arm() -> None:
+    # The program may start a Python from another environment, which has no gradlint.
+    with contextlib.suppress(ImportError):
+        from gradlint.launch.import_hooks import when_imported
+
+        when_imported("torch", _start_tracer)
+
+
+def _run_shadowed_module() -> None:
+    """This file hides the environment's own `sitecustomize`, if it has one."""
+    folder = os.path.dirname(__file__)
+    sys.path[:] = [entry for entry in sys.path if entry != folder]
+    own = sys.modules.pop(__name__)
+    try:
+        importlib.import_module(__name__)
+    except ModuleNotFoundError as error:
+        sys.modules[__name__] = own
+        if error.name != __name__:
+            raise
+
+
+if __name__ == "sitecustomize":
+    _arm()
+    _run_shadowed_module()

@@ -1,0 +1,105 @@
+"""Inside a process of a traced run: runs a tracer, and keeps the journal."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import io
+import os
+import sys
+import time
+from pathlib import Path
+
+import psutil
+
+from gradlint.launch.journal import FOLDER_VARIABLE, Journal, State
+from gradlint.launch.ledger import Ledger
+from gradlint.launch.monitor import Monitor
+from gradlint.launch.options import UnsupportedTorch
+
+_GRACE_SECONDS = 5.0
+"""Time for a replay to notice its own deadline, before the supervisor ends the process."""
+
+
+class _JournalKeeper(Monitor):
+    def __init__(self, journal: Journal, ledger: Ledger) -> None:
+        self.options, self._supervisor = journal.read_plan()
+        self._journal, self._ledger = journal, ledger
+        self._state = State(trains="LOCAL_RANK" in os.environ)
+        self._saved_at = 0.0
+        self._save_state()
+
+    def start_afresh(self) -> None:
+        """In a forked child, whose parent's results are not its own."""
+        vars(self._ledger).update(vars(Ledger(torch_version=self._ledger.torch_version)))
+        self._state = State()
+
+    def refuse(self, reason: str) -> None:
+        self._state.refusal = reason
+        self._wait_to_be_ended()
+
+    def replaying(self, subject: str, path: str | None, line: int | None) -> None:
+        if time.monotonic() - self._saved_at > 1.0:
+            self.changed()
+        self._state.replaying, self._state.trains = (subject, path, line), True
+
+    def expect_progress_within(self, seconds: float) -> None:
+        self._state.deadline = time.time() + seconds + _GRACE_SECONDS
+        self._save_state()
+
+    def idle(self) -> None:
+        self._state.replaying = self._state.deadline = None
+        self._save_state()
+
+    def changed(self) -> None:
+        distributed = sys.modules["torch"].distributed
+        if distributed.is_available() and distributed.is_initialized():
+            self._ledger.rank = distributed.get_rank()
+        self._saved_at = time.monotonic()
+        # A process that outlives the run finds the folder gone.
+        with contextlib.suppress(FileNotFoundError):
+            self._journal.write_ledger(self._ledger)
+
+    def step_finished(self) -> None:
+        if self.options.ends_after(self._ledger.steps):
+            self._state.stopped = True
+            self._wait_to_be_ended()
+
+    def _save_state(self) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            self._journal.write_state(self._state)
+
+    def _wait_to_be_ended(self) -> None:
+        """Exiting would make a launcher or another rank go on, or run its error handlers."""
+        _flush_output()
+        self._save_state()
+        try:
+            while psutil.pid_exists(self._supervisor):
+                time.sleep(0.1)
+        finally:
+            os._exit(0)
+
+
+def _flush_output() -> None:
+    files = [item for item in gc.get_objects() if issubclass(type(item), io.IOBase)]
+    for stream in (sys.stdout, sys.stderr, *files):
+        with contextlib.suppress(Exception):
+            stream.flush()
+
+
+def start_tracer() -> None:
+    folder = os.environ.get(FOLDER_VARIABLE)
+    if not folder or not os.path.isdir(folder):
+        return
+    ledger = Ledger()
+    keeper = _JournalKeeper(Journal(Path(folder)), ledger)
+    try:
+        from gradlint.runtime.tracer import Tracer
+
+        Tracer(keeper.options, ledger, keeper).start()
+    except UnsupportedTorch as error:
+        keeper.refuse(str(error))
+    except Exception as error:
+        keeper.refuse(f"the tracer could not start: {type(error).__name__}: {error}")
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=keeper.start_afresh)

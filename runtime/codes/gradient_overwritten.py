@@ -1,0 +1,59 @@
+"""A backward or a hook writes into the gradient that it was given.
+
+Autograd hands the same tensor to several nodes, as to both sides of an addition, so the write
+reaches branches that have nothing to do with the writer. For a hook, this is an error when the
+gradient really was shared, and otherwise a note.
+
+## Bad
+
+```python
+import torch
+
+class Square(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x * x
+
+    @staticmethod
+    def backward(ctx, grad):
+        (x,) = ctx.saved_tensors
+        return grad.mul_(2 * x)
+
+x = torch.randn(3, 4, requires_grad=True)
+Square.apply(x).sin().sum().backward()
+```
+
+## Good
+
+```python
+import torch
+
+class Square(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x * x
+
+    @staticmethod
+    def backward(ctx, grad):
+        (x,) = ctx.saved_tensors
+        return 2 * x * grad
+
+x = torch.randn(3, 4, requires_grad=True)
+Square.apply(x).sin().sum().backward()
+```
+"""
+
+from gradlint.findings import Severity
+from gradlint.runtime.codes import RuntimeRule
+
+RULE = RuntimeRule(
+    "GL508",
+    "gradient-overwritten",
+    Severity.WARNING,
+    __doc__,
+    impact="Another branch that shares this gradient is silently corrupted.",
+    help="Compute the result out of place, or clone the gradient first.",
+    causes=("GL3",),
+)

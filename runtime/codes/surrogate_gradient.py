@@ -1,0 +1,61 @@
+"""A backward is not the derivative, in a way that is usually deliberate.
+
+These shapes are recognised: a step function or quantiser, a clamp with a pass-through or smooth
+backward, an identity forward, and an epsilon guard in the backward alone. Declaring `#
+gradlint: surrogate` or `# gradlint: scale=` removes the note.
+
+## Bad
+
+```python
+import torch
+
+class Round(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.round()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad
+
+x = torch.randn(3, 4, requires_grad=True)
+Round.apply(x).sum().backward()
+```
+
+## Good
+
+```python
+import torch
+
+class Round(torch.autograd.Function):  # gradlint: surrogate
+    @staticmethod
+    def forward(ctx, x):
+        return x.round()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad
+
+x = torch.randn(3, 4, requires_grad=True)
+Round.apply(x).sum().backward()
+```
+"""
+
+from gradlint.findings import Severity
+from gradlint.runtime.codes import RuntimeRule
+
+RULE = RuntimeRule(
+    "GL514",
+    "surrogate-gradient",
+    Severity.NOTE,
+    __doc__,
+    impact="Training follows this gradient and not the loss's own.",
+    help="If that is intended, declare `# gradlint: surrogate` on the class.",
+)
+
+KINDS = {
+    "identity": "forward is the identity, and backward alters the gradient",
+    "step": "forward is a step function or quantiser",
+    "clamp": "backward passes gradient where forward's clamp is flat",
+    "epsilon": "backward guards with an epsilon that forward lacks",
+}

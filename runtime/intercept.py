@@ -1,0 +1,59 @@
+"""Routes to the recorder the calls that a torch function mode is never shown."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from gradlint.runtime import internals
+from gradlint.runtime.patches import Patches
+from gradlint.runtime.record.callee import Callee, function_callee
+from gradlint.runtime.record.recorder import Recorder
+
+
+def intercept_functions(patches: Patches, recorder: Recorder) -> None:
+    """Catch `apply` below `Function`, so that aliases bound earlier are caught too."""
+    base = internals.function_base()
+    callees: dict[type, Callee] = {}
+
+    def apply(function: type, *args: Any, **kwargs: Any) -> Any:
+        original = super(base, function).apply  # type: ignore[arg-type]
+        if recorder.is_paused or internals.transforms_active():
+            return original(*args, **kwargs)
+        if function not in callees:
+            callees[function] = function_callee(function, original)
+        return recorder.observe(callees[function], args, kwargs)
+
+    patches.set(base, "apply", classmethod(apply))
+
+
+class _EngineProxy:
+    def __init__(self, engine: Any, run_backward: Callable[..., Any]) -> None:
+        self._engine = engine
+        self.run_backward = functools.partial(run_backward, engine.run_backward)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._engine, name)
+
+
+def intercept_engine(patches: Patches, run_backward: Callable[..., Any]) -> None:
+    """`run_backward` is given the engine's own method, and then its arguments."""
+    owner, name = internals.engine_slot()
+    patches.set(owner, name, _EngineProxy(getattr(owner, name), run_backward))
+
+
+def hide_from_fast_paths(patches: Patches, recorder: Recorder) -> None:
+    """`nn.Transformer` leaves its fused kernels, and their rounding, when it sees any mode."""
+    original = torch.overrides.has_torch_function
+
+    def has_torch_function(arguments: Any) -> bool:
+        if torch.compiler.is_compiling():
+            return bool(original(arguments))
+        with internals.without_mode(recorder):
+            return bool(original(arguments))
+
+    internals.declare_script_builtin(has_torch_function, "aten::has_torch_function")
+    patches.set(torch.overrides, "has_torch_function", has_torch_function)

@@ -1,0 +1,111 @@
+"""The record of one call: all that is needed to run it again."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from gradlint.runtime.record.ambient import Autocast, RandomState
+from gradlint.runtime.record.callee import Callee
+from gradlint.runtime.record.memory import Snapshot
+from gradlint.runtime.record.objects import ObjectState
+from gradlint.runtime.sites import Site
+
+if TYPE_CHECKING:
+    from gradlint.launch.ledger import Status
+
+
+@dataclass(frozen=True)
+class Slot:
+    """Stands for one of the call's inputs in its arguments."""
+
+    index: int
+    window: tuple[tuple[int, ...], tuple[int, ...], int] | None = None
+    """Shape, strides and offset of the view that was passed, when the input is its base."""
+
+
+@dataclass(eq=False)
+class Input:
+    snapshot: Snapshot
+    requires_grad: bool
+    is_leaf: bool
+    is_parameter: bool
+    address: tuple[object, ...] | None = None
+    """How a replay knows the program's tensor, should foreign code reach it another way."""
+    is_argument: bool = True
+    differentiable: bool = False
+    """Whether the call's nodes send it a gradient."""
+    written: bool = False
+
+
+@dataclass(eq=False)
+class Call:
+    """The graph owns its calls, so a call must never refer to a node or a tensor in the graph."""
+
+    callee: Callee
+    site: Site
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    inputs: list[Input]
+    random: RandomState
+    autocast: Autocast
+    objects: ObjectState | None = None
+    outputs: list[Snapshot] = field(default_factory=list)
+    output_positions: list[int] = field(default_factory=list)
+    """Where each differentiable output is among the result's tensors and the written inputs."""
+    kept_on_ctx: dict[int, str] = field(default_factory=dict)
+    """The inputs that a custom Function stored as ctx attributes, with the attributes' names."""
+    seconds: float = 0.0
+    obstacle: str | None = None
+    """Why the call cannot be replayed."""
+    was_counted: bool = False
+    second_order_status: Status | None = None
+
+    @property
+    def differentiable(self) -> list[int]:
+        return [index for index, item in enumerate(self.inputs) if item.differentiable]
+
+    @functools.cached_property
+    def signature(self) -> tuple[object, ...]:
+        """Equal for calls from the same line with the same shapes."""
+        shapes = tuple(
+            (item.snapshot.like.shape, item.snapshot.like.dtype, item.differentiable)
+            for item in self.inputs
+            if item.is_argument
+        )
+        return (self.callee.name, self.site.line, self.site.inner, shapes)
+
+    @property
+    def coarsest_dtype(self) -> torch.dtype:
+        """The least precise dtype that the call computed in."""
+        tensors = [item.snapshot.like for item in self.inputs] + [o.like for o in self.outputs]
+        dtypes = [t.dtype.to_real() for t in tensors if t.is_floating_point() or t.is_complex()]
+        dtypes += [dtype for dtype in self.autocast.dtypes.values() if dtype is not None]
+        return max(dtypes, key=lambda dtype: torch.finfo(dtype).eps, default=torch.float32)
+
+    def input_name(self, index: int) -> str:
+        names = self.callee.parameter_names
+        named = [
+            (names[position] if position < len(names) else f"argument {position}", value)
+            for position, value in enumerate(self.args)
+        ]
+        for name, value in [*named, *self.kwargs.items()]:
+            if isinstance(value, Slot) and value.index == index:
+                return name
+            for position, item in enumerate(value if isinstance(value, (list, tuple)) else ()):
+                if isinstance(item, Slot) and item.index == index:
+                    return f"{name}[{position}]"
+        return f"tensor {index}"
+
+    def argument(self, name: str, default: Any = None) -> Any:
+        given = dict(zip(self.callee.parameter_names, self.args, strict=False)) | self.kwargs
+        return given.get(name, default)
+
+    def release(self) -> None:
+        """Drop the tensors: the graph may live on long after the check."""
+        _ = self.signature
+        self.args, self.kwargs, self.inputs, self.outputs, self.objects = (), {}, [], [], None
+        self.obstacle = "its graph was already freed"

@@ -1,0 +1,115 @@
+"""What was called: a built-in op, a custom Function, or a region that is replayed whole."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from gradlint.runtime import internals
+from gradlint.runtime.sites import Origin, origin_of
+
+_TORCH_NAMESPACES = ("aten", "prims", "quantized", "_c10d_functional", "c10d")
+
+
+class Kind(enum.Enum):
+    BUILTIN = "built-in op"
+    FUNCTION = "custom Function"
+    OPERATOR = "custom op"
+    """A `torch.library` op, or a function of a C++ extension."""
+    REGION = "region"
+    """Compiled, scripted or transformed code, whose single ops cannot be seen."""
+    CHECKPOINT = "checkpoint"
+    """A reentrant checkpoint: a container, whose ops are recorded when it recomputes them."""
+
+
+@dataclass(frozen=True, eq=False)
+class Callee:
+    name: str
+    kind: Kind
+    run: Callable[..., Any]
+    definition: Any = None
+    """The class, or the backward function, that a user would edit."""
+
+    @property
+    def is_custom(self) -> bool:
+        return self.kind in (Kind.FUNCTION, Kind.OPERATOR)
+
+    @property
+    def runs_foreign_code(self) -> bool:
+        """Whether a replay runs code that may touch more than its arguments."""
+        return self.kind is not Kind.BUILTIN
+
+    @functools.cached_property
+    def short_name(self) -> str:
+        """`torch.Tensor.add_` and `aten::add_` are both `add_`."""
+        return self.name.replace("::", ".").rpartition(".")[2]
+
+    @functools.cached_property
+    def is_from_torch(self) -> bool:
+        if self.definition is None:
+            return self.kind is Kind.BUILTIN
+        return str(self.definition.__module__).startswith("torch.")
+
+    @functools.cached_property
+    def parameter_names(self) -> list[str]:
+        if (schema := internals.schema_of(self.run)) is not None:
+            return [argument.name for argument in schema.arguments]
+        is_class = isinstance(self.definition, type)
+        try:
+            signature = inspect.signature(self.definition.forward if is_class else self.run)
+        except (TypeError, ValueError):
+            return _builtin_parameter_names(self.short_name)
+        names = [
+            name
+            for name, parameter in signature.parameters.items()
+            if parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD)
+        ]
+        takes_ctx = is_class and (
+            self.definition.setup_context is torch.autograd.Function.setup_context
+        )
+        return names[1:] if takes_ctx else names
+
+
+def _builtin_parameter_names(name: str) -> list[str]:
+    schema = internals.schema_of(getattr(torch.ops.aten, name, None))
+    names = [argument.name for argument in schema.arguments] if schema else []
+    return ["input" if name == "self" else name for name in names]
+
+
+def torch_callee(function: Callable[..., Any]) -> Callee:
+    """The callee for anything that a torch function mode is shown."""
+    if (schema := internals.schema_of(function)) is not None:
+        is_builtin = schema.name.partition("::")[0] in _TORCH_NAMESPACES
+        return Callee(schema.name, Kind.BUILTIN if is_builtin else Kind.OPERATOR, function)
+    name = getattr(function, "__name__", type(function).__name__)
+    if name in ("__get__", "__set__"):
+        descriptor = getattr(function, "__self__", None)
+        attribute = getattr(getattr(descriptor, "fget", descriptor), "__name__", name)
+        return Callee(f"Tensor.{attribute}{'=' * (name == '__set__')}", Kind.BUILTIN, function)
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    if code is not None and origin_of(code.co_filename) in (Origin.USER, Origin.PACKAGE):
+        return Callee(name, Kind.REGION, function)
+    return Callee(_public_name(function, name), Kind.BUILTIN, function)
+
+
+def _public_name(function: Callable[..., Any], name: str) -> str:
+    if "Tensor" in getattr(function, "__qualname__", ""):
+        return f"Tensor.{name}"
+    for namespace in (torch, torch.nn.functional, torch.linalg, torch.special, torch.fft):
+        prefix = namespace.__name__.rpartition(".")[2] + "_"
+        for candidate in (name, name.removeprefix(prefix)):
+            if vars(namespace).get(candidate) is function:
+                return f"{namespace.__name__}.{candidate}"
+    return f"torch.{name}"
+
+
+def function_callee(function: type, apply: Callable[..., Any]) -> Callee:
+    is_checkpoint = function.__module__ == "torch.utils.checkpoint"
+    kind = Kind.CHECKPOINT if is_checkpoint else Kind.FUNCTION
+    return Callee(function.__name__, kind, apply, function)

@@ -1,0 +1,123 @@
+"""Which call made each autograd node, and how the node's edges map to the call's tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from torch import Tensor
+from torch.autograd.graph import Node
+
+from gradlint.runtime import internals
+from gradlint.runtime.record.call import Call
+
+_KEY = "gradlint"
+
+Edge = tuple[object, int]
+"""A node and one of its inputs or, for a leaf, the tensor's id and zero."""
+
+
+@dataclass(eq=False)
+class Ownership:
+    call: Call
+    receives: dict[int, int] = field(default_factory=dict)
+    """The call's output whose gradient each of the node's inputs is."""
+    to_inputs: dict[int, int] = field(default_factory=dict)
+    """The call's input that each of the node's edges leads to."""
+    to_outputs: dict[int, int] = field(default_factory=dict)
+    """The edges that lead to one of the call's own outputs, because it feeds another."""
+    is_second_order: bool = False
+    """The node was made by the call's backward, under `create_graph`."""
+
+
+def owner_of(node: Node | None) -> Ownership | None:
+    if node is None or internals.is_accumulator(node):
+        return None
+    owner: Ownership | None = internals.metadata_of(node).get(_KEY)
+    return owner
+
+
+def edge_of(tensor: Tensor) -> Edge:
+    node = tensor.grad_fn
+    return (id(tensor), 0) if node is None else (node, tensor.output_nr)
+
+
+def _edge_to(node: Node, position: int) -> Edge:
+    if internals.is_accumulator(node):
+        return (id(internals.accumulated_leaf(node)), 0)
+    return (node, position)
+
+
+def is_new(node: Node | None, since: int) -> bool:
+    return (
+        node is not None
+        and not internals.is_accumulator(node)
+        and since <= internals.sequence_number(node) < internals.next_sequence_number()
+        and owner_of(node) is None
+    )
+
+
+def claim(call: Call, inputs: dict[Edge, int], outputs: Sequence[Edge], since: int) -> None:
+    """Give the call the nodes that lie between its outputs and its inputs."""
+    output_index = {edge: index for index, edge in enumerate(outputs)}
+    owned: dict[Node, Ownership] = {}
+    pending: list[Node] = []
+
+    def own(node: Node) -> Ownership:
+        if node not in owned:
+            owned[node] = internals.metadata_of(node)[_KEY] = Ownership(call)
+            pending.append(node)
+        return owned[node]
+
+    for (node, position), index in output_index.items():
+        own(node).receives[position] = index  # type: ignore[arg-type]
+    while pending:
+        node = pending.pop()
+        for slot, (following, position) in enumerate(node.next_functions):
+            if following is None:
+                continue
+            edge = _edge_to(following, position)
+            if (leaf := _cached_cast_of(call, following)) in inputs and edge not in output_index:
+                # Autocast shares one cast of a weight among calls, so its sum is nobody's flow.
+                if owner_of(following) is None:
+                    internals.metadata_of(following)[_KEY] = Ownership(call)
+                edge = leaf
+            if edge in inputs:
+                owned[node].to_inputs[slot] = inputs[edge]
+                call.inputs[inputs[edge]].differentiable = True
+            elif following in owned or is_new(following, since):
+                own(following)
+                if edge in output_index:
+                    owned[node].to_outputs[slot] = output_index[edge]
+            else:
+                call.obstacle = call.obstacle or "it reads a tensor that the tracer cannot see"
+
+
+def _cached_cast_of(call: Call, node: Node) -> Edge:
+    if any(call.autocast.dtypes.values()) and node.name() == "ToCopyBackward0":
+        source = node.next_functions[0][0]
+        if source is not None and internals.is_accumulator(source):
+            return _edge_to(source, 0)
+    return (None, 0)
+
+
+def claim_second_order(call: Call, gradients: Iterable[Tensor | None], since: int) -> None:
+    """Give the call the nodes that its backward has just made."""
+    pending = [gradient.grad_fn for gradient in gradients if gradient is not None]
+    while pending:
+        node = pending.pop()
+        if node is not None and is_new(node, since):
+            internals.metadata_of(node)[_KEY] = Ownership(call, is_second_order=True)
+            pending += [following for following, _ in node.next_functions]
+
+
+def walk(roots: Iterable[Node | None]) -> Iterator[Node]:
+    """Every node at or behind the roots, accumulators included."""
+    seen: set[Node] = set()
+    pending = list(roots)
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            yield node
+            pending += [following for following, _ in node.next_functions]

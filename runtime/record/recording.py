@@ -1,0 +1,163 @@
+"""Makes the record of one call: its inputs before it runs, its outputs and nodes after."""
+
+from __future__ import annotations
+
+import dataclasses
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradlint.runtime import internals
+from gradlint.runtime.record import ownership
+from gradlint.runtime.record.ambient import Autocast, RandomState
+from gradlint.runtime.record.call import Call, Input, Slot
+from gradlint.runtime.record.callee import Callee, Kind
+from gradlint.runtime.record.memory import Memory, Snapshot, Write, address_of, storage_of
+from gradlint.runtime.record.objects import ObjectState
+from gradlint.runtime.sites import Site
+from gradlint.runtime.trees import replace_leaves, tensors_in
+
+_MAX_CAPTURED = 4096
+
+
+class Recording:
+    def __init__(
+        self,
+        memory: Memory,
+        callee: Callee,
+        site: Site,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        written: Sequence[Tensor] = (),
+    ) -> None:
+        self._memory = memory
+        self._callee = callee
+        self._written = written
+        self.tensors: list[Tensor] = []
+        """The program's own tensors, in the order of the call's inputs."""
+        self._inputs: list[Input] = []
+        self._indices: dict[int, int] = {}
+        self._edges: dict[ownership.Edge, int] = {}
+        self._obstacle: str | None = None
+        args, kwargs = replace_leaves((tuple(args), dict(kwargs)), Tensor, self._slot)
+        devices = {tensor.device for tensor in self.tensors if not tensor.is_meta}
+        generators = [v for v in (*args, *kwargs.values()) if isinstance(v, torch.Generator)]
+        objects = None
+        if callee.runs_foreign_code:
+            objects = ObjectState([callee.definition or callee.run, *args, *kwargs.values()])
+            generators = objects.generators
+        random = RandomState.capture(devices, generators, beyond_torch=objects is not None)
+        autocast = Autocast.capture(devices)
+        self.call = Call(callee, site, tuple(args), dict(kwargs), self._inputs, random, autocast)
+        self.call.objects, self.call.obstacle = objects, self._obstacle
+        if callee.is_custom:
+            self._expose(self.tensors)
+        self.first_node = internals.next_sequence_number()
+        self._started = time.perf_counter()
+
+    def _slot(self, tensor: Tensor) -> Slot:
+        if not any(tensor is target for target in self._written):
+            return Slot(self._index(tensor))
+        base = internals.base_of(tensor)
+        index = self._index(tensor if base is None else base)
+        self._inputs[index].written = True
+        if base is None:
+            return Slot(index)
+        # Autograd books a write to a view as an operation on the whole base.
+        if base.dtype != tensor.dtype:
+            self._obstacle = "it writes to a view of another dtype"
+        offset = int(tensor.storage_offset() - base.storage_offset())
+        return Slot(index, (tuple(tensor.shape), tensor.stride(), offset))
+
+    def _index(self, tensor: Tensor) -> int:
+        if id(tensor) not in self._indices:
+            self._indices[id(tensor)] = len(self._inputs)
+            if tensor.requires_grad:
+                self._edges[ownership.edge_of(tensor)] = len(self._inputs)
+            self.tensors.append(tensor)
+            self._inputs.append(describe_input(tensor, self._snapshot(tensor)))
+            if self._callee.runs_foreign_code:
+                self._inputs[-1].address = address_of(tensor)
+        return self._indices[id(tensor)]
+
+    def _snapshot(self, tensor: Tensor) -> Snapshot:
+        if not internals.is_ordinary(tensor):
+            self._obstacle = f"{type(tensor).__name__} values cannot be copied"
+        elif self._memory.headroom.allows(tensor.device, tensor.numel() * tensor.element_size()):
+            return self._memory.snapshot(tensor)
+        else:
+            self._obstacle = "too little memory to keep its inputs"
+        return Snapshot(torch.empty(0, dtype=tensor.dtype, device="meta"), None)
+
+    def _expose(self, tensors: Sequence[Tensor]) -> None:
+        """Native code writes without telling, so what it can reach is copied beforehand."""
+        write = Write(self.call.site, self._callee.name, certain=False, inside=self._callee)
+        for tensor in tensors:
+            storage = storage_of(tensor)
+            if storage is not None and not isinstance(tensor, torch.nn.Parameter):
+                self._memory.before_write(storage, lambda: write)
+
+    def add_captured(self, tensor: Tensor) -> None:
+        """Note a tensor that a region reads without being passed it, such as a weight."""
+        is_older = not ownership.is_new(tensor.grad_fn, self.first_node)
+        if is_older and id(tensor) not in self._indices and len(self._inputs) < _MAX_CAPTURED:
+            self._inputs[self._index(tensor)].is_argument = False
+
+    def finish(self, result: object) -> Call | None:
+        """The call, or None if it made no node."""
+        call = self.call
+        call.seconds = time.perf_counter() - self._started
+        written = [t for t, item in zip(self.tensors, self._inputs, strict=True) if item.written]
+        outputs: dict[ownership.Edge, Tensor] = {}
+        for position, tensor in enumerate([*tensors_in(result), *written]):
+            is_written_view = internals.base_of(tensor) is not None and any(
+                tensor is target for target in self._written
+            )
+            if tensor.requires_grad and not is_written_view:
+                edge = ownership.edge_of(tensor)
+                if ownership.is_new(tensor.grad_fn, self.first_node) and edge not in outputs:
+                    outputs[edge] = tensor
+                    call.output_positions.append(position)
+        if not outputs:
+            return None
+        call.outputs = [self._snapshot(tensor) for tensor in outputs.values()]
+        call.obstacle = self._obstacle
+        ownership.claim(call, self._edges, list(outputs), self.first_node)
+        if self._callee.is_custom:
+            self._expose(list(outputs.values()))
+            self._inspect_context(next(iter(outputs.values())).grad_fn)
+        return call
+
+    def _inspect_context(self, context: Any) -> None:
+        call, generated = self.call, internals.function_of(context)
+        if call.callee.kind is Kind.OPERATOR and generated is not None:
+            formula = internals.registered_backward(generated)
+            call.callee = dataclasses.replace(call.callee, definition=formula)
+        storages = [storage_of(tensor) for tensor in self.tensors]
+        for name, value in getattr(context, "__dict__", {}).items():
+            kept = {id(storage_of(tensor)) for tensor in tensors_in(value)} - {id(None)}
+            call.kept_on_ctx |= {i: name for i, other in enumerate(storages) if id(other) in kept}
+
+
+def describe_input(tensor: Tensor, snapshot: Snapshot) -> Input:
+    is_parameter = isinstance(tensor, torch.nn.Parameter)
+    return Input(snapshot, tensor.requires_grad, tensor.is_leaf, is_parameter)
+
+
+def adopt_stale_view(memory: Memory, view: Tensor, site: Callable[[], Site]) -> Call | None:
+    """Record the node that torch makes, unasked, for a view whose base was written to."""
+    base, node = internals.base_of(view), view.grad_fn
+    if base is None or node is None or base.dtype != view.dtype or ownership.owner_of(node):
+        return None
+    if node.name() != "AsStridedBackward0" or node.next_functions[0][0] is not base.grad_fn:
+        return None
+    geometry = (view.shape, view.stride(), view.storage_offset())
+    recording = Recording(memory, _AS_STRIDED, site(), (base, *geometry), {})
+    recording.first_node = internals.sequence_number(node)
+    return recording.finish(view)
+
+
+_AS_STRIDED = Callee("Tensor.as_strided", Kind.BUILTIN, Tensor.as_strided)

@@ -1,0 +1,206 @@
+"""Watches one real backward pass: which nodes ran, and which gradients flowed through them."""
+
+from __future__ import annotations
+
+import collections
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node
+from torch.utils.hooks import RemovableHandle
+
+from gradlint.runtime import internals
+from gradlint.runtime.record import ownership
+from gradlint.runtime.record.call import Call
+from gradlint.runtime.record.callee import Kind
+from gradlint.runtime.record.memory import Snapshot
+from gradlint.runtime.record.ownership import Ownership
+from gradlint.runtime.record.recorder import Recorder
+from gradlint.runtime.record.scope import Scope
+
+Gradients = Sequence[Tensor | None]
+
+
+def _lists() -> dict[int, list[Snapshot]]:
+    return collections.defaultdict(list)
+
+
+@dataclass(eq=False)
+class Flow:
+    """What one call's nodes received and sent."""
+
+    is_kept: bool
+    """Whether the gradients are kept, because the call is going to be replayed."""
+    nodes: int = 0
+    second_order_nodes: int = 0
+    incoming: dict[int, Snapshot] = field(default_factory=dict)
+    internal: dict[int, list[Snapshot]] = field(default_factory=_lists)
+    """The part of an output's incoming gradient that came from the call's other outputs."""
+    outgoing: dict[int, list[Snapshot]] = field(default_factory=_lists)
+    held: list[Tensor] = field(default_factory=list)
+    """The engine reuses a gradient's memory unless someone else refers to it."""
+    creates_graph: bool = False
+    is_partial: bool = False
+    """Only some inputs were asked for, so the others' gradients may rightly be absent."""
+    is_altered: bool = False
+    """The program's own node hooks may have replaced what the call sent."""
+    is_unfinished: bool = False
+    """Backward raised before all of the call's nodes had run."""
+    recomputed: list[Tensor] | None = None
+    """What a reentrant checkpoint computed the second time."""
+
+
+@dataclass(eq=False)
+class Execution:
+    """One run of one node."""
+
+    node: Node
+    owner: Ownership | None
+    totals: list[Tensor | None]
+    """The sum of each outgoing gradient, left on its device: finite if the gradient is."""
+
+
+class Watch:
+    """One outermost backward pass, with the passes that checkpoints nest inside it."""
+
+    def __init__(self, recorder: Recorder, wants: Callable[[Call, bool], bool]) -> None:
+        self.flows: dict[Call, Flow] = {}
+        self.executions: list[Execution] = []
+        self.unowned: list[str] = []
+        self.running: list[tuple[Node, Ownership | None]] = []
+        """The nodes that have begun and not returned. After an error, the last one raised it."""
+        self._recorder = recorder
+        self._wants = wants
+        self._handles: list[RemovableHandle] = []
+        self._watched: set[Node] = set()
+        self._began: dict[Node, tuple[int, Scope | None]] = {}
+        self._consumers: collections.Counter[int] = collections.Counter()
+
+    def attach(self, roots: Iterable[Node | None], *, create_graph: bool, partial: bool) -> None:
+        for node in ownership.walk(roots):
+            if node in self._watched or internals.is_accumulator(node):
+                continue
+            self._watched.add(node)
+            owner = ownership.owner_of(node)
+            after = node.register_hook(functools.partial(self._after, node, owner))
+            is_altered = len(after.hooks_dict_ref() or ()) > 1
+            manner = (create_graph, partial, is_altered)
+            before = node.register_prehook(functools.partial(self._before, node, owner, manner))
+            self._handles += [before, after]
+
+    def detach(self) -> None:
+        for handle in self._handles:
+            handle.remove()
+        self._handles.clear()
+
+    def mark_unfinished(self) -> None:
+        for node in self._watched - {execution.node for execution in self.executions}:
+            owner = ownership.owner_of(node)
+            if owner is not None and owner.call in self.flows:
+                self.flows[owner.call].is_unfinished = True
+
+    def is_shared(self, gradient: Tensor) -> bool:
+        """Whether more than one node was sent this very memory, and has yet to use it."""
+        return self._consumers[_start_of(gradient)] > 1
+
+    def _before(
+        self, node: Node, owner: Ownership | None, manner: tuple[bool, bool, bool], incoming: Any
+    ) -> None:
+        recorder = self._recorder
+        with recorder.bookkeeping():
+            self.running.append((node, owner))
+            self._began[node] = (internals.next_sequence_number(), recorder.thread.scope)
+            call = owner.call if owner and not owner.is_second_order else None
+            # A checkpoint's recomputation is recorded; what any other backward runs is not.
+            is_container = call is not None and call.callee.kind is Kind.CHECKPOINT
+            recorder.thread.scope = None if is_container else Scope(recorder.memory, call, None)
+            if owner is not None:
+                self._receive(owner, incoming, *manner)
+
+    def _receive(
+        self,
+        owner: Ownership,
+        incoming: Gradients,
+        create_graph: bool,
+        partial: bool,
+        altered: bool,
+    ) -> None:
+        call = owner.call
+        if call not in self.flows:
+            self.flows[call] = Flow(self._wants(call, create_graph))
+        flow = self.flows[call]
+        if owner.is_second_order:
+            flow.second_order_nodes += 1
+            return
+        flow.nodes += 1
+        flow.creates_graph |= create_graph
+        flow.is_partial |= partial
+        flow.is_altered |= altered
+        for position, output in owner.receives.items():
+            if position < len(incoming) and (kept := self._keep(flow, incoming[position])):
+                flow.incoming[output] = kept
+        if call.callee.is_custom:
+            present = [gradient for gradient in incoming if gradient is not None]
+            self._recorder.before_writing(present, call.callee.name, certain=False)
+
+    def _after(
+        self, node: Node, owner: Ownership | None, outgoing: Gradients, incoming: Gradients
+    ) -> None:
+        recorder = self._recorder
+        with recorder.bookkeeping():
+            first_node, recorder.thread.scope = self._began.pop(node)
+            self.running.remove((node, owner))
+            self.executions.append(Execution(node, owner, [_total(g) for g in outgoing]))
+            self._consumers.update(_start_of(g) for g in outgoing if g is not None)
+            for start in {_start_of(g) for g in incoming if g is not None}:
+                self._consumers[start] -= 1
+                if self._consumers[start] <= 0:
+                    del self._consumers[start]
+            if owner is None:
+                self.unowned.append(node.name())
+                return
+            flow = self.flows[owner.call]
+            for edges, sent in (
+                (owner.to_inputs, flow.outgoing),
+                (owner.to_outputs, flow.internal),
+            ):
+                for slot, index in edges.items():
+                    if kept := self._keep(flow, outgoing[slot]):
+                        sent[index].append(kept)
+            if flow.creates_graph and not owner.is_second_order:
+                ownership.claim_second_order(owner.call, outgoing, first_node)
+
+    def _keep(self, flow: Flow, gradient: Tensor | None) -> Snapshot | None:
+        if gradient is None or not flow.is_kept:
+            return None
+        size = gradient.numel() * gradient.element_size() * (gradient.layout == torch.strided)
+        memory = self._recorder.memory
+        if not (internals.is_ordinary(gradient) and memory.headroom.allows(gradient.device, size)):
+            flow.is_altered = True
+            return None
+        flow.held.append(gradient)
+        return memory.snapshot(gradient)
+
+    def note_recomputation(self, outputs: Sequence[object]) -> None:
+        """A nested backward pass has begun from these tensors."""
+        owner = self.running[-1][1] if self.running else None
+        if owner is not None and owner.call.callee.kind is Kind.CHECKPOINT:
+            tensors = [output for output in outputs if isinstance(output, Tensor)]
+            self.flows[owner.call].recomputed = [tensor.detach() for tensor in tensors]
+
+
+def _total(gradient: Tensor | None) -> Tensor | None:
+    if gradient is None or gradient.layout != torch.strided or not internals.is_ordinary(gradient):
+        return None
+    is_half = gradient.dtype in (torch.float16, torch.bfloat16)
+    total = gradient.detach().sum(dtype=torch.float32 if is_half else None)
+    return total.abs() if total.is_complex() else total
+
+
+def _start_of(gradient: Tensor) -> int:
+    is_plain = gradient.layout == torch.strided and internals.is_ordinary(gradient)
+    return gradient.data_ptr() if is_plain and gradient.numel() else id(gradient)

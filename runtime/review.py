@@ -1,0 +1,133 @@
+"""After a backward pass: checks the calls that it reached, and books the results."""
+
+from __future__ import annotations
+
+import os
+import time
+
+from gradlint.launch.ledger import Ledger, Status
+from gradlint.launch.monitor import Monitor
+from gradlint.launch.options import TraceOptions
+from gradlint.launch.progress import progress
+from gradlint.runtime.diagnose.declared import Declarations, qualified_names
+from gradlint.runtime.diagnose.placing import place
+from gradlint.runtime.record.call import Call
+from gradlint.runtime.record.watch import Flow, Watch
+from gradlint.runtime.selection import Selection
+from gradlint.runtime.sites import summarise
+from gradlint.runtime.verify.checker import Checker
+from gradlint.runtime.verify.sandbox import neutral_settings
+from gradlint.runtime.verify.verdict import Fault, Verdict
+
+_PATIENCE_PER_REAL_SECOND = 200
+"""A replay in float64, without fast kernels, may be this much slower than the real call."""
+
+
+class Reviewer:
+    def __init__(self, options: TraceOptions, ledger: Ledger, monitor: Monitor) -> None:
+        self.selection = Selection(options)
+        self.declarations = Declarations(options)
+        self._options, self._ledger, self._monitor = options, ledger, monitor
+        self._precedents: dict[tuple[object, ...], Verdict] = {}
+        self._seconds_spent = 0.0
+
+    def review(self, watch: Watch, blamed: dict[Call, Fault], *, keeps_graph: bool) -> None:
+        """`blamed` holds the calls that the real backward has already shown to be at fault."""
+        for name in watch.unowned:
+            self._ledger.count(Status.SKIPPED, 1, f"no call that the tracer saw made it ({name})")
+        # The largest replay comes last, when the other records have been freed.
+        calls = sorted(watch.flows, key=lambda call: (not call.callee.is_custom, _size(call)))
+        with neutral_settings():
+            for call in progress(calls, f"gradlint: checking step {self._ledger.steps}"):
+                flow = watch.flows.pop(call)
+                self._book(call, flow, self._verdict(call, flow, blamed.get(call)))
+                if flow.nodes and not keeps_graph:
+                    call.release()
+        self.selection.end_step()
+
+    def _verdict(self, call: Call, flow: Flow, blame: Fault | None) -> Verdict | None:
+        """None for a call that is not replayed."""
+        if blame is not None:
+            return Verdict(Status.FAILED, faults=[blame])
+        if not (flow.is_kept and flow.nodes):
+            return None
+        if flow.is_unfinished:
+            return Verdict(Status.SKIPPED, "backward raised before it was done")
+        budget = self._options.time_budget
+        if budget is not None and self._seconds_spent >= budget:
+            return Verdict(Status.SKIPPED, "the time budget was spent")
+        started = time.monotonic()
+        verdict = self._check(call, flow)
+        self._seconds_spent += time.monotonic() - started
+        if verdict.status is not Status.SKIPPED:
+            self._precedents.setdefault(call.signature, verdict)
+        return verdict
+
+    def _check(self, call: Call, flow: Flow) -> Verdict:
+        patience = self._options.replay_timeout + _PATIENCE_PER_REAL_SECOND * call.seconds
+        line = call.site.line
+        self._monitor.replaying(call.callee.name, line and line.path, line and line.number)
+
+        def on_run() -> float:
+            self._monitor.expect_progress_within(patience)
+            return time.monotonic() + patience
+
+        wants_order_two = self._options.order == 2 and call.callee.is_custom
+        precedent = self._precedents.get(call.signature)
+        try:
+            verdict = Checker(
+                call,
+                flow,
+                self.declarations.intent_of(call.callee),
+                on_run,
+                precedent=precedent,
+                second_order=flow.creates_graph or (wants_order_two and precedent is None),
+            ).verdict()
+        except Exception as error:
+            if os.environ.get("GRADLINT_DEBUG"):
+                raise
+            verdict = Verdict(Status.INCONCLUSIVE, f"the check itself failed: {summarise(error)}")
+        self._monitor.idle()
+        return verdict
+
+    def _book(self, call: Call, flow: Flow, verdict: Verdict | None) -> None:
+        ledger = self._ledger
+        is_repeat = self.selection.is_repeat(call, flow.creates_graph)
+        verdict = verdict or Verdict(Status.SKIPPED, self.selection.why_not(call))
+        for fault in verdict.faults:
+            self.report(fault, call)
+        if flow.nodes and is_repeat and verdict.status is not Status.FAILED:
+            ledger.repeated += flow.nodes
+        elif flow.nodes:
+            reason = f"{call.callee.name}: {verdict.reason}" if verdict.reason else ""
+            ledger.count(verdict.status, flow.nodes, reason)
+            if call.callee.is_custom and not call.callee.is_from_torch:
+                ledger.functions[qualified_names(call.callee)[0]][verdict.status] += flow.nodes
+            call.second_order_status = verdict.second_order or _inherited(verdict.status)
+            call.was_counted = True
+            if verdict.saw_real_gradient:
+                self.selection.settle(call, flow.creates_graph)
+        if call.second_order_status is None:
+            ledger.repeated += flow.second_order_nodes
+        else:
+            reason = f"{call.callee.name}: its second derivative was not decided"
+            is_decided = call.second_order_status in (Status.VERIFIED, Status.FAILED)
+            ledger.count(
+                call.second_order_status, flow.second_order_nodes, "" if is_decided else reason
+            )
+
+    def report(self, fault: Fault, call: Call) -> None:
+        finding, key = place(fault, call, self._ledger.steps)
+        if not self.declarations.silence(fault.rule, finding, fault.culprit or call.callee):
+            self._ledger.add(key, finding)
+            self._monitor.changed()
+
+
+def _inherited(status: Status) -> Status:
+    """The status of a second derivative that was not itself checked."""
+    return status if status is Status.SURROGATE else Status.SKIPPED
+
+
+def _size(call: Call) -> int:
+    snapshots = [*call.outputs, *(item.snapshot for item in call.inputs)]
+    return sum(snapshot.like.numel() for snapshot in snapshots)

@@ -1,0 +1,152 @@
+"""Where in the program a call was made: the user's line, and the module it ran in."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import os
+import sys
+import sysconfig
+import weakref
+from dataclasses import dataclass
+from types import CodeType, FrameType
+from typing import NamedTuple
+
+import torch
+
+import gradlint
+from gradlint.runtime import internals
+
+
+class Origin(enum.Enum):
+    USER = enum.auto()
+    PACKAGE = enum.auto()
+    CHECKPOINT = enum.auto()
+    PLUMBING = enum.auto()
+    """torch, gradlint and the standard library."""
+
+
+def _folder(path: str) -> str:
+    return os.path.join(os.path.realpath(path), "")
+
+
+_TORCH = _folder(os.path.dirname(torch.__file__))
+_OWN = (_folder(os.path.dirname(gradlint.__file__)), _folder(os.path.dirname(__file__)))
+_PYTHON = (_folder(sysconfig.get_path("stdlib")), _folder(sysconfig.get_path("scripts")))
+_MODULE_CALL = internals.module_call_code()
+
+
+@functools.cache
+def origin_of(filename: str) -> Origin:
+    if filename.startswith(("<frozen", "<eval_with_key")):
+        return Origin.PLUMBING
+    path = os.path.realpath(filename)
+    if path == os.path.join(_TORCH, "utils", "checkpoint.py"):
+        return Origin.CHECKPOINT
+    if path.startswith((_TORCH, *_OWN)):
+        return Origin.PLUMBING
+    if {"site-packages", "dist-packages"} & set(path.split(os.sep)):
+        return Origin.PACKAGE
+    return Origin.PLUMBING if path.startswith(_PYTHON) else Origin.USER
+
+
+@dataclass(frozen=True, eq=False)
+class Line:
+    """One instruction of the program. Interned, so identity is equality."""
+
+    code: CodeType
+    offset: int
+    number: int
+
+    @property
+    def path(self) -> str:
+        return self.code.co_filename
+
+
+_lines: dict[tuple[int, int], Line] = {}
+
+
+def line_at(code: CodeType, offset: int, number: int | None) -> Line:
+    key = (id(code), offset)
+    if key not in _lines:
+        _lines[key] = Line(code, offset, number or code.co_firstlineno)
+    return _lines[key]
+
+
+class Site(NamedTuple):
+    line: Line | None
+    """The innermost line of the user's own code or, failing that, of an installed package."""
+    inner: Line | None
+    """The innermost line outside torch, which may be in an installed package."""
+    checkpoint: Line | None
+    """The line that called `torch.utils.checkpoint` around this one."""
+    module: str
+    """The path of the innermost running module, such as `blocks.3.attn`."""
+
+
+NOWHERE = Site(None, None, None, "")
+
+
+class SiteFinder:
+    """Reads sites off the stack: module hooks would change what torch and dynamo do."""
+
+    def __init__(self) -> None:
+        self._paths: weakref.WeakKeyDictionary[torch.nn.Module, dict[int, str]]
+        self._paths = weakref.WeakKeyDictionary()
+        self.new_models: list[torch.nn.Module] = []
+        """Outermost modules seen for the first time, until someone takes them."""
+
+    def current(self) -> Site:
+        user = inner = checkpoint = None
+        innermost_call = outermost_call = None
+        in_checkpoint = False
+        frame: FrameType | None = sys._getframe(1)
+        while frame is not None:
+            code = frame.f_code
+            origin = origin_of(code.co_filename)
+            if code is _MODULE_CALL:
+                innermost_call, outermost_call = innermost_call or frame, frame
+            elif origin is Origin.CHECKPOINT:
+                in_checkpoint = checkpoint is None
+            elif origin is not Origin.PLUMBING:
+                if inner is None:
+                    inner = _line_of(frame)
+                if origin is Origin.USER:
+                    user = user or _line_of(frame)
+                    if in_checkpoint:
+                        checkpoint, in_checkpoint = _line_of(frame), False
+            frame = frame.f_back
+        module = ""
+        if innermost_call and outermost_call:
+            module = self._path(outermost_call.f_locals["self"], innermost_call.f_locals["self"])
+        return Site(user or inner, inner, checkpoint, module)
+
+    def _path(self, model: torch.nn.Module, module: torch.nn.Module) -> str:
+        if model not in self._paths:
+            prefix = type(model).__name__
+            self._paths[model] = {id(m): path for path, m in model.named_modules(prefix=prefix)}
+            self.new_models.append(model)
+        return self._paths[model].get(id(module)) or type(module).__name__
+
+
+def _line_of(frame: FrameType) -> Line:
+    known = _lines.get((id(frame.f_code), frame.f_lasti))
+    return known or line_at(frame.f_code, frame.f_lasti, frame.f_lineno)
+
+
+def lines_of(error: BaseException) -> list[Line]:
+    """The lines outside torch that the error passed through, outermost first."""
+    lines = []
+    entry = error.__traceback__
+    while entry is not None:
+        code = entry.tb_frame.f_code
+        if origin_of(code.co_filename) in (Origin.USER, Origin.PACKAGE):
+            lines.append(line_at(code, entry.tb_lasti, entry.tb_lineno))
+        entry = entry.tb_next
+    return lines
+
+
+def summarise(error: BaseException) -> str:
+    """The error's type and first sentence."""
+    text = str(error).strip().partition("\n")[0].partition(". ")[0].rstrip(".")
+    return f"{type(error).__name__}: {text[:240]}" if text else type(error).__name__

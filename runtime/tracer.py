@@ -1,0 +1,167 @@
+"""The tracer: installs the recorder, and runs the checks around every backward pass."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node
+
+from gradlint.launch.ledger import Ledger
+from gradlint.launch.monitor import Monitor
+from gradlint.launch.options import TraceOptions, UnsupportedTorch
+from gradlint.runtime import intercept, internals
+from gradlint.runtime.diagnose import exceptions
+from gradlint.runtime.patches import Patches
+from gradlint.runtime.record.call import Call
+from gradlint.runtime.record.recorder import Recorder
+from gradlint.runtime.record.scope import Scope
+from gradlint.runtime.record.watch import Watch
+from gradlint.runtime.review import Reviewer
+from gradlint.runtime.sites import summarise
+from gradlint.runtime.verify.verdict import Fault
+
+_installed: list[Tracer] = []
+"""Tracers nest; only the last is at work."""
+
+
+@dataclass(frozen=True)
+class _Request:
+    """The arguments of the engine's `run_backward`, under the names that it gives them."""
+
+    tensors: Sequence[Any]
+    grad_tensors: Sequence[Tensor | None]
+    keep_graph: bool
+    create_graph: bool
+    inputs: Sequence[Any] = ()
+    allow_unreachable: bool = False
+    accumulate_grad: bool = False
+
+    @property
+    def roots(self) -> list[Node | None]:
+        return [root.grad_fn if isinstance(root, Tensor) else root.node for root in self.tensors]
+
+
+class Tracer:
+    def __init__(self, options: TraceOptions, ledger: Ledger, monitor: Monitor) -> None:
+        if missing := internals.missing_apis():
+            raise UnsupportedTorch(
+                f"torch {torch.__version__} lacks {', '.join(missing)}, which the tracer needs; "
+                "it supports torch 2.11 to 2.14"
+            )
+        ledger.torch_version = str(torch.__version__)
+        self._options, self._ledger, self._monitor = options, ledger, monitor
+        self._reviewer = Reviewer(options, ledger, monitor)
+        self._recorder = Recorder(self)
+        self._recorder.is_paused = options.start_step > 1
+        self._patches = Patches()
+        self._watch: Watch | None = None
+
+    def start(self) -> None:
+        if _installed:
+            _installed[-1]._patches.close()
+        _installed.append(self)
+        self._install()
+
+    def stop(self) -> None:
+        self._patches.close()
+        _installed.remove(self)
+        if _installed:
+            _installed[-1]._install()
+
+    def _install(self) -> None:
+        patches, recorder = self._patches, self._recorder
+        intercept.intercept_functions(patches, recorder)
+        intercept.intercept_engine(patches, self._run_backward)
+        intercept.hide_from_fast_paths(patches, recorder)
+        internals.swap_modes(lambda stack: [*stack, recorder])
+        patches.callback(internals.swap_modes, lambda s: [m for m in s if m is not recorder])
+
+    def _run_backward(self, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        recorder = self._recorder
+        if recorder.is_paused and self._ledger.steps + 1 < self._options.start_step:
+            return self._pass_over(run, args, kwargs)
+        # A backward inside a Function, a region or a transform is part of that one call.
+        if recorder.is_paused or internals.transforms_active():
+            return run(*args, **kwargs)
+        if recorder.thread.scope is not None:
+            with internals.with_mode(recorder):
+                return run(*args, **kwargs)
+        request = _Request(*args, **kwargs)
+        if self._watch is not None:
+            return self._run_watched(self._watch, request, lambda: run(*args, **kwargs))
+        self._ledger.steps += 1
+        watch = self._watch = Watch(recorder, self._reviewer.selection.wants)
+        try:
+            result = self._run_watched(watch, request, lambda: run(*args, **kwargs))
+        except Exception as error:
+            self._finish(watch, request, error)
+            raise
+        finally:
+            self._watch = None
+            watch.detach()
+        self._finish(watch, request, None)
+        self._monitor.step_finished()
+        return result
+
+    def _pass_over(self, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """A step before the first that is to be traced."""
+        is_outermost = not (internals.in_backward() or internals.transforms_active())
+        result = run(*args, **kwargs)
+        self._ledger.steps += is_outermost
+        self._recorder.is_paused = self._ledger.steps + 1 < self._options.start_step
+        self._monitor.changed()
+        return result
+
+    def _run_watched(self, watch: Watch, request: _Request, run: Callable[[], Any]) -> Any:
+        recorder = self._recorder
+        with recorder.bookkeeping():
+            recorder.adopt_stale_views([t for t in request.tensors if isinstance(t, Tensor)])
+            watch.note_recomputation(request.tensors)
+            partial = bool(request.inputs)
+            watch.attach(request.roots, create_graph=request.create_graph, partial=partial)
+        recorder.thread.scope = Scope(recorder.memory, None, None)
+        try:
+            # The mode is off while it handles `backward`, but hooks and checkpoints must be seen.
+            with internals.with_mode(recorder):
+                return run()
+        finally:
+            recorder.thread.scope = None
+
+    def _finish(self, watch: Watch, request: _Request, error: Exception | None) -> None:
+        recorder = self._recorder
+        watch.detach()
+        try:
+            with recorder.paused():
+                blamed = self._blame_error(watch, error) if error else {}
+                watch.executions.clear()
+                self._reviewer.review(watch, blamed, keeps_graph=request.keep_graph)
+        except Exception as fault:
+            self.own_fault(fault)
+        self._monitor.changed()
+
+    def _blame_error(self, watch: Watch, error: Exception) -> dict[Call, Fault]:
+        owner = watch.running[-1][1] if watch.running else None
+        watch.mark_unfinished()
+        if owner is None:
+            return {}
+        backward = self._recorder.sites.current().line
+        fault = exceptions.explain_backward_error(owner.call, error, backward)
+        return {} if fault is None else {owner.call: fault}
+
+    def call_raised(self, call: Call | None, error: Exception) -> None:
+        recorder = self._recorder
+        line = recorder.sites.current().line
+        if explained := exceptions.explain_view_error(recorder.latest_custom, error, line):
+            self._reviewer.report(explained[1], explained[0])
+        elif call is not None and (fault := exceptions.explain_apply_error(call, error)):
+            self._reviewer.report(fault, call)
+
+    def own_fault(self, error: Exception) -> None:
+        if os.environ.get("GRADLINT_DEBUG"):
+            raise error
+        self._ledger.own_faults[summarise(error)] += 1

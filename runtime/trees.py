@@ -1,0 +1,54 @@
+"""Finding and replacing the tensors in nested arguments and results."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+_LONGEST_INDEX = 16
+
+
+def _is_plain_data(sequence: list[Any] | tuple[Any, ...]) -> bool:
+    """A long list of numbers, which is not worth a visit to each."""
+    return (
+        len(sequence) > _LONGEST_INDEX
+        and type(sequence) is list
+        and type(sequence[0])
+        in (
+            int,
+            float,
+        )
+    )
+
+
+def tensors_in(tree: object) -> list[Tensor]:
+    if isinstance(tree, Tensor):
+        return [tree]
+    if isinstance(tree, dict):
+        tree = tuple(tree.values())
+    found: list[Tensor] = []
+    if isinstance(tree, (tuple, list)) and not _is_plain_data(tree):
+        for item in tree:
+            if isinstance(item, Tensor):
+                found.append(item)
+            elif isinstance(item, (tuple, list, dict)):
+                found += tensors_in(item)
+    return found
+
+
+def replace_leaves(tree: Any, kind: type, replace: Callable[[Any], Any]) -> Any:
+    """Replace every `kind` in the tree. A container without any keeps its identity."""
+    if isinstance(tree, kind):
+        return replace(tree)
+    if isinstance(tree, dict):
+        values = tuple(tree.values())
+        replaced = replace_leaves(values, kind, replace)
+        return tree if replaced is values else dict(zip(tree, replaced, strict=True))
+    if not isinstance(tree, (tuple, list)) or _is_plain_data(tree):
+        return tree
+    items = [replace_leaves(item, kind, replace) for item in tree]
+    if all(new is old for new, old in zip(items, tree, strict=True)):
+        return tree
+    return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)

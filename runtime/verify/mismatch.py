@@ -1,0 +1,107 @@
+"""Decides what a confirmed mismatch means: declared, deliberate, approximate, or a fault."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from gradlint.intent import Intent
+from gradlint.launch.ledger import Status
+from gradlint.runtime.codes import incorrect_gradient, surrogate_gradient
+from gradlint.runtime.record.call import Call
+from gradlint.runtime.verify import wording
+from gradlint.runtime.verify.closeness import magnitude, rounding_tolerance
+from gradlint.runtime.verify.comparison import Comparison
+from gradlint.runtime.verify.formula import Outcome, Result
+from gradlint.runtime.verify.patterns import elements_of
+from gradlint.runtime.verify.replay import Replay
+from gradlint.runtime.verify.surrogates import surrogate_kind
+from gradlint.runtime.verify.verdict import Fault, Verdict
+
+APPROXIMATE_BELOW = 1e-3
+
+
+def interpret(replay: Replay, outcomes: Sequence[Outcome], intent: Intent) -> Verdict:
+    """The verdict on a call of which at least one input disagrees."""
+    call = replay.call
+    wrong = [outcome for outcome in outcomes if outcome.result is Result.DISAGREES]
+    if replay.convention.excuse is not None:
+        return Verdict(Status.SURROGATE, replay.convention.excuse)
+    if intent.scale is not None:
+        return _hold_to_scale(call, wrong, intent.scale)
+    wrong = [outcome for outcome in wrong if not is_approximate(call, outcome, intent)]
+    if not wrong:
+        return Verdict(Status.SURROGATE, "an approximate gradient")
+    if call.callee.is_custom and (kind := surrogate_kind(replay, outcomes)):
+        # Whatever else is deliberate, a weight that is passed in is meant to train.
+        starved = [outcome for outcome in wrong if kind != "identity" and _starves(call, outcome)]
+        if not starved:
+            note = wording.surrogate_note(call, kind, wrong)
+            return Verdict(Status.SURROGATE, surrogate_gradient.KINDS[kind], [note])
+        wrong = starved
+    return Verdict(Status.FAILED, faults=[wording.wrong_gradient(replay, wrong)])
+
+
+def _starves(call: Call, outcome: Outcome) -> bool:
+    (index,) = outcome.indices
+    gets_none = outcome.comparison is not None and outcome.comparison.pulled[0][index] is None
+    return gets_none and call.inputs[index].is_parameter
+
+
+def _hold_to_scale(call: Call, wrong: Sequence[Outcome], declared: float) -> Verdict:
+    for outcome in wrong:
+        comparison, (index,) = outcome.comparison, outcome.indices
+        assert comparison is not None
+        slack = max(comparison.tolerance, APPROXIMATE_BELOW * comparison.size) * abs(declared)
+        if comparison.gap_of(comparison.claimed, declared) > slack:
+            return Verdict(
+                Status.FAILED, faults=[broken_promise(call, index, outcome.factor, declared)]
+            )
+    return Verdict(Status.SURROGATE, "a declared scale, which holds")
+
+
+def broken_promise(call: Call, index: int, factor: float | None, declared: float) -> Fault:
+    name = call.input_name(index)
+    found = "no constant multiple of" if factor is None else f"{wording.number(factor)} times"
+    return Fault(
+        incorrect_gradient.RULE,
+        f"backward returns {found} the true gradient of `{name}`, "
+        f"but `scale={wording.number(declared)}` is declared",
+        {"input": name, "pattern": "factor", "factor": factor, "declared": declared},
+        help="Correct the backward or the declaration.",
+        input_index=index,
+    )
+
+
+def is_approximate(call: Call, outcome: Outcome, intent: Intent) -> bool:
+    """A small gap, spread over the elements, and not a constant factor."""
+    comparison, (index,) = outcome.comparison, outcome.indices
+    assert comparison is not None
+    stated = max(intent.rtol or 0.0, _solver_tolerance(call))
+    gap = comparison.relative_gap if outcome.factor is None else abs(outcome.factor - 1)
+    if gap <= stated:
+        return True
+    limit = max(APPROXIMATE_BELOW, rounding_tolerance(call.coarsest_dtype))
+    is_scaled = outcome.factor is not None and outcome.subject.points[index].numel() > 1
+    if gap > limit or (is_scaled and not call.callee.is_from_torch):
+        return False
+    return _is_diffuse(outcome, comparison, limit)
+
+
+def _solver_tolerance(call: Call) -> float:
+    """A solver's gradient is only as exact as it was asked to be; its local errors add up."""
+    asked = [call.argument(name) for name in ("rtol", "atol", "tol", "tolerance")]
+    largest = max((value for value in asked if isinstance(value, float)), default=0.0)
+    return min(10 * largest, 0.1) if call.callee.is_custom else 0.0
+
+
+def _is_diffuse(outcome: Outcome, comparison: Comparison, limit: float) -> bool:
+    (index,) = outcome.indices
+    if outcome.subject.precision is not torch.float64:
+        return True  # Noise hides single elements.
+    elements = elements_of(outcome.subject, index, comparison)
+    count = outcome.subject.points[index].numel()
+    typical = magnitude(comparison.pulled[0][index]) / math.sqrt(count)
+    return all(e.error <= 20 * limit * max(abs(e.measured), typical) for e in elements)
