@@ -12,7 +12,7 @@ from gradlint.static.derive.evaluate import Point
 from gradlint.static.derive.problem import Problem
 from gradlint.static.derive.tensor import Misfit, Tensor, as_tensor, sum_to
 from gradlint.static.derive.trials import DOMAINS, Trial, draw, sample
-from gradlint.static.terms import Term
+from gradlint.static.terms import Term, subterms
 
 _STEP = 1e-6
 _ROUNDING = 1e-15
@@ -68,17 +68,24 @@ def measure(problem: Problem, trial: Trial, zeroed: Iterable[Term] = ()) -> Meas
     raise Misfit
 
 
+def _require_conditions(problem: Problem, point: Point, *, on_gradients: bool) -> None:
+    """Those on the inputs alone can reject a trial before forward is evaluated."""
+    for condition, holds in problem.conditions.items():
+        if on_gradients == any(term.op == "grad" for term in subterms([condition])):
+            outcome = point(condition)
+            if bool(all(outcome.data) if isinstance(outcome, Tensor) else outcome) != holds:
+                raise Misfit
+
+
 def _add_point(
     problem: Problem, leaves: dict[Term, Any], rng: random.Random, result: Measurement
 ) -> None:
     point = Point(leaves)
+    _require_conditions(problem, point, on_gradients=False)
     outputs = {index: as_tensor(point(term)) for index, term in problem.outputs.items()}
     weights = {index: sample(output.shape, "signed", rng) for index, output in outputs.items()}
     point.values |= {problem.incoming[index]: weight for index, weight in weights.items()}
-    for condition, holds in problem.conditions.items():
-        outcome = point(condition)
-        if bool(all(outcome.data) if isinstance(outcome, Tensor) else outcome) != holds:
-            raise Misfit
+    _require_conditions(problem, point, on_gradients=True)
     value: Tensor = leaves[problem.wanted]
     got = sum_to(as_tensor(point(problem.gradient)), value.shape).data
 

@@ -16,6 +16,7 @@ _DIMENSION_NAME = re.compile(r"(?:^|_)(?:dim|axis)$")
 _SCALAR_ANNOTATIONS = ("float", "int", "bool")
 _GUARDING_OPS = ("add", "sub", "clamp", "clamp_min", "maximum", "keyword")
 _MATRIX_PRODUCTS = ("matmul", "mm", "bmm", "mv", "dot", "linear")
+_INDEX_POSITIONS = {"index": 1, "assign": 1, "index_add": 2, "one_hot": 0}
 LARGEST_GUARD = 1e-2
 
 
@@ -52,6 +53,18 @@ class Problem:
             and len({arg.sources for arg in term.args}) > 1
             for term in self.forward
         )
+
+    @property
+    def indices(self) -> set[Term]:
+        """The terms that select elements of a tensor."""
+        terms = self.forward | self.backward
+        selections = [term for term in terms if term.op in _INDEX_POSITIONS and term.args]
+        return {
+            index
+            for term in selections
+            if term.args[0].op not in ("shape", "size")
+            for index in term.args[_INDEX_POSITIONS[term.op] :][:1]
+        }
 
     @property
     def guards(self) -> list[Term]:
@@ -99,7 +112,7 @@ def pose(function: FunctionModel, path: Path, slot: int) -> Problem | None:
         if any(term.sources for term in returned):
             problem.tensors.append(leaf)
         elif declared.annotation not in _SCALAR_ANNOTATIONS and (
-            value.is_tensor or _TENSOR_NAME.search(name)
+            value.is_tensor or leaf in problem.indices or _TENSOR_NAME.search(name)
         ):
             problem.tensors.append(leaf)
             problem.data.append(leaf)

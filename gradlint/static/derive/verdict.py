@@ -90,6 +90,8 @@ def _judge_paths(function: FunctionModel, paths: list[Path], slot: int) -> list[
                     solved[key] = _solve(problem, function.intent)
             verdict = solved[key]
         verdicts.append(verdict)
+        if verdict and verdict.outcome is Outcome.SURROGATE:
+            break
     return verdicts
 
 
@@ -98,12 +100,18 @@ def _solve(problem: Problem, intent: Intent) -> Verdict | None:
     tolerance = intent.rtol or TOLERANCE
     failures: list[tuple[Trial, Measurement]] = []
     guards = problem.guards
+    misfits, indices = set(), problem.indices
     for trial in trials(problem):
+        if (trial.ranks, trial.options) in misfits:
+            continue
         try:
             measured = measure(problem, trial)
             if guards and measure(problem, trial, guards).gap(expected) <= tolerance:
                 return Verdict(Outcome.SURROGATE, problem, measured, "epsilon")
         except Misfit:
+            # Unless data is used to index, no other kind of it would fit these shapes either.
+            if not any(index.sources.intersection(problem.data) for index in indices):
+                misfits.add((trial.ranks, trial.options))
             continue
         # Flat everywhere that was sampled: these points say nothing.
         if not any(measured.true) and not any(measured.got):
