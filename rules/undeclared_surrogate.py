@@ -40,7 +40,7 @@ from gradlint.catalog import Rule
 from gradlint.findings import Finding, Severity
 from gradlint.static.model import FunctionModel
 
-RULE = Rule("GL103", "surrogate-gradient", Severity.NOTE, __doc__)
+RULE = Rule("GL103", "undeclared-surrogate", Severity.NOTE, __doc__)
 
 _SHAPES = {
     "step": "forward is a step function or quantiser, and backward lets a gradient through",
