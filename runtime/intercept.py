@@ -27,7 +27,13 @@ def intercept_functions(patches: Patches, recorder: Recorder) -> None:
             callees[function] = function_callee(function, original)
         return recorder.observe(callees[function], args, kwargs)
 
+    def call_instance(instance: Any, *args: Any, **kwargs: Any) -> Any:
+        callee = function_callee(type(instance), functools.partial(refuse_instance, instance))
+        return recorder.observe(callee, args, kwargs)
+
+    refuse_instance = torch.autograd.Function.__call__
     patches.set(base, "apply", classmethod(apply))
+    patches.set(torch.autograd.Function, "__call__", call_instance)
 
 
 class _EngineProxy:

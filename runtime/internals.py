@@ -52,6 +52,12 @@ def sequence_number(node: Node) -> int:
     return node._sequence_nr()
 
 
+def was_made_since(node: Node, since: int) -> bool:
+    number = sequence_number(node)
+    # Nodes that only raise are unnumbered, so that the engine runs them first.
+    return since <= number < next_sequence_number() or number == 2**64 - 1
+
+
 def is_accumulator(node: Node) -> bool:
     return type(node) is _torch._C._functions.AccumulateGrad
 
@@ -210,4 +216,4 @@ def blocking_collectives(
                 raise refuse(str(func))
             return func(*args, **(kwargs or {}))
 
-    return NoCollectives()
+    return NoCollectives()  # type: ignore[no-untyped-call]

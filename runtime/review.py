@@ -9,6 +9,7 @@ from gradlint.launch.ledger import Ledger, Status
 from gradlint.launch.monitor import Monitor
 from gradlint.launch.options import TraceOptions
 from gradlint.launch.progress import progress
+from gradlint.runtime.codes import output_kept_alive
 from gradlint.runtime.diagnose.declared import Declarations, qualified_names
 from gradlint.runtime.diagnose.placing import place
 from gradlint.runtime.record.call import Call
@@ -66,7 +67,9 @@ class Reviewer:
     def _check(self, call: Call, flow: Flow) -> Verdict:
         patience = self._options.replay_timeout + _PATIENCE_PER_REAL_SECOND * call.seconds
         line = call.site.line
-        self._monitor.replaying(call.callee.name, line and line.path, line and line.number)
+        self._monitor.replaying(
+            call.callee.name, *((line.path, line.number) if line else (None, None))
+        )
 
         def on_run() -> float:
             self._monitor.expect_progress_within(patience)
@@ -96,6 +99,9 @@ class Reviewer:
         verdict = verdict or Verdict(Status.SKIPPED, self.selection.why_not(call))
         for fault in verdict.faults:
             self.report(fault, call)
+        if call.output_on_ctx is not None:
+            message = f"forward keeps its output as `ctx.{call.output_on_ctx}`, a reference cycle"
+            self.report(Fault(output_kept_alive.RULE, message, {"phase": "forward"}), call)
         if flow.nodes and is_repeat and verdict.status is not Status.FAILED:
             ledger.repeated += flow.nodes
         elif flow.nodes:

@@ -58,6 +58,8 @@ class Call:
     """Where each differentiable output is among the result's tensors and the written inputs."""
     kept_on_ctx: dict[int, str] = field(default_factory=dict)
     """The inputs that a custom Function stored as ctx attributes, with the attributes' names."""
+    output_on_ctx: str | None = None
+    """The ctx attribute that holds one of the outputs."""
     seconds: float = 0.0
     obstacle: str | None = None
     """Why the call cannot be replayed."""

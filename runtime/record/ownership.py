@@ -52,7 +52,7 @@ def is_new(node: Node | None, since: int) -> bool:
     return (
         node is not None
         and not internals.is_accumulator(node)
-        and since <= internals.sequence_number(node) < internals.next_sequence_number()
+        and internals.was_made_since(node, since)
         and owner_of(node) is None
     )
 

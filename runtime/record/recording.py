@@ -110,7 +110,7 @@ class Recording:
         """The call, or None if it made no node."""
         call = self.call
         call.seconds = time.perf_counter() - self._started
-        written = [t for t, item in zip(self.tensors, self._inputs, strict=True) if item.written]
+        written = [t for t, item in zip(self.tensors, self._inputs, strict=False) if item.written]
         outputs: dict[ownership.Edge, Tensor] = {}
         for position, tensor in enumerate([*tensors_in(result), *written]):
             is_written_view = internals.base_of(tensor) is not None and any(
@@ -128,16 +128,19 @@ class Recording:
         ownership.claim(call, self._edges, list(outputs), self.first_node)
         if self._callee.is_custom:
             self._expose(list(outputs.values()))
-            self._inspect_context(next(iter(outputs.values())).grad_fn)
+            self._inspect_context(list(outputs.values()))
         return call
 
-    def _inspect_context(self, context: Any) -> None:
+    def _inspect_context(self, outputs: Sequence[Tensor]) -> None:
+        context: Any = outputs[0].grad_fn
         call, generated = self.call, internals.function_of(context)
         if call.callee.kind is Kind.OPERATOR and generated is not None:
             formula = internals.registered_backward(generated)
             call.callee = dataclasses.replace(call.callee, definition=formula)
         storages = [storage_of(tensor) for tensor in self.tensors]
         for name, value in getattr(context, "__dict__", {}).items():
+            if any(tensor is output for tensor in tensors_in(value) for output in outputs):
+                call.output_on_ctx = name
             kept = {id(storage_of(tensor)) for tensor in tensors_in(value)} - {id(None)}
             call.kept_on_ctx |= {i: name for i, other in enumerate(storages) if id(other) in kept}
 

@@ -96,16 +96,16 @@ class Checker:
         if probes is not None and call.callee.is_custom and probes.backward_is_random():
             return self._judge_random_backward(replay)
         verdict = self._judge_formula(replay)
-        if verdict.status is Status.FAILED:
+        if verdict.has_failed():
             return verdict
         if probes is not None and is_first and call.callee.is_custom:
             for fault in probes.writes():
                 verdict.add(fault)
-        if verdict.status is not Status.FAILED:
+        if not verdict.has_failed():
             self._judge_flow(
                 replay, check_flow(replay, self._flow, is_faithful=is_faithful), verdict
             )
-        if probes is not None and is_first and verdict.status is not Status.FAILED:
+        if probes is not None and is_first and not verdict.has_failed():
             latent = [probes.unused_outputs()]
             if call.callee.is_custom and not call.callee.is_from_torch:
                 latent += [probes.layouts(), probes.frozen_inputs(), probes.second_backward()]

@@ -128,6 +128,13 @@ def judge(subject: Subject, index: int) -> Outcome:
     outcome = _climb(subject, index)
     comparison = outcome.comparison
     hides_much = comparison is not None and comparison.measurement.compared < 0.9
+    if (
+        comparison
+        and outcome.result is Result.DISAGREES
+        and not _is_linear(subject, index, comparison)
+    ):
+        nearby = _climb(_nearby(subject), index)
+        return outcome if nearby.result is not Result.AGREES else nearby
     if outcome.result in (Result.KINKED, Result.NOT_FINITE) or (
         outcome.result in (Result.AGREES, Result.BOTH_ZERO) and hides_much
     ):
@@ -135,6 +142,25 @@ def judge(subject: Subject, index: int) -> Outcome:
         if nearby.result not in UNDECIDED:
             return nearby
     return outcome
+
+
+def _is_linear(subject: Subject, index: int, comparison: Comparison) -> bool:
+    """A derivative is linear in the direction. At a tie, two directions may pass by luck."""
+    step, weights = comparison.measurement.step, comparison.measurement.weights
+    directions = [subject.direction(index, seed, step.floor) for seed in range(10, 16)]
+    directions.append(-torch.stack(directions).sum(0) / len(directions))
+    shares = [1.0] * (len(directions) - 1) + [len(directions) - 1.0]
+    try:
+        changes = [
+            share * subject.values(subject.moved({index: direction}, sign * step.size)) * sign
+            for share, direction in zip(shares, directions, strict=True)
+            for sign in (1, -1)
+        ]
+    except ShapeChanged:
+        return False
+    residual = (torch.stack(changes).sum(0) / (2 * step.size)).nan_to_num(0, 0, 0)
+    spread = norm(residual if weights is None else residual * weights)
+    return spread <= max(20 * comparison.tolerance, comparison.gap / 3)
 
 
 def _climb(subject: Subject, index: int) -> Outcome:

@@ -83,7 +83,14 @@ class Replay(Subject):
         return self._shared_run
 
     def values(self, moved: Points) -> Tensor:
-        return flatten((self.run(moved) if moved else self.central_run()).outputs)
+        outputs = (self.run(moved) if moved else self.central_run()).outputs
+        # A sparse tensor's absent elements get no gradient, by design.
+        return flatten(
+            [
+                output if real.like.layout == torch.strided else _on_pattern(output, real.like)
+                for output, real in zip(outputs, self.call.outputs, strict=True)
+            ]
+        )
 
     def pull(self, cotangent: Tensor) -> Pulled:
         run = self.central_run()
@@ -102,6 +109,10 @@ class Replay(Subject):
 
     def displacement(self, index: int, direction: Tensor) -> Tensor:
         return self.convention.displace(self, index, direction)
+
+
+def _on_pattern(tensor: Tensor, sparse: Tensor) -> Tensor:
+    return tensor.detach().to_dense().sparse_mask(sparse)
 
 
 class Run:
@@ -174,7 +185,7 @@ class Run:
             sandbox = Sandbox(self._inputs.private_copy, self._wide, deadline)
             sandbox.drops_guards = phase in self._drops_guards
             guard = sandbox.applied()
-        elif self._call.callee.run in NARROWING_CASTS and phase == "forward":
+        elif self._call.callee.short_name in NARROWING_CASTS and phase == "forward":
             guard = Sandbox(lambda tensor: tensor, self._wide, deadline).applied()
         try:
             with guard:

@@ -19,7 +19,7 @@ from gradlint.runtime.trees import replace_leaves
 
 LARGEST_GUARD = 1e-2
 
-NARROWING_CASTS = {Tensor.float, Tensor.half, Tensor.bfloat16, Tensor.cfloat}
+NARROWING_CASTS = frozenset({"float", "half", "bfloat16", "cfloat"})
 _GUARDING = frozenset(
     {"add", "add_", "__add__", "__radd__", "__iadd__"}
     | {"clamp", "clamp_", "clamp_min", "clamp_min_", "clip"}
@@ -61,8 +61,8 @@ class Sandbox(TorchFunctionMode):
         if self.drops_guards and name in _GUARDING:
             args, kwargs = replace_leaves((args, kwargs), float, _without_guard)
         if self._wide is not None:
-            if func in NARROWING_CASTS:
-                narrow = torch.complex64 if func is Tensor.cfloat else torch.float16
+            if name in NARROWING_CASTS:
+                narrow = torch.complex64 if name == "cfloat" else torch.float16
                 return args[0].to(widened(narrow, self._wide))
             if name != "view":  # There a dtype reinterprets bits.
                 args, kwargs = replace_leaves((args, kwargs), torch.dtype, self._widen)

@@ -46,6 +46,9 @@ class Verdict:
     is_final: bool = False
     """An inconclusive verdict that no other precision would change."""
 
+    def has_failed(self) -> bool:
+        return self.status is Status.FAILED
+
     def doubt(self, reason: str) -> None:
         if self.status is Status.VERIFIED:
             self.status, self.reason, self.is_final = Status.INCONCLUSIVE, reason, True

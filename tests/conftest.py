@@ -1,0 +1,48 @@
+import json
+import os
+import subprocess
+import sys
+import textwrap
+from dataclasses import dataclass
+
+import pytest
+
+# A fault in the tracer's own bookkeeping is kept from users' programs, but must fail a test.
+os.environ["GRADLINT_DEBUG"] = "1"
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+@dataclass
+class Traced:
+    status: int
+    stdout: str
+    stderr: str
+    findings: list
+    summary: dict
+
+    @property
+    def failing(self):
+        return [finding for finding in self.findings if finding["severity"] != "note"]
+
+
+@pytest.fixture
+def run_trace(tmp_path):
+    """Runs `gradlint trace` on a script, as a user would."""
+
+    def run(source, *options, target=("train.py",), env=None):
+        (tmp_path / "train.py").write_text(textwrap.dedent(source))
+        report = tmp_path / "report.json"
+        command = ["trace", "--output-format", "json", "-o", report.name, *options, *target]
+        done = subprocess.run(
+            [sys.executable, "-m", "gradlint", *command],
+            cwd=tmp_path,
+            capture_output=True,
+            text=True,
+            timeout=400,
+            env={**os.environ, **(env or {})},
+        )
+        document = json.loads(report.read_text()) if report.exists() else {}
+        findings, summary = document.get("findings", []), document.get("summary", {})
+        return Traced(done.returncode, done.stdout, done.stderr, findings, summary)
+
+    return run

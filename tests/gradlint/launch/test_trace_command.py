@@ -1,0 +1,80 @@
+import subprocess
+import sys
+
+import pytest
+
+HEALTHY = """
+import sys, torch
+weight = torch.ones(3, requires_grad=True)
+weight.exp().sum().backward()
+"""
+
+
+def test_the_program_keeps_its_arguments_and_its_stdout(run_trace):
+    arguments = ("--steps", "9", "-m", "--help")
+    run = run_trace(HEALTHY + "print(__name__, *sys.argv)", target=("train.py", *arguments))
+    assert run.stdout == "__main__ train.py --steps 9 -m --help\n"
+    assert (run.status, run.summary["verified"], run.summary["program_status"]) == (0, 2, 0)
+
+
+def test_a_module_is_run_as_python_would(run_trace):
+    run = run_trace(HEALTHY + "print(*sys.argv[1:])", target=("-m", "train", "--select", "x"))
+    assert (run.status, run.stdout) == (0, "--select x\n")
+
+
+@pytest.mark.parametrize(
+    ("source", "program_status", "words"),
+    [(HEALTHY + "sys.exit(7)", 7, "exited with status 7"), ("print(1)", 0, "ran no backward")],
+)
+def test_a_run_that_vouches_for_nothing_exits_with_3(source, program_status, words, run_trace):
+    run = run_trace(source)
+    assert (run.status, run.summary["program_status"]) == (3, program_status)
+    assert words in run.stderr
+
+
+def test_stopping_flushes_output_and_runs_no_handler(run_trace, tmp_path):
+    run = run_trace(
+        """
+        import atexit, torch
+        atexit.register(print, "exit hook")
+        log = open("log.txt", "w")
+        weight = torch.ones(3, requires_grad=True)
+        try:
+            for step in range(100):
+                print(step, end=" ")
+                log.write(str(step))
+                weight.exp().sum().backward()
+        finally:
+            print("handler")
+        """,
+        "--steps",
+        "2",
+    )
+    assert (run.status, run.stdout, (tmp_path / "log.txt").read_text()) == (0, "0 1 ", "01")
+    assert (run.summary["nodes"], run.summary["repeated"]) == (2, 2)
+    assert "Stopped the program after 2 backward passes" in run.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ([], "name a script"),
+        (["missing.py"], "no such script: missing.py"),
+        (["--steps", "0", "-m", "this"], "neither a positive number"),
+        (["--select", "GL999", "-m", "this"], "unknown rule"),
+        (["--output-format", "json", "-m", "this"], "needs --output-file"),
+    ],
+)
+def test_bad_usage_is_named(arguments, words, tmp_path):
+    command = [sys.executable, "-m", "gradlint", "trace", *arguments]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (2, "")
+    assert words in done.stderr
+
+
+def test_without_torch_one_line_says_what_to_install():
+    code = "import sys; sys.modules['torch'] = None; from gradlint.cli import main; main()"
+    command = [sys.executable, "-c", code, "trace", "-m", "this"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.returncode, done.stderr.count("\n")) == (2, 1)
+    assert "pip install torch" in done.stderr

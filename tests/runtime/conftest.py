@@ -1,0 +1,73 @@
+import contextlib
+import runpy
+import textwrap
+import warnings
+
+import pytest
+import torch
+
+import gradlint
+
+NO_CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=NO_CUDA)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def trace_source(tmp_path):
+    """Traces a script in this process. `raises` names the exception that it must end in."""
+
+    def trace(source, raises=None, **options):
+        script = tmp_path / f"script{len(list(tmp_path.iterdir()))}.py"
+        script.write_text(textwrap.dedent(source))
+        ending = pytest.raises(raises) if raises else contextlib.nullcontext()
+        with gradlint.trace(**options) as report, ending, warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            runpy.run_path(str(script), {"torch": torch, "nn": torch.nn}, "__main__")
+        return report
+
+    return trace
+
+
+@pytest.fixture
+def function():
+    """Builds a Function from `forward(*inputs)` and `backward(*incoming, *inputs)`."""
+
+    def build(forward, backward):
+        class Built(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, *inputs):
+                ctx.save_for_backward(*inputs)
+                return forward(*inputs)
+
+            @staticmethod
+            def backward(ctx, *incoming):
+                return backward(*incoming, *ctx.saved_tensors)
+
+        return Built.apply
+
+    return build
+
+
+@pytest.fixture
+def trace_call():
+    """Traces one call, and a backward from random gradients for its outputs."""
+
+    def trace(call, *inputs, **options):
+        leaves = [x.requires_grad_(x.is_floating_point() or x.is_complex()) for x in inputs]
+        with gradlint.trace(**options) as report:
+            result = call(*leaves)
+            outputs = result if isinstance(result, tuple) else (result,)
+            outputs = [output for output in outputs if output.requires_grad]
+            torch.autograd.backward(outputs, [torch.randn_like(output) for output in outputs])
+        return report
+
+    return trace

@@ -1,0 +1,35 @@
+import contextlib
+import re
+import runpy
+
+import pytest
+
+import gradlint
+from gradlint.catalog import all_rules
+
+EXAMPLES = {
+    code: re.findall(r"```python\n(.*?)```", rule.doc, re.DOTALL)
+    for code, rule in all_rules().items()
+    if code.startswith("GL5") and "```python" in rule.doc
+}
+
+
+def trace_example(source, path):
+    path.write_text(source)
+    with gradlint.trace() as report, contextlib.suppress(RuntimeError, ValueError):
+        runpy.run_path(str(path))
+    return report
+
+
+@pytest.mark.parametrize("code", EXAMPLES)
+def test_the_bad_example_gets_this_finding_alone(code, tmp_path):
+    report = trace_example(EXAMPLES[code][0], tmp_path / "bad.py")
+    assert [finding.code for finding in report.findings] == [code]
+    assert report.findings[0].path.endswith("bad.py")
+
+
+@pytest.mark.parametrize("code", EXAMPLES)
+def test_the_good_example_is_decided_and_silent(code, tmp_path):
+    report = trace_example(EXAMPLES[code][1], tmp_path / "good.py")
+    assert report.findings == []
+    assert report.summary["verified"] + report.summary["surrogate"] == report.summary["nodes"] > 0

@@ -1,0 +1,146 @@
+"""The checker is tested with backwards that are known to be wrong, and with their healthy twins."""
+
+import numpy
+import pytest
+import torch
+
+
+def without_largest(gradient):
+    return gradient.flatten().index_fill(0, gradient.abs().argmax(), 0).view_as(gradient)
+
+
+FAULTS = {
+    "sign": lambda g, x: -g * x.cos(),
+    "factor": lambda g, x: 1.0001 * g * x.cos(),
+    "transposed": lambda g, x: (g * x.cos()).T,
+    "sign-of-incoming": lambda g, x: g.abs() * x.cos(),
+    "ignores-incoming": lambda g, x: x.cos(),
+    "zero": lambda g, x: torch.zeros_like(x),
+    "none": lambda g, x: None,
+    "formula": lambda g, x: without_largest(g * x.cos()),
+}
+
+
+@pytest.mark.parametrize("side", [3, 200])
+@pytest.mark.parametrize("pattern", FAULTS)
+def test_each_pattern_is_caught_and_named(pattern, side, device, function, trace_call):
+    report = trace_call(
+        function(torch.sin, FAULTS[pattern]), torch.randn(side, side, device=device)
+    )
+    (finding,) = report.failing()
+    assert finding.evidence["pattern"] == pattern
+    assert report.summary["failed"] == 1
+
+
+def test_the_one_wrong_element_among_many_is_found(device, function, trace_call):
+    def backward(grad, x):
+        gradient = grad * x.cos()
+        gradient[217, 83] *= 3
+        return gradient
+
+    x = torch.rand(300, 300, device=device)
+    (finding,) = trace_call(function(torch.sin, backward), x).failing()
+    worst = finding.evidence["worst_element"]
+    assert worst["index"] == [217, 83]
+    assert worst["claimed"] == pytest.approx(3 * worst["measured"], rel=1e-4)
+
+
+def test_a_small_input_cannot_hide_behind_a_large_one(device, function, trace_call):
+    affine = function(lambda x, b: 1e4 * x + 1e-3 * b, lambda g, x, b: (1e4 * g, 2e-3 * g.sum()))
+    x, bias = torch.randn(50, 50, device=device), torch.tensor(0.0, device=device)
+    (finding,) = trace_call(affine, x, bias).failing()
+    assert finding.evidence["factor"] == pytest.approx(2, rel=1e-2)
+
+
+def test_swapped_gradients_are_named(device, function, trace_call):
+    product = function(torch.mul, lambda g, a, b: (g * a, g * b))
+    (finding,) = trace_call(product, *torch.randn(2, 5, device=device)).failing()
+    assert finding.evidence["pattern"] == "swapped"
+
+
+def numpy_sine(x):
+    return torch.from_numpy(numpy.sin(x.detach().numpy().astype("float32"))).to(x.dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("factor", [1.0, 1.01])
+def test_a_float32_only_kernel_gets_a_real_verdict(factor, dtype, function, trace_call):
+    sine = function(numpy_sine, lambda g, x: factor * g * x.cos())
+    report = trace_call(sine, torch.randn(40, 40, dtype=dtype))
+    assert report.summary["verified" if factor == 1 else "failed"] == 1
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("factor", [1.0, 1.25, -1.0])
+def test_a_half_only_kernel_gets_a_real_verdict(factor, dtype, device, function, trace_call):
+    def kernel(x):
+        assert x.element_size() == 2
+        return x.tanh()
+
+    tanh = function(kernel, lambda g, x: factor * g * (1 - x.tanh() ** 2))
+    report = trace_call(tanh, torch.randn(64, 64, dtype=dtype, device=device))
+    assert report.summary["verified" if factor == 1 else "failed"] == 1
+
+
+def test_a_fault_at_a_kink_is_found_nearby(device, function, trace_call):
+    largest = function(torch.amax, lambda g, x: 2 * g * (x == x.max()) / (x == x.max()).sum())
+    assert trace_call(largest, torch.zeros(6, device=device)).summary["failed"] == 1
+
+
+SURROGATES = {
+    "step": (torch.sign, lambda g, x: g * (x.abs() < 1)),
+    "clamp": (lambda x: x.clamp(-0.5, 0.5), lambda g, x: g),
+    "identity": (torch.clone, lambda g, x: g.clamp(-0.1, 0.1)),
+    "epsilon": (lambda x: x.abs().log(), lambda g, x: g * x.sign() / (x.abs() + 1e-3)),
+}
+
+
+@pytest.mark.parametrize("kind", SURROGATES)
+def test_a_recognised_surrogate_is_a_note(kind, device, function, trace_call):
+    report = trace_call(function(*SURROGATES[kind]), torch.randn(8, 8, device=device))
+    assert [(f.severity, f.evidence["kind"]) for f in report.findings] == [("note", kind)]
+    assert report.summary["surrogate"] == 1
+
+
+def test_a_scaled_quantiser_is_a_note(device, function, trace_call):
+    binarise = function(lambda w: w.sign() * w.abs().mean(), lambda g, w: g)
+    report = trace_call(binarise, torch.randn(8, 8, device=device))
+    assert [finding.severity for finding in report.findings] == ["note"]
+
+
+MASK = torch.arange(16) % 2
+NOT_SURROGATES = {
+    "flipped mask": (torch.relu, lambda g, x: g * (x < 0)),
+    "forgotten dropout mask": (lambda x: x * MASK, lambda g, x: g),
+    "scaled relu": (torch.relu, lambda g, x: 2 * g * (x > 0)),
+    "signed root": (lambda x: x.sign() * x.abs().sqrt(), lambda g, x: g * x.abs().sqrt()),
+}
+
+
+@pytest.mark.parametrize("name", NOT_SURROGATES)
+def test_a_mistake_that_resembles_a_surrogate_fails(name, function, trace_call):
+    report = trace_call(function(*NOT_SURROGATES[name]), torch.randn(16))
+    assert [finding.code for finding in report.failing()] == ["GL501"]
+
+
+def test_a_gain_of_one_does_not_make_an_identity(device, function, trace_call):
+    scale = function(torch.mul, lambda g, x, gain: (g * gain, 2 * g * x))
+    report = trace_call(scale, torch.randn(5, device=device), torch.ones(5, device=device))
+    assert report.summary["failed"] == 1
+
+
+def test_a_small_diffuse_gap_does_not_fail(device, function, trace_call):
+    sine = function(torch.sin, lambda g, x: g * (x.cos() + 2e-4 * (9 * x).sin()))
+    report = trace_call(sine, torch.randn(30, 30, device=device))
+    assert (report.findings, report.summary["surrogate"]) == ([], 1)
+
+
+def test_a_random_backward_is_inconclusive(device, function, trace_call):
+    estimator = function(torch.sin, lambda g, x: g * x.cos() * 2 * torch.rand_like(x))
+    report = trace_call(estimator, torch.randn(9, device=device))
+    assert (report.findings, report.summary["inconclusive"]) == ([], 1)
+
+
+def test_zero_for_want_of_a_perturbation_is_not_verified(function, trace_call):
+    deaf = function(lambda x: torch.ones(3), lambda g, x: torch.zeros_like(x))
+    assert trace_call(deaf, torch.randn(3)).summary["inconclusive"] == 1
