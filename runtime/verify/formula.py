@@ -211,6 +211,8 @@ def _conclude(subject: Subject, index: int, best: Comparison, ladder: _Ladder) -
 
 
 def _compare_at(subject: Subject, index: int, step: Step) -> Comparison | None:
+    if step.floor == 0 and not subject.points[index].all():
+        return None  # A purely relative step would not move the zeros.
     try:
         comparison = compare(subject, measure_thoroughly(subject, [index], step), _PROBES)
         gradient = comparison.pulled[0][index]
