@@ -3,13 +3,16 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN := $(abspath $(VENV))/bin
 
-.PHONY: demo test lint types
+.PHONY: demo test lint types docs
 
 demo: $(VENV)/.installed
 	$(BIN)/python fixtures/demo/run.py
 
 test: lint types
 	$(BIN)/python -m pytest -q -n auto
+
+docs: $(VENV)/.installed
+	$(BIN)/gradlint rule --all > docs/rules.md
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .

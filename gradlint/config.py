@@ -20,6 +20,8 @@ _KEYS = (
     "ignore",
     "per-file-ignores",
     "exclude",
+    "extend-exclude",
+    "respect-gitignore",
     "fail-on",
     "functions",
 )
@@ -38,6 +40,7 @@ class Settings:
     ignore: tuple[str, ...] = ()
     per_file_ignores: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     exclude: tuple[str, ...] = ()
+    respect_gitignore: bool = True
     fail_on: Severity = Severity.WARNING
     functions: Mapping[str, Intent] = field(default_factory=dict)
 
@@ -131,7 +134,9 @@ def _settings(table: Any, root: str) -> Settings:
             pattern: _selectors(selectors, f'per-file-ignores."{pattern}"')
             for pattern, selectors in per_file.items()
         },
-        exclude=_strings(table.get("exclude", []), "exclude"),
+        exclude=_strings(table.get("exclude", []), "exclude")
+        + _strings(table.get("extend-exclude", []), "extend-exclude"),
+        respect_gitignore=_flag(table.get("respect-gitignore", True), "respect-gitignore"),
         fail_on=Severity(fail_on),
         functions={name: _intent(entry, name) for name, entry in functions.items()},
     )
@@ -142,9 +147,6 @@ def _intent(table: Any, name: str) -> Intent:
     if any(isinstance(value, dict) for value in _table(table, where).values()):
         raise ConfigError('a dotted name needs quotes, as in `functions."pkg.module.Class"`')
     _table(table, where, _FUNCTION_KEYS)
-    for key in ("surrogate", "no-replay"):
-        if not isinstance(table.get(key, False), bool):
-            raise ConfigError(f"`{where}.{key}` must be true or false, not {table[key]!r}")
     for key in ("scale", "rtol"):
         value = table.get(key, 1)
         if type(value) not in (int, float) or not math.isfinite(value):
@@ -152,10 +154,10 @@ def _intent(table: Any, name: str) -> Intent:
     if table.get("rtol", 1) <= 0:
         raise ConfigError(f"`{where}.rtol` must be positive")
     return Intent(
-        surrogate=table.get("surrogate", False),
+        surrogate=_flag(table.get("surrogate", False), f"{where}.surrogate"),
         scale=table.get("scale"),
         rtol=table.get("rtol"),
-        no_replay=table.get("no-replay", False),
+        no_replay=_flag(table.get("no-replay", False), f"{where}.no-replay"),
         ignore=codes_for(list(_selectors(table.get("ignore", []), f"{where}.ignore"))),
     )
 
@@ -166,6 +168,12 @@ def _table(value: Any, where: str, keys: Sequence[str] = ()) -> dict[str, Any]:
     for key in value:
         if keys and key not in keys:
             raise ConfigError(f"unknown key `{key}` in `{where}`{did_you_mean(key, keys, 0)}")
+    return value
+
+
+def _flag(value: Any, where: str) -> bool:
+    if not isinstance(value, bool):
+        raise ConfigError(f"`{where}` must be true or false, not {value!r}")
     return value
 
 

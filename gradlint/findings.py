@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import linecache
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -34,12 +35,37 @@ class Location:
     end_column: int
     cell: int | None = None
     """In a notebook, the one-based cell that the lines count from."""
+    text: str | None = field(default=None, compare=False, repr=False)
+    """The first line, for source that is not simply a line of the file at `path`."""
+
+    def source_line(self) -> str:
+        if self.text is not None:
+            return self.text.rstrip()
+        linecache.checkcache(self.path)
+        return linecache.getline(self.path, self.line).rstrip()
 
 
 @dataclass(frozen=True)
 class Related:
     location: Location
     message: str
+
+
+@dataclass(frozen=True)
+class Edit:
+    """Replaces the lines from `start` up to, and without, `end`. They count from zero."""
+
+    start: int
+    end: int
+    lines: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Fix:
+    title: str
+    is_safe: bool
+    """False if it can change a gradient."""
+    edits: tuple[Edit, ...]
 
 
 @dataclass(frozen=True)
@@ -58,6 +84,7 @@ class Finding:
     """What goes wrong in training."""
     help: str = ""
     """What to do about it."""
+    fix: Fix | None = None
 
     @property
     def path(self) -> str | None:
@@ -86,6 +113,7 @@ class Finding:
             "evidence": dict(self.evidence),
             "impact": self.impact,
             "help": self.help,
+            "fix": self.fix and {"title": self.fix.title, "safe": self.fix.is_safe},
         }
 
 

@@ -48,8 +48,12 @@ class Directive:
     alone: bool
     intent: Intent = field(default_factory=Intent)
     problem: str | None = None
+    selectors: tuple[str, ...] = ()
+    """What its `ignore` lists, as written."""
     covers: range = range(0)
     """The lines on which its `ignore` applies."""
+    used: set[str] = field(default_factory=set)
+    """The codes that it has silenced."""
 
 
 @dataclass
@@ -85,7 +89,11 @@ class Comments:
         return intent
 
     def ignores(self, code: str, line: int) -> bool:
-        return any(code in d.intent.ignore and line in d.covers for d in self.directives)
+        """Also notes the use on each directive that applies."""
+        applying = [d for d in self.directives if code in d.intent.ignore and line in d.covers]
+        for directive in applying:
+            directive.used.add(code)
+        return bool(applying)
 
     def _read(self, source: str) -> None:
         statement: list[tokenize.TokenInfo] = []
@@ -157,8 +165,10 @@ def _directive(token: tokenize.TokenInfo, *, alone: bool) -> Directive | None:
     codes = tuple(re.findall(r"\bGL[0-9]+", noqa[1])) if noqa else ()
     if not own and not codes:
         return None
-    directive = Directive(line, start + 1, end + 1, alone, Intent(ignore=codes))
+    directive = Directive(line, start + 1, end + 1, alone, Intent(ignore=codes), selectors=codes)
     if own:
+        for listed in re.findall(r"ignore\s*\[([^\]]*)\]", own[1]):
+            directive.selectors += tuple(listed.replace(",", " ").split())
         try:
             directive.intent = directive.intent.merged(_parse(own[1]))
         except ValueError as problem:

@@ -1,7 +1,8 @@
 """A file cannot be read or parsed.
 
 Its Functions went unchecked. Only files that seem to define a Function are parsed, so this is not
-a general syntax check.
+a general syntax check. The same code reports input beyond a limit: 2 MB of source in a file with
+Functions, 200 MB for any file, and 200 levels of nesting in a Function or its helpers.
 
 Bad:
 
@@ -38,3 +39,14 @@ def report(path: str, error: Exception) -> Finding:
     return RULE.finding(
         message, subject="", location=Location(path, line, column, line, column + 1)
     )
+
+
+def report_function(path: str, line: int, name: str, error: Exception) -> Finding:
+    if isinstance(error, SyntaxError):
+        reason = error.msg
+    elif isinstance(error, RecursionError):
+        reason = "the code is nested too deeply"
+    else:
+        reason = f"gradlint failed with {type(error).__name__}: {error}"
+    location = Location(path, line, 1, line, 2)
+    return RULE.finding(f"cannot check `{name}`: {reason}", subject=name, location=location)

@@ -2,42 +2,106 @@
 
 from __future__ import annotations
 
-import gc
 import os
 import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import click
 
+from gradlint.cli import Failure
 from gradlint.cli.reporting import Reporting, reporting_options
 from gradlint.config import Settings, settings_for
-from gradlint.findings import in_source_order
+from gradlint.findings import Finding, display_path, in_source_order
 from gradlint.output.text import counted, tally
 from gradlint.report import Report
-from gradlint.static.checker import Checker
-from gradlint.static.files import python_files
+from gradlint.static import filter
+from gradlint.static.batch import Job, check_all
+from gradlint.static.checker import FileResult
+from gradlint.static.files import Discovery
+
+if TYPE_CHECKING:
+    from gradlint.static.repair import Repair
 
 
 @click.command()
 @click.argument("paths", nargs=-1, type=click.Path(readable=False), metavar="[PATH]...")
+@click.option("--fix", is_flag=True, help="Apply the safe fixes.")
+@click.option("--diff", is_flag=True, help="Show what --fix would change, and change nothing.")
+@click.option("--unsafe-fixes", is_flag=True, help="Include fixes that can change a gradient.")
+@click.option(
+    "--exclude",
+    "--extend-exclude",
+    multiple=True,
+    metavar="PATTERNS",
+    help="Leave out these files and folders, as well as the configuration's.",
+)
+@click.option("--force-exclude", is_flag=True, help="Apply excludes to named files too.")
+@click.option(
+    "--respect-gitignore/--no-respect-gitignore",
+    default=True,
+    help="Leave out what git ignores.  [default: on]",
+)
 @reporting_options
-def check(paths: tuple[str, ...], reporting: Reporting) -> None:
+def check(
+    paths: tuple[str, ...],
+    fix: bool,
+    diff: bool,
+    unsafe_fixes: bool,
+    exclude: tuple[str, ...],
+    force_exclude: bool,
+    respect_gitignore: bool,
+    reporting: Reporting,
+) -> None:
     """Check the autograd Functions in files and folders, without running them."""
     # A bad selector is an error even if there turns out to be no file to check.
     Settings().overridden(reporting.select, reporting.ignore)
-    # Syntax trees are many small objects that all stay alive: scanning them often is wasted.
-    gc.set_threshold(200_000, 50, 100)
-    files, checker = python_files(paths or [os.curdir]), Checker()
-    results = [
-        checker.check(path, settings_for(path).overridden(reporting.select, reporting.ignore))
-        for path in files
-    ]
-    findings = in_source_order(finding for result in results for finding in result.findings)
-    functions = sum(result.functions for result in results)
+    job = Job(reporting.select, reporting.ignore)
+    patterns = tuple(pattern for listed in exclude for pattern in listed.split(",") if pattern)
+    files = Discovery(patterns, force_exclude, respect_gitignore).files(paths or [os.curdir])
+    # So is a bad configuration, even if no file that it governs holds a Function.
+    for folder in {os.path.dirname(path) for path in files}:
+        settings_for(folder)
+    results = check_all(files, job)
+    repairs = _repairs(results, job, unsafe_fixes) if fix or diff else []
+    if diff:
+        click.echo("".join(repair.diff() for repair in repairs), nl=False)
+        click.echo(f"Would fix {counted(sum(r.count for r in repairs), 'finding')}.", err=True)
+        sys.exit(1 if repairs else 0)
+    for repair in repairs:
+        _save(repair)
+        results[repair.path] = repair.result
+    findings = in_source_order(f for result in results.values() for f in result.findings)
+    functions = sum(result.functions for result in results.values())
     report = Report(findings, {"files": len(files), "functions": functions})
     failed = reporting.deliver(report, sys.stdout)
     if files:
         checked = f"{counted(functions, 'Function')} in {counted(len(files), 'file')}"
-        click.echo(f"Checked {checked}: {tally(findings)}.", err=True)
+        fixed = f" Fixed {counted(sum(r.count for r in repairs), 'finding')}." if repairs else ""
+        click.echo(f"Checked {checked}: {tally(findings)}.{fixed}{_fixable(findings)}", err=True)
     else:
         click.echo("warning: no Python files found under the given paths", err=True)
     sys.exit(1 if failed else 0)
+
+
+def _repairs(results: dict[str, FileResult], job: Job, unsafe: bool) -> list[Repair]:
+    from gradlint.static.repair import repair
+
+    fixable = [path for path, result in results.items() if any(f.fix for f in result.findings)]
+    repairs = [
+        repair(path, filter.read(path), job.settings(path), unsafe=unsafe) for path in fixable
+    ]
+    return [each for each in repairs if each.count]
+
+
+def _save(repair: Repair) -> None:
+    try:
+        repair.save()
+    except OSError as error:
+        raise Failure(f"cannot fix {display_path(repair.path)}: {error.strerror}") from error
+
+
+def _fixable(findings: Sequence[Finding]) -> str:
+    fixes = [finding.fix for finding in findings if finding.fix]
+    flags = "--fix" if all(fix.is_safe for fix in fixes) else "--fix --unsafe-fixes"
+    return f" {len(fixes)} fixable with `{flags}`." if fixes else ""

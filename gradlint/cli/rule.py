@@ -4,14 +4,19 @@ from __future__ import annotations
 
 import click
 
-from gradlint.catalog import all_rules, selector_problem, selects
+from gradlint.catalog import Rule, all_rules, selector_problem, selects
 from gradlint.cli import Failure
+from gradlint.static.fixes import FIXES
 
 
 @click.command()
 @click.argument("code", required=False)
-def rule(code: str | None) -> None:
+@click.option("--all", "as_page", is_flag=True, help="Explain every rule, as one Markdown page.")
+def rule(code: str | None, as_page: bool) -> None:
     """List the rules, or explain the one with this CODE or name."""
+    if as_page:
+        click.echo(_page())
+        return
     selector = code or "ALL"
     if selector.upper().startswith("GL"):
         selector = selector.upper()
@@ -19,11 +24,31 @@ def rule(code: str | None) -> None:
         raise Failure(problem)
     rules = [each for each in all_rules().values() if selects(selector, each)]
     if selector in (rules[0].code, rules[0].name):
-        (one,) = rules
-        default = "off unless selected" if one.opt_in else "on by default"
-        click.echo(f"# {one.name} ({one.code})\n\nSeverity: {one.severity}; {default}.\n")
-        click.echo(one.doc.strip())
+        click.echo(f"# {_explanation(rules[0])}")
         return
     name_width = max(len(each.name) for each in rules)
     for each in rules:
         click.echo(f"{each.code}  {each.name:<{name_width}}  {each.severity:<7}  {each.summary}")
+
+
+def _explanation(rule: Rule) -> str:
+    default = "off unless selected" if rule.opt_in else "on by default"
+    fix = " Has a fix." if rule.code in FIXES else ""
+    return f"{rule.name} ({rule.code})\n\nSeverity: {rule.severity}; {default}.{fix}\n\n{rule.doc.strip()}"
+
+
+def _page() -> str:
+    rules = all_rules().values()
+    rows = [
+        f"| [{each.code}](#{each.name}-{each.code.lower()}) | {each.severity} | {each.summary} |"
+        for each in rules
+    ]
+    return "\n\n".join(
+        [
+            "# Rules",
+            "<!-- Generated from the rules' own files by `make docs`. -->",
+            "`check` reports GL0xx to GL4xx, and `trace` reports GL5xx.",
+            "\n".join(["| Code | Severity | Finds |", "|---|---|---|", *rows]),
+            *(f"## {_explanation(each)}" for each in rules),
+        ]
+    )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import linecache
 import textwrap
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -29,17 +28,16 @@ def _lines(finding: Finding, color: bool) -> Iterator[str]:
         marks.insert(0, (finding.location, "^", "", style))
     margin = " " * max((len(str(mark[0].line)) for mark in marks), default=1)
     bar = paint(f"{margin} |", BLUE, color)
-    for index, path in enumerate(dict.fromkeys(mark[0].path for mark in marks)):
-        here = [mark for mark in marks if mark[0].path == path]
+    for index, unit in enumerate(dict.fromkeys((mark[0].path, mark[0].cell) for mark in marks)):
+        here = [mark for mark in marks if (mark[0].path, mark[0].cell) == unit]
         primary = index == 0 and finding.location is not None
         subject = f" in {harmless(finding.subject)}" if primary and finding.subject else ""
         arrow = paint("-->" if primary else ":::", BLUE, color)
         yield f"{margin}{arrow} {position(here[0][0])}{subject}"
         yield bar
-        linecache.checkcache(path)
         shown = None
         for location, symbol, message, mark_style in sorted(here, key=lambda mark: mark[0].line):
-            source = linecache.getline(path, location.line).rstrip()
+            source = location.source_line()
             if source and location.line != shown:
                 if shown is not None and location.line > shown + 1:
                     yield paint("...", BLUE, color)
@@ -52,6 +50,9 @@ def _lines(finding: Finding, color: bool) -> Iterator[str]:
         yield bar
 
     notes = {"where": _context(finding.evidence), "impact": finding.impact, "help": finding.help}
+    if finding.fix:
+        flags = "--fix" if finding.fix.is_safe else "--fix --unsafe-fixes"
+        notes["fix"] = f"`{flags}` will {finding.fix.title}"
     for title, text in notes.items():
         if text:
             hanging = " " * len(f"{margin} = {title}: ")

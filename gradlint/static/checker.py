@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
-import importlib.util
 import os
-import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -13,15 +13,13 @@ from gradlint.catalog import STATIC_RULES, rule_modules
 from gradlint.config import Settings
 from gradlint.findings import Finding, in_source_order
 from gradlint.intent import Comments
+from gradlint.rules import malformed_directive, unreadable_file, unused_ignore
+from gradlint.static import filter
+from gradlint.static.document import Document, open_document
 
 if TYPE_CHECKING:
+    from gradlint.static.source.discover import FunctionDefinition
     from gradlint.static.source.project import Project
-
-# Each pattern starts with a literal, which is what makes searching a whole tree cheap.
-_METHOD = re.compile(
-    rb"def\s+(?:backward\b|vjp\b|setup_context\b|forward\s*\(\s*(?:cls\s*,\s*)?(?!self\b)\w*ctx)"
-)
-_BASE = re.compile(rb"Function\s*(?:,[\s\w.,=]*)?\)\s*:")
 
 
 @dataclass
@@ -30,40 +28,23 @@ class FileResult:
     functions: int = 0
 
 
-def may_define_functions(data: bytes) -> bool:
-    """Goes by method names too, as a Function's base may be defined in any other file."""
-    if _METHOD.search(data):
-        return True
-    return b"autograd" in data and (b"register_autograd" in data or bool(_BASE.search(data)))
-
-
 class Checker:
     """Checks files one by one, and reads the modules that they import only once."""
 
-    def check(self, path: str, settings: Settings) -> FileResult:
-        from gradlint.rules import malformed_directive, unreadable_file
-
-        path, result, comments = os.path.abspath(path), FileResult(), Comments("")
+    def check(self, path: str, settings: Settings, data: bytes | None = None) -> FileResult:
+        """`data` stands in for the file's contents, as an editor's unsaved buffer does."""
+        path, result, document = os.path.abspath(path), FileResult(), None
         try:
-            with open(path, "rb") as file:
-                data = file.read()
-            has_functions = may_define_functions(data)
-            if has_functions or b"gradlint" in data:
-                text = importlib.util.decode_source(data)
-                comments = Comments(text)
-                result.findings += malformed_directive.report(path, comments)
-                if has_functions:
-                    self._check_functions(path, text, comments, settings, result)
+            data = filter.read(path) if data is None else data
+            if not filter.is_relevant(data):
+                return result
+            document = open_document(path, data)
+            self._check_document(document, settings, result)
         except (OSError, SyntaxError, UnicodeError) as error:
-            result.findings.append(unreadable_file.report(path, error))
-        if result.findings:
-            rules = [module.RULE for module in rule_modules(STATIC_RULES)]
-            enabled = {rule.code for rule in rules if settings.enables(rule, path)}
-            result.findings = [
-                finding
-                for finding in in_source_order(result.findings)
-                if finding.code in enabled and not comments.ignores(finding.code, finding.line or 0)
-            ]
+            is_enabled = settings.enables(unreadable_file.RULE, path)
+            result.findings = [unreadable_file.report(path, error)] if is_enabled else []
+        if document is not None:
+            result.findings = in_source_order(map(document.present, result.findings))
         return result
 
     @functools.cached_property
@@ -72,30 +53,61 @@ class Checker:
 
         return Project()
 
-    def _check_functions(
-        self, path: str, text: str, comments: Comments, settings: Settings, result: FileResult
-    ) -> None:
-        from gradlint.static.source.discover import find_functions
+    def _check_document(self, document: Document, settings: Settings, result: FileResult) -> None:
+        path, comments = document.path, Comments(document.text)
+        found = list(malformed_directive.report(path, comments))
+        if filter.may_define_functions(document.text.encode(errors="replace")):
+            from gradlint.static.source.discover import find_functions
 
-        module = self._project.module_from(path, text)
-        checks = [
-            rule.check
-            for rule in rule_modules(STATIC_RULES)
-            if hasattr(rule, "check") and settings.enables(rule.RULE, path)
-        ]
-        # Subclasses share their base's methods, and with them its faults.
-        seen = set()
-        for definition in find_functions(module):
-            from gradlint.static.follow.explore import build_model
+            # Subclasses share their base's methods, and with them its faults.
+            distinct: dict[object, Finding] = {}
+            for definition in find_functions(self._project.module_from(path, document.text)):
+                result.functions += 1
+                for finding in _guarded(path, definition, comments, settings):
+                    distinct.setdefault((finding.code, finding.location, finding.message), finding)
+            found += [f for f in distinct.values() if f.location and f.location.path == path]
+        if found or comments.directives:
+            rules = [module.RULE for module in rule_modules(STATIC_RULES)]
+            enabled = {rule.code for rule in rules if settings.enables(rule, path)}
+            if not any(finding.code == unreadable_file.RULE.code for finding in found):
+                found += unused_ignore.report(path, comments, enabled)
+            result.findings = [
+                finding
+                for finding in found
+                if finding.code in enabled and not comments.ignores(finding.code, finding.line or 0)
+            ]
 
-            intent = settings.intent_for(definition.qualified_name)
-            for line in definition.intent_lines:
-                intent = intent.merged(comments.intent_at(line))
-            function = build_model(definition, intent)
-            result.functions += 1
-            for finding in (finding for check in checks for finding in check(function)):
-                place = (finding.code, finding.location, finding.message)
-                here = finding.location is not None and finding.location.path == path
-                if here and place not in seen and finding.code not in intent.ignore:
-                    result.findings.append(finding)
-                seen.add(place)
+
+def _guarded(
+    path: str, definition: FunctionDefinition, comments: Comments, settings: Settings
+) -> list[Finding]:
+    """A Function that cannot be analysed is reported as such, and costs no other its check."""
+    try:
+        return list(_findings(path, definition, comments, settings))
+    except Exception as error:
+        if os.environ.get("GRADLINT_DEBUG") and not isinstance(
+            error, (SyntaxError, RecursionError)
+        ):
+            raise
+        line = getattr(definition.scope.node, "lineno", 1)
+        return [unreadable_file.report_function(path, line, definition.name, error)]
+
+
+def _findings(
+    path: str, definition: FunctionDefinition, comments: Comments, settings: Settings
+) -> Iterator[Finding]:
+    from gradlint.static.fixes import fix_for
+    from gradlint.static.follow.explore import build_model
+
+    intent = settings.intent_for(definition.qualified_name)
+    for line in definition.intent_lines:
+        intent = intent.merged(comments.intent_at(line))
+    function = build_model(definition, intent)
+    for rule in rule_modules(STATIC_RULES):
+        if hasattr(rule, "check") and settings.enables(rule.RULE, path):
+            for finding in rule.check(function):
+                # An `ignore` on the class also covers the findings at its calls.
+                lines = [finding.line or 0, *definition.intent_lines[-1:]]
+                is_ignored = any(comments.ignores(finding.code, line) for line in lines)
+                if not (is_ignored or finding.code in intent.ignore):
+                    yield dataclasses.replace(finding, fix=fix_for(function, finding))

@@ -3,7 +3,7 @@
 The finding is placed at the cause: inside the custom backward that is missing or failed, or at
 the forward line whose op has no derivative or whose graph was already freed.
 
-## Bad
+Bad:
 
 ```python
 import torch
@@ -22,7 +22,7 @@ x = torch.randn(3, 4, requires_grad=True)
 Square.apply(x).sum().backward()
 ```
 
-## Good
+Good:
 
 ```python
 import torch

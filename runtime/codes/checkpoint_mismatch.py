@@ -4,7 +4,7 @@ Backward then differentiates a computation that the loss never saw. The causes a
 state that is not preserved, and a closure, loop variable or module state that changed in
 between.
 
-## Bad
+Bad:
 
 ```python
 import torch
@@ -15,7 +15,7 @@ drop = torch.nn.Dropout()
 checkpoint(drop, x, use_reentrant=False, preserve_rng_state=False).sum().backward()
 ```
 
-## Good
+Good:
 
 ```python
 import torch

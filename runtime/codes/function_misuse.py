@@ -4,7 +4,7 @@ The commonest is a Function that returns its input, or a view, whose result is l
 place. Others are saving something that is not a tensor, and marking a tensor dirty without
 returning it.
 
-## Bad
+Bad:
 
 ```python
 import torch
@@ -24,7 +24,7 @@ y += 1
 y.sum().backward()
 ```
 
-## Good
+Good:
 
 ```python
 import torch

@@ -4,7 +4,7 @@ Autograd hands the same tensor to several nodes, as to both sides of an addition
 reaches branches that have nothing to do with the writer. For a hook, this is an error when the
 gradient really was shared, and otherwise a note.
 
-## Bad
+Bad:
 
 ```python
 import torch
@@ -24,7 +24,7 @@ x = torch.randn(3, 4, requires_grad=True)
 Square.apply(x).sin().sum().backward()
 ```
 
-## Good
+Good:
 
 ```python
 import torch

@@ -4,7 +4,7 @@ The fault is PyTorch's, and the finding names its version. It is placed at your 
 that is where it can be avoided. Ops that differ from finite differences by design are not
 reported.
 
-## Bad
+Bad:
 
 ```python
 import torch
@@ -13,7 +13,7 @@ mean = torch.zeros(4, requires_grad=True)
 torch.normal(mean, 1.0).square().sum().backward()
 ```
 
-## Good
+Good:
 
 ```python
 import torch

@@ -7,7 +7,7 @@ element.
 
 A deliberate mismatch can be declared with `# gradlint: surrogate`, `scale=` or `rtol=`.
 
-## Bad
+Bad:
 
 ```python
 import torch
@@ -27,7 +27,7 @@ x = torch.randn(3, 4, requires_grad=True)
 Square.apply(x).sum().backward()
 ```
 
-## Good
+Good:
 
 ```python
 import torch

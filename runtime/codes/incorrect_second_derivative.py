@@ -4,7 +4,7 @@ Checked for every call that runs under `create_graph=True`, and with `--order 2`
 Functions that are not `once_differentiable`. The usual cause is a value computed in forward,
 which has no graph.
 
-## Bad
+Bad:
 
 ```python
 import torch
@@ -25,7 +25,7 @@ x = torch.randn(3, 4, requires_grad=True)
 (slope * x).sum().backward()
 ```
 
-## Good
+Good:
 
 ```python
 import torch

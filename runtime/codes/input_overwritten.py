@@ -4,7 +4,7 @@ Writes are found by comparing values, so those of NumPy and native kernels count
 error when it corrupted a gradient in this run, and a note when the input gets no gradient, as
 for running statistics.
 
-## Bad
+Bad:
 
 ```python
 import torch
@@ -23,7 +23,7 @@ x = torch.randn(3, 4, requires_grad=True)
 Double.apply(x.tanh()).sum().backward()
 ```
 
-## Good
+Good:
 
 ```python
 import torch

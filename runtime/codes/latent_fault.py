@@ -3,7 +3,7 @@
 It is tried with a strided and an expanded incoming gradient, with each input frozen in turn,
 and twice on one graph. A backward that merely refuses to run twice gets a note.
 
-## Bad
+Bad:
 
 ```python
 import torch
@@ -21,7 +21,7 @@ x = torch.randn(3, 4, requires_grad=True)
 Flip.apply(x).sin().sum().backward()
 ```
 
-## Good
+Good:
 
 ```python
 import torch

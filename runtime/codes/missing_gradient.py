@@ -3,7 +3,7 @@
 The input requires a gradient and the output depends on it. Autograd reads None as zero, without
 a word.
 
-## Bad
+Bad:
 
 ```python
 import torch
@@ -24,7 +24,7 @@ gain = torch.ones(4, requires_grad=True)
 Scale.apply(x, gain).sum().backward()
 ```
 
-## Good
+Good:
 
 ```python
 import torch

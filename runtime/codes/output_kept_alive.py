@@ -3,7 +3,7 @@
 The output refers to its node and the node to the output. Reference counting cannot free that
 cycle, so the tensor and the graph behind it stay until the garbage collector happens to run.
 
-## Bad
+Bad:
 
 ```python
 import torch
@@ -23,7 +23,7 @@ x = torch.randn(3, 4, requires_grad=True)
 Exp.apply(x).sum().backward()
 ```
 
-## Good
+Good:
 
 ```python
 import torch

@@ -3,7 +3,7 @@
 Autograd notices an ordinary in-place op and raises. A write through `.data` or NumPy goes
 unnoticed, and the gradient is silently wrong. Either way the finding is at the line that wrote.
 
-## Bad
+Bad:
 
 ```python
 import torch
@@ -14,7 +14,7 @@ y.data.clamp_(-0.1, 0.1)
 y.sum().backward()
 ```
 
-## Good
+Good:
 
 ```python
 import torch

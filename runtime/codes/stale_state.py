@@ -5,7 +5,7 @@ kept as a ctx attribute and changed later, state kept on the class or a module t
 call overwrites, and random numbers drawn again. A check of the Function alone cannot show any
 of these.
 
-## Bad
+Bad:
 
 ```python
 import torch
@@ -24,7 +24,7 @@ x = torch.randn(3, 4, requires_grad=True)
 (Square.apply(x) + Square.apply(x + 1)).sum().backward()
 ```
 
-## Good
+Good:
 
 ```python
 import torch

@@ -4,7 +4,7 @@ These shapes are recognised: a step function or quantiser, a clamp with a pass-t
 backward, an identity forward, and an epsilon guard in the backward alone. Declaring `#
 gradlint: surrogate` or `# gradlint: scale=` removes the note.
 
-## Bad
+Bad:
 
 ```python
 import torch
@@ -22,7 +22,7 @@ x = torch.randn(3, 4, requires_grad=True)
 Round.apply(x).sum().backward()
 ```
 
-## Good
+Good:
 
 ```python
 import torch

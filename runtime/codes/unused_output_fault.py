@@ -4,7 +4,7 @@ Each output is left out in turn, whether or not this run used them all, and the 
 compared with passing zeros. Under `set_materialize_grads(False)` the gradient of an unused
 output is None.
 
-## Bad
+Bad:
 
 ```python
 import torch
@@ -24,7 +24,7 @@ low, high = Halves.apply(x)
 (low * high).sum().backward()
 ```
 
-## Good
+Good:
 
 ```python
 import torch

@@ -46,7 +46,7 @@ def test_full_output_shows_both_lines_and_the_way_out():
     )
     assert "11 |         é = grad; return é\n   |                          ^\n" in result.stdout
     assert "# gradlint: scale=1e-4" in result.stdout
-    assert result.stderr == "Checked 1 Function in 1 file: 1 error.\n"
+    assert result.stderr.startswith("Checked 1 Function in 1 file: 1 error. 1 fixable with")
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,8 @@ import warnings
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
-from gradlint.findings import Location
+from gradlint.findings import Edit, Location
+from gradlint.static.limits import refuse_deep_nesting
 
 if TYPE_CHECKING:
     import libcst as cst
@@ -57,8 +58,10 @@ class Span:
         else:
             lines = ["if 1:" if outline.col_offset else "", *lines]
         self._line_shift = first - 2
+        text = "\n".join(lines) + "\n"
+        refuse_deep_nesting(outline, text, module.path)
         try:
-            self._tree = cst.parse_module("\n".join(lines) + "\n")
+            self._tree = cst.parse_module(text)
         except (cst.ParserSyntaxError, cst.CSTValidationError) as error:
             raise SyntaxError("libcst cannot parse this", (module.path, first, 1, "")) from error
         node: cst.CSTNode = self._tree.body[0]
@@ -78,6 +81,19 @@ class Span:
         start, end = self._positions[node].start, self._positions[node].end
         first, last = start.line + self._line_shift, end.line + self._line_shift
         return Location(self.module.path, first, start.column + 1, last, end.column + 1)
+
+    def edits_for(self, rewritten: cst.CSTNode) -> list[Edit]:
+        """The lines to change, so that the span's node becomes `rewritten`."""
+        import difflib
+
+        old = self._tree.code.split("\n")
+        new = self._tree.deep_replace(self.node, rewritten).code.split("\n")  # type: ignore[union-attr]
+        changes = difflib.SequenceMatcher(None, old, new, autojunk=False).get_opcodes()
+        return [
+            Edit(start + self._line_shift, end + self._line_shift, tuple(new[first:last]))
+            for change, start, end, first, last in changes
+            if change != "equal"
+        ]
 
 
 class Site(NamedTuple):

@@ -10,11 +10,8 @@ from collections.abc import Iterator, Mapping
 import libcst as cst
 from libcst.metadata import CodeRange, MetadataWrapper, PositionProvider
 
+from gradlint.static.limits import MAX_BRACKET_DEPTH, MAX_OPERATORS_IN_A_CHAIN
 from gradlint.static.source.module import parse_quietly
-
-# libcst's parser recurses on the native stack, and a long enough expression crashes the process.
-MAX_OPERATORS_IN_A_CHAIN = 1000
-MAX_BRACKET_DEPTH = 100
 
 
 def outline_with_libcst(text: str) -> ast.Module | None:

@@ -1,0 +1,72 @@
+"""Multiply a mis-scaled gradient by the factor that it lacks."""
+
+from __future__ import annotations
+
+import math
+import re
+
+import libcst as cst
+
+from gradlint.findings import Finding, Fix
+from gradlint.static.derive.verdict import Verdict
+from gradlint.static.events import AttributeSet
+from gradlint.static.fixes.rewriting import Method, grouped, replacing
+from gradlint.static.model import FunctionModel
+from gradlint.static.values import Context
+
+
+def fix(function: FunctionModel, finding: Finding) -> Fix | None:
+    name, backward = finding.evidence["input"], function.definition.backward
+    verdict = next((v for v in function.verdicts if v.is_scaled and v.input_name == name), None)
+    if verdict is None or backward is None or function.intent.scale is not None:
+        return None
+    gradient, result = verdict.site.node, verdict.problem.path.gradients
+    is_whole_tuple = result and result.site == verdict.site and result.slots != [result.value]
+    operations = _operations(function, verdict, Method(backward).parameters[0])
+    if is_whole_tuple or operations is None or not isinstance(gradient, cst.BaseExpression):
+        return None
+    scaled = grouped(gradient)
+    for symbol, operand in operations:
+        operator = cst.Multiply() if symbol == "*" else cst.Divide()
+        scaled = cst.BinaryOperation(scaled, operator, cst.parse_expression(operand))
+    if isinstance(gradient, cst.Name) and _may_be_none(function, gradient.value):
+        is_none = cst.parse_expression(f"{gradient.value} is None")
+        scaled = cst.IfExp(is_none, cst.Name("None"), scaled)
+    change = " ".join(f"{symbol} {operand}" for symbol, operand in operations)
+    return Fix(f"apply `{change}` to the gradient", False, replacing(verdict.site, scaled))
+
+
+def _operations(
+    function: FunctionModel, verdict: Verdict, ctx: str
+) -> list[tuple[str, str]] | None:
+    """What undoes the factor; None if it involves something that backward cannot reach."""
+    factor = verdict.factor
+    if factor is None or not factor.number:
+        return None
+    stored = {
+        function.inputs[store.value.born.data].name: store.name
+        for store in verdict.problem.path.all(AttributeSet)
+        if isinstance(store.owner, Context) and store.value.born.op == "input"
+    }
+    operations = []
+    for option, power in factor.powers:
+        if option not in stored or power != int(power):
+            return None
+        operations += [("/" if power > 0 else "*", f"{ctx}.{stored[option]}")] * abs(int(power))
+    ratio = factor.number if factor.powers else verdict.measured.factor or factor.number
+    # Beside options the number is known to five digits only, so it must be a round one.
+    digits, slack = (3, 5e-5) if factor.powers else (7, 1e-6)
+    choices = [
+        (symbol, text)
+        for symbol, value in (("*", 1 / ratio), ("/", ratio))
+        if math.isclose(float(text := f"{value:.{digits}g}"), value, rel_tol=slack)
+    ]
+    if not choices:
+        return None
+    number = min(choices, key=lambda choice: len(choice[1]))
+    return operations if number[1] == "1" else [number, *operations]
+
+
+def _may_be_none(function: FunctionModel, name: str) -> bool:
+    assert function.definition.backward is not None
+    return bool(re.search(rf"\b{name}\b.*=.*\bNone\b", function.definition.backward.module.text))

@@ -1,0 +1,33 @@
+"""The input that `check` refuses, because it would take too long or crash the parser."""
+
+from __future__ import annotations
+
+import ast
+
+MAX_SOURCE_BYTES = 2_000_000
+"""Of a Python file, or of a notebook's code, that defines a Function."""
+MAX_FILE_BYTES = 200_000_000
+"""A larger file is not even searched for Functions."""
+MAX_NESTING = 200
+"""Of the statements and expressions in a Function or its helpers."""
+
+# libcst's parser recurses on the native stack, and a long enough expression crashes the process.
+MAX_OPERATORS_IN_A_CHAIN = 1000
+MAX_BRACKET_DEPTH = 100
+
+
+def refuse_size(size: int, limit: int) -> None:
+    if size > limit:
+        raise OSError(f"it has {size:,} bytes, and the limit is {limit:,}")
+
+
+def refuse_deep_nesting(outline: ast.stmt | ast.expr, text: str, path: str) -> None:
+    if len(text) < 2 * MAX_NESTING:
+        return
+    level: list[ast.AST] = [outline]
+    for _ in range(MAX_NESTING):
+        level = [child for node in level for child in ast.iter_child_nodes(node)]
+        if not level:
+            return
+    where = (path, outline.lineno, outline.col_offset + 1, "")
+    raise SyntaxError(f"the code is nested more than {MAX_NESTING} levels deep", where)

@@ -1,0 +1,86 @@
+"""Applies a file's fixes, one at a time, keeping only those that leave it better."""
+
+from __future__ import annotations
+
+import collections
+import difflib
+import os
+import shutil
+import tempfile
+from dataclasses import dataclass
+
+from gradlint.config import Settings
+from gradlint.findings import Finding, Severity, display_path
+from gradlint.static.checker import Checker, FileResult
+from gradlint.static.document import open_document, split_lines
+
+
+@dataclass
+class Repair:
+    path: str
+    original: bytes
+    data: bytes
+    result: FileResult
+    """Of checking `data`."""
+    count: int = 0
+
+    def diff(self) -> str:
+        name = display_path(self.path)
+        before, after = (open_document(self.path, data).text for data in (self.original, self.data))
+        lines = difflib.unified_diff(split_lines(before), split_lines(after), name, name)
+        return "".join(
+            line if line.endswith("\n") else f"{line}\n\\ No newline at end of file\n"
+            for line in lines
+        )
+
+    def save(self) -> None:
+        """Replace the file in one step, so that no failure leaves half of it."""
+        target = os.path.realpath(self.path)
+        if not os.access(target, os.W_OK):
+            raise PermissionError(0, "it is read-only")
+        handle, draft = tempfile.mkstemp(dir=os.path.dirname(target), suffix=".tmp")
+        try:
+            with open(handle, "wb") as file:
+                file.write(self.data)
+            shutil.copymode(target, draft)
+            os.replace(draft, target)
+        except BaseException:
+            os.unlink(draft)
+            raise
+
+
+def repair(path: str, data: bytes, settings: Settings, *, unsafe: bool) -> Repair:
+    state = Repair(path, data, data, Checker().check(path, settings, data))
+    while _improve(state, settings, unsafe):
+        state.count += 1
+    return state
+
+
+def _improve(state: Repair, settings: Settings, unsafe: bool) -> bool:
+    # Scaling comes last: a wrong factor may be only the symptom of another fault.
+    for finding in sorted(state.result.findings, key=lambda f: f.code.startswith("GL1")):
+        if finding.fix is None or not (finding.fix.is_safe or unsafe):
+            continue
+        data = open_document(state.path, state.data).edited(finding.fix.edits)
+        result = Checker().check(state.path, settings, data)
+        if _is_better(finding, state.result, result):
+            state.data, state.result = data, result
+            return True
+    return False
+
+
+def _is_better(fixed: Finding, before: FileResult, after: FileResult) -> bool:
+    """The finding is gone, and only a derivative fault that it was hiding may have appeared."""
+    old, new = _tally(before), _tally(after)
+    appeared = {code for code, _ in new - old}
+    may_appear = set() if fixed.code.startswith("GL1") else {"GL101", "GL102"}
+    key = (fixed.code, fixed.subject)
+    return new[key] < old[key] and appeared <= may_appear
+
+
+def _tally(result: FileResult) -> collections.Counter[tuple[str, str]]:
+    return collections.Counter(
+        (finding.code, finding.subject)
+        for finding in result.findings
+        if finding.severity is not Severity.NOTE or finding.fix
+    )

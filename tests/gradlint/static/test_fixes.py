@@ -1,0 +1,156 @@
+import json
+import os
+import re
+import stat
+
+import pytest
+import torch
+from click.testing import CliRunner
+
+from gradlint.catalog import all_rules
+from gradlint.cli import main
+from gradlint.static.fixes import FIXES
+
+TEMPLATE = """\
+import torch
+
+
+class Op(torch.autograd.Function):  # caf\xe9
+    @staticmethod
+    def forward(ctx, x, y, alpha):
+        {forward}
+
+    @staticmethod
+    def backward(ctx, grad):
+        {backward}
+"""
+SAVE = "ctx.save_for_backward(x, y)  # both"
+UNPACK = "x, y = ctx.saved_tensors  # again"
+PRODUCT = "return grad * y, grad * x, None"
+BROKEN = {
+    "factor": (["return 4 * x + y"], ["return grad, grad, None  # one"]),
+    "sum": (["return 3 * (x + x) + y"], ["return grad + grad, grad, None"]),
+    "option": (["ctx.alpha = alpha", "return alpha * x + y"], ["return grad, grad, None"]),
+    "order": ([SAVE, "return x * y"], ["y, x = ctx.saved_tensors", PRODUCT]),
+    "none": (
+        [SAVE, "return x * y"],
+        [UNPACK, "return (", "    grad * y,", "    grad * x,  # y", ")"],
+    ),
+    "attribute": (
+        ["ctx.x = x  # kept", "ctx.save_for_backward(y)", "return x * y"],
+        ["x = ctx.x  # read", "(y,) = ctx.saved_tensors", PRODUCT],
+    ),
+    "attributes": (
+        ["ctx.x, ctx.y = x, y", "return x * y"],
+        ['"""Doc."""', "return grad * ctx.y, grad * ctx.x, None"],
+    ),
+    "output": (
+        ["ctx.save_for_backward(y)", "out = x.exp() + y * y", "ctx.out = out", "return out"],
+        ["(y,) = ctx.saved_tensors", "return grad * (ctx.out - y * y), 2 * y * grad, None"],
+    ),
+    "incoming": (["return 2 * x + 2 * y"], ["grad.mul_(2)  # twice", "return grad, grad, None"]),
+    "saved": ([SAVE, "return x * y"], [UNPACK, "return y.mul_(grad), grad * x, None"]),
+    "input": (["x.mul_(2)", "return x + y"], ["return 2 * grad, grad, None"]),
+}
+
+
+def source_of(name):
+    forward, backward = ("\n        ".join(lines) for lines in BROKEN[name])
+    return TEMPLATE.format(forward=forward, backward=backward)
+
+
+def check(*arguments):
+    return CliRunner().invoke(main, ["check", *map(str, arguments)])
+
+
+@pytest.mark.parametrize("name", BROKEN)
+def test_the_fixed_function_is_clean_right_and_keeps_its_comments(name, tmp_path):
+    path = tmp_path / "op.py"
+    path.write_text(source_of(name))
+    assert check(path).exit_code == 1
+    assert check("--fix", "--unsafe-fixes", path).exit_code == 0
+    fixed, namespace = path.read_text(), {}
+    assert sorted(re.findall("# .*", fixed)) == sorted(re.findall("# .*", source_of(name)))
+    exec(fixed, namespace)
+    inputs = [torch.randn(3, dtype=torch.float64, requires_grad=True) for _ in range(2)]
+    assert torch.autograd.gradcheck(namespace["Op"].apply, (*inputs, 1.7))
+
+
+@pytest.mark.parametrize("name", sorted(BROKEN.keys() - {"none"}))
+def test_a_fix_that_can_change_a_gradient_needs_the_flag(name, tmp_path):
+    path = tmp_path / "op.py"
+    path.write_text(source_of(name))
+    assert (check("--fix", path).exit_code, path.read_text()) == (1, source_of(name))
+
+
+@pytest.mark.parametrize(("parameter", "is_safe"), [("alpha: float", True), ("alpha", False)])
+def test_a_trailing_none_is_safe_only_for_an_option(parameter, is_safe, tmp_path):
+    path = tmp_path / "op.py"
+    path.write_text(source_of("none").replace("alpha", parameter).replace("x * y", "x * y + alpha"))
+    assert check("--fix", path).exit_code == (0 if is_safe else 1)
+
+
+SAVED_AS = {
+    "crlf": lambda text: text.replace("\n", "\r\n").encode(),
+    "bom": lambda text: text.encode("utf-8-sig"),
+    "tabs": lambda text: text.replace("    ", "\t").encode(),
+    "latin-1": lambda text: f"# coding: latin-1\n{text}".encode("latin-1"),
+    "unterminated": lambda text: text.rstrip("\n").encode(),
+}
+
+
+@pytest.mark.parametrize("form", SAVED_AS)
+def test_the_form_of_the_file_survives(form, tmp_path):
+    plain, other = tmp_path / "plain.py", tmp_path / "other.py"
+    plain.write_text(source_of("attribute"))
+    other.write_bytes(SAVED_AS[form](source_of("attribute")))
+    other.chmod(0o755)
+    assert check("--fix", "--unsafe-fixes", tmp_path).exit_code == 0
+    assert other.read_bytes() == SAVED_AS[form](plain.read_text())
+    assert stat.S_IMODE(other.stat().st_mode) == 0o755
+
+
+def test_diff_changes_nothing(tmp_path):
+    path = tmp_path / "op.py"
+    path.write_text(source_of("factor"))
+    result = check("--diff", "--unsafe-fixes", path)
+    assert (result.exit_code, path.read_text()) == (1, source_of("factor"))
+    assert "+        return grad * 4, grad, None  # one\n" in result.stdout
+
+
+def test_a_failed_write_loses_nothing(tmp_path, monkeypatch):
+    def disk_full(*_):
+        raise OSError(28, "No space left on device")
+
+    path = tmp_path / "op.py"
+    path.write_text(source_of("factor"))
+    monkeypatch.setattr(os, "replace", disk_full)
+    result = check("--fix", "--unsafe-fixes", path)
+    assert (result.exit_code, path.read_text()) == (2, source_of("factor"))
+    assert "No space left" in result.stderr
+    assert list(tmp_path.iterdir()) == [path]
+
+
+def test_a_fix_that_would_break_another_branch_is_not_applied(tmp_path):
+    path = tmp_path / "op.py"
+    source = TEMPLATE.format(
+        forward="return 4 * x + y if alpha else 1.0 * x + y",
+        backward="return grad, grad, None",
+    )
+    path.write_text(source)
+    assert (check("--fix", "--unsafe-fixes", path).exit_code, path.read_text()) == (1, source)
+
+
+def test_a_notebook_is_fixed_in_its_cell(tmp_path):
+    def notebook(source):
+        cell = {"cell_type": "code", "source": f"%time 1\n{source}".splitlines(keepends=True)}
+        return json.dumps({"cells": [cell], "nbformat": 4}, indent=1, ensure_ascii=False) + "\n"
+
+    path = tmp_path / "op.ipynb"
+    path.write_text(notebook(source_of("factor")))
+    assert check("--fix", "--unsafe-fixes", path).exit_code == 0
+    assert path.read_text() == notebook(source_of("factor").replace("grad, grad", "grad * 4, grad"))
+
+
+def test_every_fix_belongs_to_a_rule():
+    assert FIXES.keys() <= all_rules().keys()

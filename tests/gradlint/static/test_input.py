@@ -1,0 +1,104 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from gradlint.static.limits import MAX_SOURCE_BYTES
+
+WRONG = """\
+import torch
+class Triple(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return 3 * x
+    @staticmethod
+    def backward(ctx, grad):
+        return grad
+"""
+
+
+def check(folder, *arguments):
+    command = [sys.executable, "-m", "gradlint", "check", "--output-format", "json", *arguments]
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=120)
+    assert done.returncode in (0, 1), done.stderr
+    return json.loads(done.stdout)["findings"]
+
+
+def write(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+
+
+def notebook(*cells):
+    return json.dumps({"cells": [{"cell_type": kind, "source": text} for kind, text in cells]})
+
+
+def test_a_notebook_is_reported_by_cell(tmp_path):
+    imports, definition = WRONG.split("\n", 1)
+    cells = [
+        ("markdown", "# def backward"),
+        ("code", f"!pip list\nfiles = !ls\n{imports}\ntorch.exp?"),
+        ("code", "%%bash\nfor f in *; do echo $f; done"),
+        ("code", f"%%time\n{definition}"),
+    ]
+    write(tmp_path, {"model.ipynb": notebook(*cells)})
+    (finding,) = check(tmp_path)
+    assert (finding["code"], finding["cell"], finding["line"]) == ("GL101", 4, 8)
+    assert finding["message"].endswith("on line 5")
+
+
+UNREADABLE = {
+    "syntax.py": WRONG + "def (",
+    "truncated.ipynb": notebook(("code", WRONG))[:-5],
+    "large.py": WRONG + "#" * MAX_SOURCE_BYTES,
+    "sum.py": WRONG.replace("3 * x", " + ".join(["x"] * 30_000)),
+    "shorter_sum.py": WRONG.replace("3 * x", " + ".join(["x"] * 900)),
+    "chain.py": WRONG.replace("3 * x", "x" + ".t()" * 6_000),
+    "brackets.py": WRONG.replace("3 * x", "(" * 5_000 + "x" + ")" * 5_000),
+    "null.py": WRONG + "\0",
+}
+
+
+@pytest.mark.parametrize("name", UNREADABLE)
+def test_a_file_that_cannot_be_checked_is_one_finding_and_the_run_goes_on(name, tmp_path):
+    write(tmp_path, {name: UNREADABLE[name], "zz.py": WRONG})
+    assert [(f["path"], f["code"]) for f in check(tmp_path)] == [
+        (name, "GL001"),
+        ("zz.py", "GL101"),
+    ]
+
+
+def test_gitignore_and_excludes(tmp_path):
+    names = ["src/kept.py", "src/made.gen.py", "src/out/a.py", "src/vendor/a.py", "src/old.py"]
+    write(
+        tmp_path, dict.fromkeys(names, WRONG) | {".git/HEAD": "", ".gitignore": "*.gen.py\nout/\n"}
+    )
+    write(tmp_path, {"gradlint.toml": 'exclude = ["vendor"]'})
+    assert [f["path"] for f in check(tmp_path, "src", "--exclude", "old.py")] == ["src/kept.py"]
+    assert len(check(tmp_path, "src/out", "src/vendor/a.py")) == 2
+    assert check(tmp_path, "--force-exclude", "src/vendor/a.py") == []
+    assert len(check(tmp_path, "--no-respect-gitignore")) == 4
+
+
+def test_a_large_tree_gives_every_file_its_finding_in_order(tmp_path):
+    names = [f"model_{number:02}.py" for number in range(40)]
+    write(tmp_path, dict.fromkeys(names, WRONG))
+    assert [finding["path"] for finding in check(tmp_path)] == names
+
+
+@pytest.mark.parametrize(
+    ("comment", "arguments", "codes"),
+    [
+        ("gradlint: ignore[GL101]", [], []),
+        ("gradlint: ignore[GL1]", [], []),
+        ("gradlint: ignore[GL101, GL501]", [], []),
+        ("gradlint: ignore[GL101, GL204]", [], ["GL003"]),
+        ("noqa: GL204", [], ["GL101", "GL003"]),
+        ("gradlint: ignore[GL204]", ["--ignore", "GL2"], ["GL101"]),
+    ],
+)
+def test_an_unused_ignore_is_reported(comment, arguments, codes, tmp_path):
+    write(tmp_path, {"op.py": WRONG.replace("return grad", f"return grad  # {comment}")})
+    assert [finding["code"] for finding in check(tmp_path, *arguments)] == codes
