@@ -41,6 +41,7 @@ from collections.abc import Iterator
 from gradlint.catalog import Rule
 from gradlint.findings import Finding, Related, Severity
 from gradlint.output.text import counted
+from gradlint.rules.save_replaced import replacing_saves
 from gradlint.static.events import (
     Save,
     Unpack,
@@ -52,6 +53,8 @@ RULE = Rule("GL201", "saved-count-mismatch", Severity.ERROR, __doc__)
 
 def check(function: FunctionModel) -> Iterator[Finding]:
     for unpack, path, severity in function.faults(_misfits):
+        if replacing_saves(path):
+            continue
         saves = path.all(Save)
         needed = ("" if unpack.is_exact else "at least ") + counted(unpack.needed, "saved tensor")
         saved = f"saves {unpack.saved}" if saves else "never calls `save_for_backward`"

@@ -52,14 +52,11 @@ RULE = Rule("GL102", "wrong-derivative", Severity.ERROR, __doc__)
 def check(function: FunctionModel) -> Iterator[Finding]:
     for verdict in function.verdicts:
         measured, name = verdict.measured, verdict.input_name
-        if not verdict.fails or verdict.is_scaled:
+        if not verdict.is_wrong or not verdict.problem.gradient.depends_on("grad"):
             continue
         elements = zip(measured.at, measured.got, measured.true, strict=True)
         at, got, true = max(elements, key=lambda element: abs(element[1] - element[2]))
-        if verdict.problem.gradient.depends_on("grad"):
-            detail = f"is not the derivative: at {at:.3g} it is {got:.4g}, and should be {true:.4g}"
-        else:
-            detail = "does not depend on the incoming gradient"
+        detail = f"is not the derivative: at {at:.3g} it is {got:.4g}, and should be {true:.4g}"
         outputs = verdict.problem.path.outputs
         computed = [outputs.site] if outputs and outputs.site else []
         yield RULE.finding(

@@ -6,6 +6,8 @@ import enum
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from gradlint.findings import Related
+
 if TYPE_CHECKING:
     from gradlint.static.source.module import Site
     from gradlint.static.terms import Term
@@ -72,6 +74,16 @@ class Write(Event):
     target: Value
     how: str
     """The method, operator, collective or `out=`."""
+    content: Term
+    """What the target holds afterwards."""
+
+    @property
+    def described(self) -> str:
+        return self.how if " " in self.how else f"`{self.how}`"
+
+    @property
+    def in_helper(self) -> list[Related]:
+        return [] if self.origin == self.site else [Related(self.origin.location, "written here")]
 
 
 @dataclass
@@ -80,6 +92,14 @@ class Operation(Event):
 
     name: str
     operand: Value
+    arguments: list[Value]
+
+
+@dataclass
+class NeedsGrad(Event):
+    """An item of `ctx.needs_input_grad` is read."""
+
+    index: int
 
 
 @dataclass

@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, TypeVar
 
 from gradlint.findings import Severity
-from gradlint.static.events import Escape, Event, Mark, Phase
-from gradlint.static.values import Items, Value
+from gradlint.static.events import AttributeSet, Escape, Event, Mark, Phase, Save, Write
+from gradlint.static.terms import subterms
+from gradlint.static.values import Context, Items, Sharing, Value
 
 if TYPE_CHECKING:
     import libcst as cst
@@ -74,6 +75,8 @@ class Path:
     """The values that backward computes with, or hands to unknown code."""
     products: dict[Term, Site] = field(default_factory=dict)
     """Where each product and quotient was computed."""
+    hands_over_gradient: bool = False
+    """An incoming gradient reaches unknown code, which may leave results anywhere."""
 
     def all(self, kind: type[E], *phases: Phase) -> list[E]:
         found = [event for event in self.events if isinstance(event, kind)]
@@ -94,10 +97,40 @@ class Path:
         value = slots[slot] if slots and slot < len(slots) else None
         return None if value is None or value.is_none or isinstance(value, Items) else value
 
+    def needs_grad(self, slot: int) -> bool | None:
+        """What the path's conditions say about the input requiring a gradient."""
+        return self._decided("needs_grad", self.inputs[slot])
+
+    def writes(self, *phases: Phase) -> list[Write]:
+        """The writes that reach the memory of their target's base, for some strides and types."""
+        writes = [w for w in self.all(Write, *phases) if w.target.sharing is not Sharing.UNKNOWN]
+        # Code that compares addresses or asks about strides has made sure of its copy.
+        asked = {term.data for term in subterms(self.decisions)} if writes else set()
+        if asked.isdisjoint(("Is", "data_ptr", "is_contiguous")):
+            return writes
+        return [write for write in writes if write.target.sharing is not Sharing.MAYBE]
+
+    def kept(self) -> list[Value]:
+        """What forward hands to backward, saved or as an attribute of ctx."""
+        stores = self.all(AttributeSet, Phase.FORWARD, Phase.SETUP)
+        on_ctx = [store.value for store in stores if isinstance(store.owner, Context)]
+        return [*self.saved, *(leaf for value in on_ctx for leaf in value.leaves())]
+
+    @property
+    def saved(self) -> list[Value]:
+        return [value for save in self.all(Save)[-1:] for value in save.values or ()]
+
+    @property
+    def output_values(self) -> list[Value]:
+        return (self.outputs.slots or [self.outputs.value]) if self.outputs else []
+
     def is_none(self, value: Value) -> bool | None:
         """What the path's conditions say about the value being None."""
+        return self._decided("is_none", value)
+
+    def _decided(self, op: str, value: Value) -> bool | None:
         for condition, holds in self.decisions.items():
-            if condition.op == "is_none" and condition.args[0] is value.born.plain:
+            if condition.op == op and condition.args == (value.born.plain,):
                 return holds
         return None
 
@@ -126,6 +159,17 @@ class FunctionModel:
         from gradlint.static.derive.verdict import judge
 
         return judge(self)
+
+    def gets_gradient(self, slot: int) -> bool:
+        """Whether backward returns something other than None for the input, on some path."""
+        return any(path.gradient(slot) for path in self.paths)
+
+    def gets_none(self, slot: int) -> bool:
+        """Whether backward is known to return None for the input on every path."""
+        returned = [path.gradients.slots for path in self.paths if path.gradients]
+        return bool(returned) and all(
+            slots and slot < len(slots) and slots[slot].is_none for slots in returned
+        )
 
     def faults(self, on_path: Callable[[Path], Iterable[E]]) -> Iterator[tuple[E, Path, Severity]]:
         """Each faulty event once: an error if every path that gets there has it, a warning if a

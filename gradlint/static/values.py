@@ -19,7 +19,9 @@ class Sharing(enum.IntEnum):
     SAME = 0
     VIEW = 1
     MAYBE = 2
-    """A view or a copy, by the strides, type or index: `contiguous`, `to`, `reshape`."""
+    """A view or a copy, by the strides or type: `contiguous`, `to`, `reshape`."""
+    UNKNOWN = 3
+    """Probably a copy, as when the index is not known."""
 
 
 class Value:
@@ -46,6 +48,17 @@ class Value:
     @property
     def is_none(self) -> bool:
         return self.term.op == "const" and self.term.data is None
+
+    @property
+    def is_surely_tensor(self) -> bool:
+        """Saving a value marks it as a tensor, but None can be saved too."""
+        return self.is_tensor and self.born.op not in ("input", "opaque", "attribute", "index")
+
+    @property
+    def is_view(self) -> bool:
+        """A view in autograd's sense, which `detach` and NumPy's arrays are not."""
+        untracked = self.born.op in ("same", "numpy", "from_numpy", "opaque")
+        return self.sharing is Sharing.VIEW and self.base.is_tensor and not untracked
 
     @property
     def input_index(self) -> int | None:

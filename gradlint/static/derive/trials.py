@@ -17,7 +17,7 @@ from gradlint.static.terms import Term
 DOMAINS = ("signed", "positive", "unit")
 """Tried in this order, until the formulas are finite."""
 _DATA_KINDS: tuple[str, ...] = ("real", "mask", "signs", "simplex", "classes")
-_COLUMN = -1
+_COLUMN, _WIDE = -1, -2
 _RANKS: tuple[int, ...] = (2, 1, 0, 3, _COLUMN)
 MAX_ASSIGNMENTS = 130
 
@@ -30,7 +30,8 @@ class Trial:
     size: int = 3
 
     def shapes(self) -> list[Shape]:
-        return [(self.size, 1) if rank == _COLUMN else (self.size,) * rank for rank in self.ranks]
+        special = {_COLUMN: (self.size, 1), _WIDE: (self.size, 3 * self.size)}
+        return [special.get(rank, (self.size,) * rank) for rank in self.ranks]
 
 
 def trials(problem: Problem) -> Iterator[Trial]:
@@ -40,7 +41,11 @@ def trials(problem: Problem) -> Iterator[Trial]:
     option_sets = dict.fromkeys((fractions, tuple(range(3, 3 + count))))
     kinds = _DATA_KINDS if problem.data else _DATA_KINDS[:1]
     kinds += ("symmetric",) * problem.is_quadratic_form
-    for ranks in _rank_assignments(len(problem.tensors)):
+    # A dimension that an option splits into groups must be large enough to hold them.
+    reshapes = [term for term in problem.forward if term.op in ("view", "reshape")]
+    splits = any(arg in problem.options for term in reshapes for arg in term.args)
+    wide = [(_WIDE,) * len(problem.tensors)] * splits
+    for ranks in (*_rank_assignments(len(problem.tensors)), *wide):
         for kind, options in itertools.product(kinds, option_sets):
             yield Trial(ranks, kind, options)
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import enum
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gradlint.intent import Intent
 from gradlint.static.derive.factors import Factor, explain
@@ -28,6 +28,7 @@ class Outcome(enum.Enum):
     SURROGATE = enum.auto()
     SCALED = enum.auto()
     WRONG = enum.auto()
+    MISPLACED = enum.auto()
 
 
 @dataclass
@@ -39,6 +40,8 @@ class Verdict:
     """Of a surrogate: "step", "clamp", "identity" or "epsilon"."""
     factor: Factor | None = None
     """The returned gradient over the true one, where that is a known constant."""
+    belongs_to: int | None = None
+    """Of a misplaced gradient: the input whose derivative it is."""
 
     @property
     def input_name(self) -> str:
@@ -54,8 +57,12 @@ class Verdict:
         return self.outcome is Outcome.SCALED
 
     @property
+    def is_wrong(self) -> bool:
+        return self.outcome is Outcome.WRONG
+
+    @property
     def fails(self) -> bool:
-        return self.outcome in (Outcome.SCALED, Outcome.WRONG)
+        return self.outcome in (Outcome.SCALED, Outcome.WRONG, Outcome.MISPLACED)
 
 
 def judge(function: FunctionModel) -> list[Verdict]:
@@ -73,7 +80,28 @@ def judge(function: FunctionModel) -> list[Verdict]:
         right = known if all(v and v.outcome is Outcome.RIGHT for v in on_paths) else []
         # A Function that is a surrogate on one path is not held to the derivative on another.
         verdicts += (deliberate or failing or right)[:1]
-    return verdicts
+    right_slots = {each.problem.slot for each in verdicts if not each.fails}
+    others = [slot for slot in range(len(function.inputs)) if slot not in right_slots]
+    return [_placed(function, each, others) if each.fails else each for each in verdicts]
+
+
+def _placed(function: FunctionModel, verdict: Verdict, others: list[int]) -> Verdict:
+    """Tries a failing gradient in each of the other slots."""
+    path, slot = verdict.problem.path, verdict.problem.slot
+    assert path.gradients and path.gradients.slots
+    for other in others:
+        terms, values = list(path.gradients.terms), list(path.gradients.slots)
+        if other >= len(terms) or terms[other] is terms[slot] or not terms[slot].depends_on("grad"):
+            continue
+        if path.inputs[other].born not in verdict.problem.tensors:
+            continue
+        terms[slot], terms[other] = terms[other], terms[slot]
+        values[slot], values[other] = values[other], values[slot]
+        swapped = replace(path, gradients=replace(path.gradients, terms=terms, slots=values))
+        (there,) = _judge_paths(function, [swapped], other)
+        if there and there.outcome is Outcome.RIGHT:
+            return replace(verdict, outcome=Outcome.MISPLACED, belongs_to=other)
+    return verdict
 
 
 def _judge_paths(function: FunctionModel, paths: list[Path], slot: int) -> list[Verdict | None]:

@@ -33,10 +33,22 @@ def lookup(m: Machine, node: cst.Name) -> Value:
     if name in ("None", "True", "False"):
         return m.const({"None": None, "True": True, "False": False}[name])
     scope = m.frame.scope
+    if m.stored and (module_of(m).born, name) in m.stored:
+        return read(m, module_of(m), name, node)
     target = scope.module.project.resolve(scope, name)
     if target is None and not scope.may_bind(name):
         m.fault(events.UnboundName(name), node)
     return named(m, target, name)
+
+
+def module_of(m: Machine) -> Value:
+    """The owner of the current frame's globals."""
+    return m.unknown(m.frame.scope.module)
+
+
+def key_name(where: Value) -> str | None:
+    """An item under a string key belongs to no tensor, and is tracked like an attribute."""
+    return f"[{where.term.data!r}]" if where.is_const and type(where.term.data) is str else None
 
 
 def named(m: Machine, target: Target, label: object, owner: Named | None = None) -> Value:
@@ -120,7 +132,8 @@ def store(m: Machine, owner: Value, name: str, value: Value, node: cst.CSTNode) 
         if name == "to_save":
             owner.saved = None
     elif name == "data":
-        m.write(owner, m.unknown(node, [value]).term, ".data =", node)
+        # The tensor is pointed at other memory; its own is not written.
+        owner.term = m.unknown(node, [value]).term
     else:
         m.stored[owner.born.plain, name] = value
         if isinstance(value, Context):
@@ -157,9 +170,14 @@ def subscript(m: Machine, owner: Value, where: Value, node: cst.CSTNode) -> Valu
     m.use(owner, node)
     position = where.term.data if where.is_const and type(where.term.data) is int else None
     if owner.term.op == "needs_input_grad" and position is not None:
+        if not m.handlers:
+            m.record(events.NeedsGrad(position), node)
         if 0 <= position < len(m.path.inputs):
             return Value(m.terms.make("needs_grad", (m.path.inputs[position].born,)))
         return Value(m.terms.make("needs_grad", (), position))
+    if key := key_name(where):
+        is_stored = (owner.born.plain, key) in m.stored
+        return read(m, owner, key, node) if is_stored else Value(m.apply("attribute", [owner], key))
     if not isinstance(owner, Items):
         return tensors.index(m, owner, where)
     items = items_of(owner)

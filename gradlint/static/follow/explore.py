@@ -25,7 +25,7 @@ from gradlint.static.terms import Term, TermTable
 from gradlint.static.values import Items, Value
 
 MAX_PATHS = 16
-MAX_TOTAL_STEPS = 3000
+MAX_TOTAL_STEPS = 3600
 """No further path is started once a Function has cost this many steps."""
 
 

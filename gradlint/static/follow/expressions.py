@@ -8,7 +8,7 @@ from typing import Any
 import libcst as cst
 
 from gradlint.static.follow import attributes, calls, loops, statements, tensors
-from gradlint.static.follow.machine import MAX_STEPS, Machine, Unfollowable
+from gradlint.static.follow.machine import Machine, Unfollowable
 from gradlint.static.source.module import Site
 from gradlint.static.terms import Term
 from gradlint.static.values import Closure, Value, items_of
@@ -37,9 +37,9 @@ OPERATORS = {
 
 
 def evaluate(m: Machine, node: cst.CSTNode) -> Value:
-    m.steps += 1
+    m.step()
     handler = _HANDLERS.get(type(node))
-    if handler is None or m.steps > MAX_STEPS:
+    if handler is None:
         raise Unfollowable
     if not m.calls:
         m.path.reached.add(node)
@@ -73,13 +73,9 @@ def is_none(m: Machine, value: Value) -> Value:
     if born.op == "grad":
         if value in m.materialised and not m.keeps_undefined and not m.escaped:
             return m.const(False)
-    elif type(value) is not Value or (value.is_tensor and born.op not in _MAY_BE_NONE):
+    elif type(value) is not Value or value.is_surely_tensor:
         return m.const(False)
     return Value(m.terms.make("is_none", (born.plain,)))
-
-
-# Saving one of these marks it as a tensor, but None can be saved too.
-_MAY_BE_NONE = ("input", "opaque", "attribute", "index")
 
 
 def flatten(m: Machine, parts: Sequence[cst.BaseElement | cst.Arg]) -> tuple[list[Value], bool]:

@@ -16,7 +16,7 @@ from gradlint.static.source.scope import Scope
 from gradlint.static.terms import Term, TermTable
 from gradlint.static.values import Closure, Context, Items, Value
 
-MAX_STEPS = 6000
+MAX_STEPS = 8000
 
 
 class Unfollowable(Exception):
@@ -34,6 +34,7 @@ class Frame:
     """Where names that are not local are looked up."""
     names: dict[str, Value] = field(default_factory=dict)
     enclosing: Frame | None = None
+    global_names: set[str] = field(default_factory=set)
     returned: Value | None = None
     returned_at: cst.CSTNode | None = None
 
@@ -60,6 +61,11 @@ class Machine:
     @property
     def frame(self) -> Frame:
         return self.frames[-1]
+
+    def step(self) -> None:
+        self.steps += 1
+        if self.steps > MAX_STEPS:
+            raise Unfollowable
 
     def site(self, node: cst.CSTNode) -> Site:
         return self.calls[0] if self.calls else Site(self.frame.span, node)
@@ -102,7 +108,9 @@ class Machine:
         """The value is computed with, which fails if it is None."""
         born = value.born
         self.note_operands([value])
-        if born.op == "const" and born.data is None:
+        if (born.op == "const" and born.data is None) or (
+            born.op == "input" and self.decisions.is_none(born)
+        ):
             self.fault(NoneUse(value, is_certain=True), node)
         elif born.op == "grad" and self.keeps_undefined and not self.handlers:
             is_none = self.decisions.is_none(born)
@@ -117,7 +125,7 @@ class Machine:
         """Overwrite a tensor in place; what its aliases hold is unknown from here on."""
         if self.loops:
             content = self.terms.make("opaque", (content,), node)
-        self.record(Write(target, how), node)
+        self.record(Write(target, how, content), node)
         for alias in (target.base, *target.base.aliases):
             if alias is not target:
                 alias.term = self.terms.make("touched", (alias.term, content))
@@ -133,6 +141,7 @@ class Machine:
                 exposed[value] = self.term_of(value)
                 pending += self._reachable_from(value, node)
         sources = {source for term in exposed.values() for source in term.sources}
+        self.path.hands_over_gradient |= any(source.op == "grad" for source in sources)
         mixed = self.terms.make("opaque", tuple(sorted(sources, key=id)), "mixed")
         for value, term in exposed.items():
             if isinstance(value, Items):

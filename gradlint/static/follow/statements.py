@@ -8,7 +8,7 @@ from typing import Any
 
 import libcst as cst
 
-from gradlint.static.events import Unpack
+from gradlint.static.events import Unpack, Write
 from gradlint.static.follow import attributes, expressions, loops, tensors
 from gradlint.static.follow.machine import Machine, Raised, Unfollowable
 from gradlint.static.values import Context, Items, Sharing, Value, items_of
@@ -23,6 +23,7 @@ class Flow(enum.Enum):
 
 def run(m: Machine, block: cst.BaseSuite | cst.SimpleStatementLine) -> Flow:
     for statement in block.body:
+        m.step()
         handler = _HANDLERS.get(type(statement))
         if handler is None:
             raise Unfollowable
@@ -35,7 +36,9 @@ def run(m: Machine, block: cst.BaseSuite | cst.SimpleStatementLine) -> Flow:
 def assign(m: Machine, target: cst.BaseExpression, value: Value) -> None:
     if not m.calls:
         m.path.reached.add(target)
-    if isinstance(target, cst.Name):
+    if isinstance(target, cst.Name) and target.value in m.frame.global_names:
+        attributes.store(m, attributes.module_of(m), target.value, value, target)
+    elif isinstance(target, cst.Name):
         m.frame.names[target.value] = value
     elif isinstance(target, cst.Attribute):
         owner = expressions.evaluate(m, target.value)
@@ -59,6 +62,9 @@ def _assign_item(m: Machine, owner: Value, where: Value, value: Value, node: cst
             m.release([owner, value], node)
     elif isinstance(value, Context) or owner.is_const or type(owner) is not Value:
         m.release([value], node)
+    elif key := attributes.key_name(where):
+        attributes.store(m, owner, key, value, node)
+        owner.term = m.terms.make("touched", (owner.term, m.term_of(value)))
     else:
         m.write(owner, m.apply("assign", (owner, where, value)), "item assignment", node)
 
@@ -126,6 +132,8 @@ def _augmented(m: Machine, node: cst.AugAssign) -> None:
             return
         if old.term.sources and type(old) is Value:
             # A tensor would change in place and a number would not; other names get neither.
+            if old.input_index is not None:
+                m.record(Write(old, "augmented assignment", new.term), node)
             m.release([old, operand], node)
     assign(m, node.target, new)
 
@@ -238,5 +246,6 @@ _HANDLERS: dict[type, Callable[[Machine, Any], object]] = {
     cst.ClassDef: _define,
     cst.Import: _import,
     cst.ImportFrom: _import,
-    **dict.fromkeys((cst.Pass, cst.Del, cst.Global), lambda m, node: None),
+    cst.Global: lambda m, node: m.frame.global_names.update(n.name.value for n in node.names),
+    **dict.fromkeys((cst.Pass, cst.Del), lambda m, node: None),
 }

@@ -36,12 +36,17 @@ def binary(m: Machine, op: str, left: Value, right: Value, node: cst.CSTNode) ->
         return _on_sequences(m, op, left, right, node)
     if left.is_const and right.is_const and op in _FOLDED:
         operands = (left.term.data, right.term.data)
-        if op in ("eq", "ne") or all(isinstance(each, int | float) for each in operands):
+        if op in ("eq", "ne") or all(_is_foldable(each) for each in operands):
             try:
                 return m.const(_FOLDED[op](*operands))
             except ArithmeticError as error:
                 raise Unfollowable from error
     return Value(_noted(m, m.apply(op, (left, right)), node), left.is_tensor or right.is_tensor)
+
+
+def _is_foldable(number: object) -> bool:
+    """Integers are bounded, or repeated squaring would fill the memory."""
+    return isinstance(number, float) or (isinstance(number, int) and number.bit_length() < 128)
 
 
 def _on_sequences(m: Machine, op: str, left: Value, right: Value, node: cst.CSTNode) -> Value:
@@ -50,8 +55,9 @@ def _on_sequences(m: Machine, op: str, left: Value, right: Value, node: cst.CSTN
     if op not in ("add", "mul"):
         return Value(m.apply(op, (left, right)))
     if ours.items is not None:
-        if op == "add" and isinstance(other, Items) and other.items is not None:
-            return m.sequence(ours.items + other.items, ours.is_list)
+        added = other.items if op == "add" and isinstance(other, Items) else None
+        if added is not None and len(ours.items) + len(added) <= _MAX_REPEAT:
+            return m.sequence(ours.items + added, ours.is_list)
         times = other.term.data if other.is_const else None
         if op == "mul" and isinstance(times, int) and times * len(ours.items) <= _MAX_REPEAT:
             return m.sequence(ours.items * times, ours.is_list)
@@ -100,12 +106,15 @@ def _pure(m: Machine, name: str, args: list[Value], keywords: Keywords, node: cs
     if name in words.METADATA_METHODS:
         return Value(m.terms.make("metadata", (first.born.plain, m.apply("tuple", args[1:])), name))
     if name == "view":
-        m.record(Operation(name, first), node)
+        m.record(Operation(name, first, args[1:]), node)
     result = Value(_term(m, name, args, keywords, node), name in words.ONE_TENSOR)
     if name in words.VIEWS:
         result.share_memory_of(first, Sharing.VIEW)
     elif name in words.CASTS or name in words.VIEWS_OR_COPIES:
-        result.share_memory_of(first, Sharing.MAYBE)
+        is_copy = name not in words.CASTS - {"contiguous"} and first.born.op in words.REORDERS
+        result.share_memory_of(first, Sharing.UNKNOWN if is_copy else Sharing.MAYBE)
+    if "copy" in keywords or result.born.op in ("trunc", "bool"):
+        result.sharing = Sharing.UNKNOWN if result.base is not result else result.sharing
     return result
 
 
@@ -145,4 +154,4 @@ def index(m: Machine, tensor: Value, where: Value) -> Value:
     if any(part.is_tensor for part in parts) or tensor.term.op in METADATA_OPS:
         return result
     is_basic = all(part.is_const or part.term.op == "slice" for part in parts)
-    return result.share_memory_of(tensor, Sharing.VIEW if is_basic else Sharing.MAYBE)
+    return result.share_memory_of(tensor, Sharing.VIEW if is_basic else Sharing.UNKNOWN)

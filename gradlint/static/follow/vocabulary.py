@@ -37,6 +37,8 @@ VIEWS = _words(
     " select diagonal as_strided unfold movedim swapaxes detach data numpy from_numpy real imag"
     " chunk split unbind unflatten view_as_real view_as_complex"
 )
+REORDERS = _words("t T mT transpose permute movedim swapaxes expand expand_as broadcast_to")
+"""Views that are hardly ever contiguous, so that `contiguous` and `reshape` copy them."""
 VIEWS_OR_COPIES = _words("reshape reshape_as flatten ravel")
 CASTS = _words("to type type_as float double half bfloat16 contiguous cpu cuda as_tensor")
 INTEGER_CASTS = _words("int long short char byte")

@@ -31,6 +31,15 @@ class CallSite:
             return None
         return len(self.call.args) + len(self.call.keywords)
 
+    def argument(self, index: int, name: str) -> ast.expr | None:
+        """What the call passes for a parameter, by position or by keyword."""
+        given = self.call.args[: index + 1]
+        if any(isinstance(argument, ast.Starred) for argument in given):
+            return None
+        if index < len(given):
+            return given[index]
+        return next((each.value for each in self.call.keywords if each.arg == name), None)
+
     @property
     def site(self) -> Site:
         span = self.scope.module.span(self.call)
@@ -72,12 +81,25 @@ class FunctionDefinition:
     @functools.cached_property
     def call_sites(self) -> list[CallSite]:
         """The `.apply` calls in the Function's own file, through aliases too."""
-        if self.is_op or self.defines("apply"):
+        if self.is_op or self.defines("apply") or getattr(self.scope.node, "decorator_list", ()):
             return []
+        return [site for site in self._nearby_calls if self._is_apply(site.scope, site.call.func)]
+
+    @property
+    def instantiations(self) -> list[CallSite]:
+        """The calls of the class itself, in its own file."""
+        calls = [] if self.is_op else self._nearby_calls
+        return [site for site in calls if _meaning(site.scope, site.call.func) is self.scope]
+
+    @functools.cached_property
+    def _nearby_calls(self) -> list[CallSite]:
         *_, top = self.scope.visible()
-        aliases = re.findall(rf"(\w+) *= *[\w.]*{self.name}\b", top.module.text)
-        calls = _calls_near(top, "|".join(rf"{name}\b" for name in (self.name, *aliases)))
-        return [site for site in calls if self._is_apply(site.scope, site.call.func)]
+        lines = top.module.lines
+        mentions = [lines[number - 1] for number in _lines_matching(top.module.text, self.name)]
+        aliases = re.findall(
+            rf"(\w+) *= *[\w.]*{self.name}(?:\.apply)?(?![\w.(])", "\n".join(mentions)
+        )
+        return list(_calls_near(top, "|".join((self.name, *aliases))))
 
     def _is_apply(self, scope: Scope, callee: ast.expr) -> bool:
         if isinstance(callee, ast.Name) and isinstance(alias := _meaning(scope, callee), Assigned):
@@ -227,3 +249,21 @@ def _spans_any(node: ast.AST, lines: list[int]) -> bool:
         return True
     index = bisect.bisect_left(lines, node.lineno)
     return index < len(lines) and lines[index] <= (node.end_lineno or 0)
+
+
+def source_of(method: Scope | None) -> str:
+    """The text of a method, without its decorators."""
+    if method is None or not isinstance(method.node, Definition):
+        return ""
+    return "\n".join(method.module.lines[method.node.lineno - 1 : method.node.end_lineno])
+
+
+def decorators_of(method: Scope | None) -> list[str]:
+    return [ast.unparse(each) for each in getattr(method and method.node, "decorator_list", ())]
+
+
+def name_site(definition: Scope) -> Site:
+    """The name in a `class` or `def` line."""
+    assert isinstance(definition.node, Definition)
+    span = definition.module.span(definition.node)
+    return Site(span, getattr(span.node, "name", span.node))

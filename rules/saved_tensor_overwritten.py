@@ -1,0 +1,102 @@
+"""Backward writes into a tensor that forward kept for it.
+
+If that is an input, an output, or held by an input, the caller and other nodes see the change. If
+it is an attribute of ctx, a second backward through the same graph silently starts from the changed
+values. A saved intermediate gets a note, as autograd then refuses the second backward, unless the
+file retains a graph. So does a buffer that backward fills from the gradient.
+
+Bad:
+
+```python
+class Exp(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        y = x.exp()
+        ctx.save_for_backward(y)
+        return y
+
+    @staticmethod
+    def backward(ctx, grad):
+        (y,) = ctx.saved_tensors
+        return y.mul_(grad)
+```
+
+Good:
+
+```python
+class Exp(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        y = x.exp()
+        ctx.save_for_backward(y)
+        return y
+
+    @staticmethod
+    def backward(ctx, grad):
+        (y,) = ctx.saved_tensors
+        return y * grad
+```
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from gradlint.catalog import Rule
+from gradlint.findings import Finding, Severity
+from gradlint.static.events import Phase, Write
+from gradlint.static.model import FunctionModel, Path
+from gradlint.static.values import Sharing
+
+RULE = Rule("GL303", "saved-tensor-overwritten", Severity.WARNING, __doc__)
+
+
+def check(function: FunctionModel) -> Iterator[Finding]:
+    reported = set()
+    for path in function.paths:
+        for write in path.writes(Phase.BACKWARD):
+            target = write.target.base
+            harm = _harm(function, path, write)
+            if harm is None or not reported.isdisjoint((target.born, write.site)):
+                continue
+            reported |= {target.born, write.site}
+            what, impact, severity = harm
+            yield RULE.finding(
+                f"backward writes into {what}, by {write.described}",
+                subject=function.name,
+                location=write.site.location,
+                related=write.in_helper,
+                evidence={"write": write.how},
+                impact=impact,
+                help="compute out of place, or `clone()` the tensor first",
+                severity=severity,
+            )
+
+
+def _harm(function: FunctionModel, path: Path, write: Write) -> tuple[str, str, Severity] | None:
+    target, shared = write.target.base, "whatever else uses it sees the changed values"
+    # Neither a buffer that is filled nor an accumulator is meant to keep its values.
+    rescales = write.content.op in ("mul", "div", "neg", "pow", "reciprocal", "exp", "sqrt")
+    if target.born.op == "attribute" and target.born.sources:
+        is_state = rescales and not write.content.depends_on("grad")
+        is_own = "grad" in target.born.data or target.born.depends_on("grad")
+        held = f"`{target.born.data}` of an input"
+        return (held, shared, Severity.WARNING) if is_state and not is_own else None
+    kept = [value for value in path.kept() if value.base is target]
+    if all(value.sharing is Sharing.UNKNOWN for value in kept):
+        return None
+    if (index := target.input_index) is not None:
+        is_buffer = not function.gets_gradient(index)
+        if is_buffer and not target.is_tensor:
+            return None
+        severity = Severity.NOTE if is_buffer and not rescales else Severity.WARNING
+        return f"the input `{function.inputs[index].name}`", shared, severity
+    if any(output.base is target for output in path.output_values):
+        return "forward's output", shared, Severity.WARNING
+    if any(value in path.saved for value in kept):
+        retains = "retain_graph=True" in function.definition.scope.module.text
+        severity = Severity.WARNING if retains else Severity.NOTE
+        return "a saved tensor", "a second backward through the graph fails", severity
+    if rescales and write.how != "out=":
+        return "a tensor kept on ctx", "a second backward is silently wrong", Severity.WARNING
+    return None
