@@ -25,9 +25,17 @@ def refuse_deep_nesting(outline: ast.stmt | ast.expr, text: str, path: str) -> N
     if len(text) < 2 * MAX_NESTING:
         return
     level: list[ast.AST] = [outline]
-    for _ in range(MAX_NESTING):
-        level = [child for node in level for child in ast.iter_child_nodes(node)]
+    for room in range(MAX_NESTING, 0, -1):
+        children = (child for node in level for child in ast.iter_child_nodes(node))
+        level = [child for child in children if not _is_shorter(child, room)]
         if not level:
             return
     where = (path, outline.lineno, outline.col_offset + 1, "")
     raise SyntaxError(f"the code is nested more than {MAX_NESTING} levels deep", where)
+
+
+def _is_shorter(node: ast.AST, length: int) -> bool:
+    """Each level of nesting takes at least one character, so short code need not be walked."""
+    if not isinstance(node, (ast.stmt, ast.expr)) or node.lineno != node.end_lineno:
+        return False
+    return (node.end_col_offset or 0) - node.col_offset < length
