@@ -45,7 +45,8 @@ from gradlint.output.text import counted
 from gradlint.static.events import Unpack
 from gradlint.static.model import FunctionModel
 from gradlint.static.source.discover import decorators_of, name_site
-from gradlint.static.values import Items
+from gradlint.static.terms import subterms
+from gradlint.static.values import Items, Value
 
 RULE = Rule("GL405", "backward-parameter-count", Severity.ERROR, __doc__)
 
@@ -65,7 +66,7 @@ def check(function: FunctionModel) -> Iterator[Finding]:
     fewest = most - len(parameters.defaults)
     for result in results:
         count = len(result.slots or ())
-        if not count or not (isinstance(result.value, Items) or result.value.is_tensor):
+        if not count or not _is_countable(result.value):
             return
         if fewest <= count and (count <= most or parameters.vararg):
             return
@@ -80,3 +81,11 @@ def check(function: FunctionModel) -> Iterator[Finding]:
         impact="backward raises TypeError",
         help="give backward ctx, and then one parameter for each output",
     )
+
+
+def _is_countable(result: Value) -> bool:
+    """A tuple or a tensor. Unknown code may return either, and tuples can be added too."""
+    if isinstance(result, Items) or result.is_tensor:
+        return True
+    is_arithmetic = result.born.op in ("add", "sub", "mul", "div", "pow", "neg", "matmul")
+    return is_arithmetic and all(term.op != "opaque" for term in subterms([result.born]))

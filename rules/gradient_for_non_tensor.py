@@ -40,6 +40,7 @@ from collections.abc import Iterator
 
 from gradlint.catalog import Rule
 from gradlint.findings import Finding, Related, Severity
+from gradlint.static.events import NoneUse
 from gradlint.static.model import FunctionModel, Path
 
 RULE = Rule("GL404", "gradient-for-non-tensor", Severity.ERROR, __doc__)
@@ -63,14 +64,15 @@ def check(function: FunctionModel) -> Iterator[Finding]:
 
 
 def _fault(function: FunctionModel, slot: int) -> tuple[Path, str, list[Related], Severity] | None:
-    paths, tensors = function.finished_paths, []
+    # A path that computes with None never gets as far as returning.
+    paths, tensors = [path for path in function.finished_paths if not path.all(NoneUse)], []
     for path in paths:
         gradient = path.gradient(slot)
         if gradient and gradient.is_const and (path.is_plausible or len(paths) == 1):
             return path, "a plain value, not a tensor or None, for `{}`", [], Severity.ERROR
         if gradient and gradient.is_surely_tensor and not path.needs_grad(slot):
             tensors.append(path)
-    if tensors and len(tensors) == len(paths) and function.is_exhaustive:
+    if tensors and len(tensors) == len(function.paths) and function.is_exhaustive:
         for call in function.definition.call_sites:
             argument = call.argument(slot, function.inputs[slot].name)
             if isinstance(argument, ast.Constant):

@@ -48,11 +48,13 @@ RULE = Rule("GL209", "none-used", Severity.ERROR, __doc__)
 
 
 def check(function: FunctionModel) -> Iterator[Finding]:
-    faults = {use.site: severity for use, _, severity in function.faults(_first_use)}
-    for path in function.paths:
-        for use in _first_use(path):
-            if _has_one_frozen_input(path):
-                faults.setdefault(use.site, Severity.WARNING)
+    uses = [(path, use) for path in function.paths for use in _first_use(path)]
+    is_certain = len(uses) == len(function.paths) and function.is_exhaustive
+    faults = {
+        use.site: Severity.ERROR if is_certain else Severity.WARNING
+        for path, use in uses
+        if is_certain or function.is_likely(path)
+    }
     for site, severity in faults.items():
         yield RULE.finding(
             "a value used here is None" + (" on some path" if severity is Severity.WARNING else ""),
@@ -71,11 +73,3 @@ def _first_use(path: Path) -> list[NoneUse]:
         return []
     contradicts = any(path.is_none(v) and path.needs_grad(i) for i, v in enumerate(path.inputs))
     return [] if contradicts else [use for use in uses[:1] if use.site == use.origin]
-
-
-def _has_one_frozen_input(path: Path) -> bool:
-    slots = range(len(path.inputs))
-    frozen = [slot for slot in slots if path.needs_grad(slot) is False]
-    others_train = any(path.gradient(slot) for slot in slots if slot not in frozen)
-    only_asks = all(condition.op == "needs_grad" for condition in path.decisions)
-    return len(frozen) == 1 and others_train and only_asks

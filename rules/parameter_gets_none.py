@@ -81,7 +81,7 @@ def check(function: FunctionModel) -> Iterator[Finding]:
                 continue
             assert paths[0].gradients
             yield RULE.finding(
-                f"`{declared.name}` gets None, but is passed the parameter `{dotted_name(argument)}`",
+                f"`{declared.name}` gets None, but is the parameter `{dotted_name(argument)}`",
                 subject=function.name,
                 location=paths[0].gradients.site_of(slot).location,
                 related=[Related(call.site.location, "passed here")],

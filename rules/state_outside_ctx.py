@@ -36,6 +36,7 @@ class Sin(torch.autograd.Function):
 from __future__ import annotations
 
 import ast
+import re
 from collections.abc import Iterator
 
 from gradlint.catalog import Rule
@@ -66,7 +67,7 @@ def check(function: FunctionModel) -> Iterator[Finding]:
                 None,
             )
             place = read and _shared_place(function, store)
-            if not read or not place or not _varies_by_call(path, store):
+            if not read or not place or not _varies_by_call(path, store) or _is_cache(store):
                 continue
             reported.add(store.site)
             yield RULE.finding(
@@ -101,3 +102,9 @@ def _varies_by_call(path: Path, store: AttributeSet) -> bool:
             term.op.startswith("rand") for term in subterms([store.value.born])
         )
     return any(path.gradient(index) for index in sources)
+
+
+def _is_cache(store: AttributeSet) -> bool:
+    """What is made only when it is missing is meant to be shared."""
+    code = store.site.span.module.text + store.origin.span.module.text
+    return bool(re.search(rf"{re.escape(store.name)} is None", code))

@@ -59,7 +59,7 @@ def check(function: FunctionModel) -> Iterator[Finding]:
     for read in reads.values():
         if read.index >= count and not function.has_star_inputs and read.site == read.origin:
             yield RULE.finding(
-                f"`needs_input_grad[{read.index}]` is read, but there are {counted(count, 'input')}",
+                f"`needs_input_grad[{read.index}]` is read, with only {counted(count, 'input')}",
                 subject=function.name,
                 location=read.site.location,
                 evidence={"index": read.index},
@@ -71,11 +71,11 @@ def check(function: FunctionModel) -> Iterator[Finding]:
         if guard := _foreign_guard(function, slot):
             name, other = function.inputs[slot].name, function.inputs[guard.index].name
             yield RULE.finding(
-                f"`{name}` gets its gradient only if `{other}` needs one",
+                f"whether `{name}` gets its gradient depends on whether `{other}` needs one",
                 subject=function.name,
                 location=guard.site.location,
                 evidence={"input": name, "index": guard.index, "expected_index": slot},
-                impact=f"`{name}` silently stops training when `{other}` needs no gradient",
+                impact=f"`{name}` silently stops training when `{other}` is frozen or unfrozen",
                 help=f"test `ctx.needs_input_grad[{slot}]` for it",
             )
 
@@ -92,6 +92,6 @@ def _foreign_guard(function: FunctionModel, slot: int) -> NeedsGrad | None:
             continue
         index = differing[0].args[0].data
         guards = [read for read in path.all(NeedsGrad) if read.index == index != slot]
-        if guards and path.needs_grad(index) is False:
+        if guards and given.needs_grad(index) is not None:
             return guards[-1]
     return None

@@ -81,7 +81,7 @@ def report(rule: Rule, function: FunctionModel) -> Iterator[Finding]:
                 assert path.gradients
                 name = function.inputs[slots[0]].name
                 yield rule.finding(
-                    f"backward uses a value that forward computed from `{name}`, which has no graph",
+                    f"backward uses a value that forward computed from `{name}` with no graph",
                     subject=function.name,
                     location=path.gradients.site_of(slots[0]).location,
                     evidence={"input": name},

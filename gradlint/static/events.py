@@ -53,6 +53,11 @@ class Unpack(Event):
 
 
 @dataclass
+class SavedTupleUse(Event):
+    """`ctx.saved_tensors` itself is treated as a tensor."""
+
+
+@dataclass
 class AttributeSet(Event):
     owner: Value
     name: str

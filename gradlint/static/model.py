@@ -171,9 +171,18 @@ class FunctionModel:
             slots and slot < len(slots) and slots[slot].is_none for slots in returned
         )
 
+    def is_likely(self, path: Path) -> bool:
+        """Plausible, or taken as soon as one input is frozen while another still trains."""
+        if path.is_plausible or any(term.op != "needs_grad" for term in path.decisions):
+            return path.is_plausible
+        slots = range(len(path.inputs))
+        frozen = [slot for slot in slots if path.needs_grad(slot) is False]
+        others_train = any(self.gets_gradient(slot) for slot in slots if slot not in frozen)
+        return others_train and len(frozen) == list(path.decisions.values()).count(False) == 1
+
     def faults(self, on_path: Callable[[Path], Iterable[E]]) -> Iterator[tuple[E, Path, Severity]]:
         """Each faulty event once: an error if every path that gets there has it, a warning if a
-        plausible path has it, and otherwise not at all."""
+        likely path has it, and otherwise not at all."""
         hits: dict[cst.CSTNode, dict[Path, E]] = {}
         for path in self.paths:
             for event in on_path(path):
@@ -181,7 +190,7 @@ class FunctionModel:
         for node, events in hits.items():
             reaching = [path for path in self.paths if node in path.reached]
             well_sampled = self.is_exhaustive or len(reaching) > len(self.paths) // 2
-            plausible = [path for path in events if path.is_plausible]
+            plausible = [path for path in events if self.is_likely(path)]
             path = (plausible or list(events))[0]
             if well_sampled and all(each in events for each in reaching):
                 yield events[path], path, Severity.ERROR

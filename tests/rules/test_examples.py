@@ -1,5 +1,6 @@
 """The examples in each rule's explanation are real: gradlint and torch agree with them."""
 
+import inspect
 import re
 
 import pytest
@@ -16,8 +17,9 @@ def example(rule, heading):
     return "import torch\n" + re.search(rf"{heading}:\n\n```python\n(.*?)```", rule.doc, re.S)[1]
 
 
-def findings(tmp_path, source):
+def findings(tmp_path, source, opt_in=False):
     (tmp_path / "example.py").write_text(source)
+    (tmp_path / "gradlint.toml").write_text('select = ["ALL"]' if opt_in else "")
     return check_file(str(tmp_path / "example.py"))
 
 
@@ -25,38 +27,57 @@ def code_of(rule):
     return rule.code
 
 
-def gradcheck(source):
+def gradcheck(source, twice=False):
+    """Checks the example's `run` if it has one, and else its Function."""
     torch = pytest.importorskip("torch")
     namespace = {"divide_kernel": torch.div}
     exec(source, namespace)
     (function,) = (value for value in namespace.values() if isinstance(value, type))
-    code = function.forward.__code__
+    code = inspect.unwrap(namespace.get("run", function.forward)).__code__
     inputs = [
-        2.0 if name == "gain" else torch.linspace(0.5 + i, 2, 3).double().requires_grad_()
+        2.0
+        if name == "gain" and "ctx.gain" in source
+        else torch.linspace(0.5 + i, 2, 3).double().requires_grad_()
         for i, name in enumerate(code.co_varnames[: code.co_argcount])
-        if name != "ctx"
+        if name not in ("ctx", "self")
     ]
-    torch.autograd.gradcheck(function.apply, inputs)
+
+    def on_copies(*args):
+        copies = [each.clone() if torch.is_tensor(each) else each for each in args]
+        return namespace.get("run", function.apply)(*copies)
+
+    (torch.autograd.gradgradcheck if twice else torch.autograd.gradcheck)(on_copies, inputs)
 
 
 @pytest.mark.parametrize("rule", RULES, ids=code_of)
 def test_bad_example_gets_only_its_own_finding(rule, tmp_path):
-    assert {each.code for each in findings(tmp_path, example(rule, "Bad"))} == {rule.code}
+    found = findings(tmp_path, example(rule, "Bad"), rule.opt_in)
+    assert {each.code for each in found} == {rule.code}
 
 
 @pytest.mark.parametrize("rule", RULES, ids=code_of)
 def test_good_example_is_clean(rule, tmp_path):
-    assert findings(tmp_path, example(rule, "Good")) == []
+    assert findings(tmp_path, example(rule, "Good"), rule.opt_in) == []
 
 
 @pytest.mark.parametrize("rule", FUNCTION_RULES, ids=code_of)
 def test_torch_confirms_each_error(rule, tmp_path):
     bad = example(rule, "Bad")
     if any(each.severity is Severity.ERROR for each in findings(tmp_path, bad)):
-        with pytest.raises((RuntimeError, ValueError, AttributeError, NameError)):
+        with pytest.raises((RuntimeError, ValueError, AttributeError, NameError, TypeError)):
             gradcheck(bad)
     if "surrogate" not in example(rule, "Good"):
         gradcheck(example(rule, "Good"))
+
+
+@pytest.mark.parametrize("code", ["GL107", "GL108"])
+def test_torch_confirms_the_wrong_second_derivative(code):
+    rule = all_rules()[code]
+    bad, good = (example(rule, heading).partition("def run")[0] for heading in ("Bad", "Good"))
+    gradcheck(bad)
+    gradcheck(good, twice=True)
+    with pytest.raises(RuntimeError):
+        gradcheck(bad, twice=True)
 
 
 def test_codes_and_names_are_unique_and_summaries_are_one_sentence():

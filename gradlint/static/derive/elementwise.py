@@ -18,6 +18,10 @@ def _softplus(x: float, beta: float = 1, threshold: float = 20) -> float:
     return x if x * beta > threshold else math.log1p(math.exp(x * beta)) / beta
 
 
+def _tanh_gelu(x: float) -> float:
+    return x * (1 + math.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2
+
+
 def _gelu(x: float) -> float:
     return x * (1 + math.erf(x / math.sqrt(2))) / 2
 
@@ -93,6 +97,8 @@ def _lift(name: str, function: Callable[..., float]) -> Callable[..., Any]:
         if name == "clamp":
             keywords |= dict(zip(("min", "max"), args[1:], strict=False))
             args, keywords = args[:1], {k: v for k, v in keywords.items() if v is not None}
+        if name == "gelu" and keywords.pop("approximate", "none") == "tanh":
+            return pointwise(_tanh_gelu, args)
         operands = [*args, *keywords.values()]
         if name == "add" and all(type(operand) is tuple for operand in operands):
             return args[0] + args[1]

@@ -5,20 +5,27 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from gradlint.static.derive import elementwise, reductions, shapes
+from gradlint.static.derive import axes, elementwise, reductions, shapes
 from gradlint.static.derive.tensor import Misfit, OutOfReach
 from gradlint.static.terms import Term, subterms
 
-_OPERATIONS = elementwise.OPERATIONS | reductions.OPERATIONS | shapes.OPERATIONS
+_OPERATIONS = elementwise.OPERATIONS | reductions.OPERATIONS | shapes.OPERATIONS | axes.OPERATIONS
 _EVALUABLE = {*_OPERATIONS, "const", "input", "grad", "keyword"}
 _KEYWORD_SYNONYMS = {"axis": "dim", "keepdims": "keepdim"}
+_DIFFERENT_IN_NUMPY = ("var", "std", "max", "min", "dot", "transpose", "view", "flatten", "resize")
 MAX_TERMS = 300
 
 
 def is_within_reach(terms: Iterable[Term]) -> bool:
-    return all(
-        term.op in _EVALUABLE and count < MAX_TERMS for count, term in enumerate(subterms(terms))
-    )
+    ops = set()
+    for count, term in enumerate(subterms(terms)):
+        if term.op not in _EVALUABLE or count >= MAX_TERMS:
+            return False
+        # Noise that is not made into a mask usually simulates a quantiser.
+        if term.op not in elementwise.COMPARISONS and any(a.op == "rand_like" for a in term.args):
+            return False
+        ops.add(term.op)
+    return "numpy" not in ops or ops.isdisjoint(_DIFFERENT_IN_NUMPY)
 
 
 class Point:

@@ -15,8 +15,16 @@ _EPSILON_NAME = re.compile(r"(?:^|_)(?:eps|epsilon|tiny|tol)(?:$|_)", re.IGNOREC
 _DIMENSION_NAME = re.compile(r"(?:^|_)(?:dim|axis)$")
 _SCALAR_ANNOTATIONS = ("float", "int", "bool")
 _GUARDING_OPS = ("add", "sub", "clamp", "clamp_min", "maximum", "keyword")
-_MATRIX_PRODUCTS = ("matmul", "mm", "bmm", "mv", "dot", "linear")
-_INDEX_POSITIONS = {"index": 1, "assign": 1, "index_add": 2, "one_hot": 0}
+_MATRIX_PRODUCTS = ("matmul", "mm", "bmm", "mv", "dot", "linear", "einsum")
+_INDEX_POSITIONS = {
+    "index": 1,
+    "assign": 1,
+    "index_add": 2,
+    "gather": 2,
+    "scatter": 2,
+    "scatter_add": 2,
+    "one_hot": 0,
+}
 LARGEST_GUARD = 1e-2
 
 
@@ -49,8 +57,8 @@ class Problem:
         """Forward has `x * (A @ x)` in some form, whose matrix is usually taken to be symmetric."""
         return any(term.op in _MATRIX_PRODUCTS for term in self.forward) and any(
             term.op in ("mul", *_MATRIX_PRODUCTS)
-            and all(self.wanted in arg.sources for arg in term.args)
-            and len({arg.sources for arg in term.args}) > 1
+            and sum(self.wanted in arg.sources for arg in term.args) > 1
+            and len({arg.sources for arg in term.args if arg.sources}) > 1
             for term in self.forward
         )
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from gradlint.static.derive.elementwise import OPERATIONS as ELEMENTWISE
-from gradlint.static.derive.shapes import transpose, unsqueeze
+from gradlint.static.derive.shapes import one_hot, transpose, unsqueeze
 from gradlint.static.derive.tensor import (
     Misfit,
     OutOfReach,
@@ -78,6 +78,26 @@ def _log_softmax(x: Any, dim: Any) -> Any:
     return pointwise(operator.sub, (x, _reduce(_logsumexp, x, dim, keepdim=True)))
 
 
+def _reduced(losses: Tensor, reduction: Any) -> Tensor:
+    if reduction not in ("none", "sum", "mean"):
+        raise OutOfReach
+    return losses if reduction == "none" else _reduce(sum if reduction == "sum" else _mean, losses)
+
+
+def _cross_entropy(logits: Any, target: Any, *, reduction: Any = "mean") -> Tensor:
+    if as_tensor(logits).rank != 2:
+        raise Misfit
+    weights = one_hot(target, logits.shape[1]) if as_tensor(target).rank == 1 else target
+    if as_tensor(weights).shape != logits.shape:
+        raise Misfit
+    terms = pointwise(lambda weight, log: -weight * log, (weights, _log_softmax(logits, 1)))
+    return _reduced(_reduce(sum, terms, 1), reduction)
+
+
+def _mse_loss(x: Any, target: Any, *, reduction: Any = "mean") -> Tensor:
+    return _reduced(as_tensor(pointwise(lambda a, b: (a - b) ** 2, (x, target))), reduction)
+
+
 def _matmul(a: Any, b: Any, rank: int | None = None) -> Tensor:
     left, right = as_tensor(a), as_tensor(b)
     if not left.rank or not right.rank or (rank and {left.rank, right.rank} != {rank}):
@@ -107,6 +127,10 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "prod": functools.partial(_reduce, math.prod),
     "amax": functools.partial(_reduce, max),
     "amin": functools.partial(_reduce, min),
+    "argmax": functools.partial(_reduce, lambda numbers: numbers.index(max(numbers))),
+    "argmin": functools.partial(_reduce, lambda numbers: numbers.index(min(numbers))),
+    "cross_entropy": _cross_entropy,
+    "mse_loss": _mse_loss,
     "logsumexp": functools.partial(_reduce, _logsumexp),
     "max": functools.partial(_extreme, max),
     "min": functools.partial(_extreme, min),

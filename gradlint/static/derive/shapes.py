@@ -85,6 +85,8 @@ def _index(x: Any, where: Any) -> Any:
     if isinstance(where, Tensor):
         return _select(tensor, where)
     parts = list(where) if type(where) is tuple else [where]
+    if len(parts) == 2 and all(isinstance(part, Tensor) for part in parts):
+        return _select_pairs(tensor, *parts)
     # A literal index or slice says that the real sizes matter.
     if any(part is not None and part is not ... and part != _WHOLE for part in parts):
         raise OutOfReach
@@ -111,6 +113,20 @@ def _select(tensor: Tensor, where: Tensor) -> Tensor:
     return Tensor(where.shape + tensor.shape[1:], data)
 
 
+def _select_pairs(tensor: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+    if tensor.rank != 2 or rows.rank != 1 or rows.shape != columns.shape or columns.is_mask:
+        raise Misfit
+    height, width = tensor.shape
+    pairs = zip(_positions(rows, height), _positions(columns, width), strict=True)
+    return Tensor(rows.shape, [tensor.data[row * width + column] for row, column in pairs])
+
+
+def _noise(like: Any) -> Tensor:
+    """The same numbers each time, as for a mask that forward draws and backward replays."""
+    tensor = as_tensor(like)
+    return Tensor(tensor.shape, [(0.1 + 0.618 * index) % 1 for index in range(len(tensor.data))])
+
+
 def _assign(x: Any, where: Any, value: Any) -> Tensor:
     tensor = as_tensor(x)
     numbered = Tensor(tensor.shape, list(map(float, range(len(tensor.data)))))
@@ -135,7 +151,7 @@ def _index_add(x: Any, dim: Any, index: Any, source: Any) -> Tensor:
     return transpose(Tensor(tensor.shape, data), 0, dim)
 
 
-def _one_hot(x: Any, num_classes: Any) -> Tensor:
+def one_hot(x: Any, num_classes: Any) -> Tensor:
     return _select(_eye(num_classes), as_tensor(x)._replace(is_mask=False))
 
 
@@ -167,7 +183,7 @@ def _constant(value: Any) -> Tensor:
 
 
 OPERATIONS: dict[str, Callable[..., Any]] = {
-    "same": lambda x: x,
+    **dict.fromkeys(("same", "numpy", "from_numpy"), lambda x: x),
     "tuple": lambda *items: items,
     "slice": slice,
     "unpack": _unpack,
@@ -192,7 +208,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "index": _index,
     "assign": _assign,
     "index_add": _index_add,
-    "one_hot": _one_hot,
+    "one_hot": one_hot,
     "eye": _eye,
     "tensor": _constant,
     "new_tensor": lambda _, value: _constant(value),
@@ -201,6 +217,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "new_zeros": lambda _, *sizes: filled(as_shape(sizes), 0.0),
     "new_ones": lambda _, *sizes: filled(as_shape(sizes), 1.0),
     "resize": lambda _, *sizes: filled(as_shape(sizes), math.nan),
+    "rand_like": _noise,
     "zeros_like": lambda x: filled(_size(x), 0.0),
     "ones_like": lambda x: filled(_size(x), 1.0),
     "full_like": lambda x, fill_value: filled(_size(x), _number(fill_value)),

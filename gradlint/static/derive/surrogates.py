@@ -9,7 +9,7 @@ from gradlint.static.derive.problem import Problem
 _QUANTISERS = frozenset({"round", "floor", "ceil", "trunc", "sign", "floor_divide", "heaviside"})
 _CLAMPS = COMPARISONS | {
     *("clamp", "clamp_min", "clamp_max", "hardtanh", "relu", "relu6", "maximum", "minimum"),
-    *("max", "min", "where", "masked_fill", "assign"),
+    *("max", "min", "amax", "amin", "argmax", "argmin", "where", "masked_fill", "assign"),
 }
 
 

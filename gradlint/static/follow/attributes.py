@@ -91,7 +91,11 @@ def read(m: Machine, owner: Value, name: str, node: cst.CSTNode) -> Value:
         member = m.frame.scope.module.project.member(owner.target, name)
         is_class = isinstance(owner.target, Scope)
         return named(m, member, (owner.term, name), owner if is_class else None)
+    if name in ("values", "indices") and len(pair := items_of(owner) or []) == 2:
+        return pair[name == "indices"]
     m.use(owner, node)
+    if name in words.METADATA_ATTRIBUTES or name in ("shape", "T"):
+        m.use_as_tensor(owner, node)
     if name in ("shape", "ndim"):
         return Value(m.terms.make("shape" if name == "shape" else "dim", (owner.term.plain,)))
     if name in words.METADATA_ATTRIBUTES:

@@ -103,7 +103,7 @@ def call_list_method(
         isinstance(item, Items) and item.is_list for item in added
     )
     if name in ("append", "extend") and owner.items is not None and is_flat and not m.loops:
-        owner.items += added or ()
+        owner.items = m.sequence([*owner.items, *(added or ())]).items
         return m.const(None)
     m.release([owner, *args], node)
     return m.unknown(node, [owner, *args])

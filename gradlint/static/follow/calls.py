@@ -67,6 +67,8 @@ def _method(
 ) -> Value:
     m.use(receiver, node)
     if isinstance(receiver, Items):
+        if name in words.TENSOR_METHODS:
+            m.use_as_tensor(receiver, node)
         return builtins.call_list_method(m, receiver, name, args, node)
     given = [*args, *keywords.values()]
     is_torch = receiver.is_tensor or name.endswith("_") or name in words.TENSOR_METHODS
@@ -150,9 +152,15 @@ def _library(
         return None if keywords else builtins.call_builtin(m, name, args, node)
     if any(isinstance(value, Context | Closure) for value in (*args, *keywords.values())):
         return None
+    if dotted in ("torch.linalg.norm", "torch.linalg.vector_norm") and len(args) == 1:
+        module, name = "torch", "norm"
     if module in words.NAMESPACES and not name.startswith("_"):
         result = tensors.operate(m, name, args, keywords, node)
         result.is_tensor &= module != "math"
+        return result
+    if module == "numpy" and words.NUMPY_ARITIES.get(name) == len(args) and "where" not in keywords:
+        result = tensors.operate(m, name, args, keywords, node)
+        result.is_tensor &= any(each.base.is_tensor for each in args)
         return result
     if module == "torch.distributed" and name in words.COLLECTIVES:
         target = args[0] if args else keywords.get("tensor")

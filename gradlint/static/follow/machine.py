@@ -8,7 +8,7 @@ from typing import Any
 
 import libcst as cst
 
-from gradlint.static.events import Escape, Event, NoneUse, Phase, Write
+from gradlint.static.events import Escape, Event, NoneUse, Phase, SavedTupleUse, Write
 from gradlint.static.follow.decisions import Decisions
 from gradlint.static.model import Path
 from gradlint.static.source.module import Site, Span
@@ -17,6 +17,8 @@ from gradlint.static.terms import Term, TermTable
 from gradlint.static.values import Closure, Context, Items, Value
 
 MAX_STEPS = 8000
+MAX_ITEMS = 512
+"""In one tuple or list, nested ones included."""
 
 
 class Unfollowable(Exception):
@@ -88,6 +90,7 @@ class Machine:
 
     def term_of(self, value: Value) -> Term:
         if isinstance(value, Items) and value.items is not None:
+            self.step()
             return self.terms.make("tuple", tuple(map(self.term_of, value.items)))
         return value.term
 
@@ -99,6 +102,8 @@ class Machine:
         return Value(self.apply("opaque", parts, label))
 
     def sequence(self, items: list[Value], is_list: bool = False) -> Items:
+        if sum(len(item.leaves()) or 1 for item in items) > MAX_ITEMS:
+            raise Unfollowable
         return Items(self.apply("tuple", items), items, is_list)
 
     def open_sequence(self, label: Any, parts: Iterable[Value], is_list: bool = False) -> Items:
@@ -116,6 +121,10 @@ class Machine:
             is_none = self.decisions.is_none(born)
             if is_none is not False:
                 self.record(NoneUse(value, is_certain=bool(is_none)), node)
+
+    def use_as_tensor(self, value: Value, node: cst.CSTNode) -> None:
+        if isinstance(value, Items) and value.is_saved:
+            self.fault(SavedTupleUse(), node)
 
     def note_operands(self, values: Iterable[Value]) -> None:
         if self.phase is Phase.BACKWARD:

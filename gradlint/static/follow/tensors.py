@@ -11,7 +11,7 @@ import libcst as cst
 from gradlint.static.events import Operation
 from gradlint.static.follow import vocabulary as words
 from gradlint.static.follow.machine import Machine, Unfollowable
-from gradlint.static.terms import METADATA_OPS, Term
+from gradlint.static.terms import METADATA_OPS, Term, subterms
 from gradlint.static.values import Items, Named, Sharing, Value
 
 Keywords = dict[str, Value]
@@ -52,7 +52,9 @@ def _is_foldable(number: object) -> bool:
 def _on_sequences(m: Machine, op: str, left: Value, right: Value, node: cst.CSTNode) -> Value:
     ours, other = (left, right) if isinstance(left, Items) else (right, left)
     assert isinstance(ours, Items)
-    if op not in ("add", "mul"):
+    if other.is_tensor or op in ("sub", "div", "pow", "matmul"):
+        m.use_as_tensor(ours, node)
+    if op not in ("add", "mul") or other.is_surely_tensor:
         return Value(m.apply(op, (left, right)))
     if ours.items is not None:
         added = other.items if op == "add" and isinstance(other, Items) else None
@@ -75,9 +77,11 @@ def operate(
     if args and name in words.ONE_TENSOR:
         for operand in args[0].leaves() if name in ("stack", "cat") else args[:1]:
             m.use(operand, node)
+        if name not in ("stack", "cat", "tensor", "as_tensor"):
+            m.use_as_tensor(args[0], node)
         if name in ("add", "sub", "mul", "div", "matmul", "mm", "bmm") and len(args) > 1:
             m.use(args[1], node)
-    if name in words.WRITES_NOTHING and args:
+    if (name in words.WRITES_NOTHING and args) or (name == "copy_" and len(set(args)) == 1):
         return args[0]
 
     target, how = keywords.pop("out", None), "out="
@@ -107,7 +111,12 @@ def _pure(m: Machine, name: str, args: list[Value], keywords: Keywords, node: cs
         return Value(m.terms.make("metadata", (first.born.plain, m.apply("tuple", args[1:])), name))
     if name == "view":
         m.record(Operation(name, first, args[1:]), node)
-    result = Value(_term(m, name, args, keywords, node), name in words.ONE_TENSOR)
+    if name in ("max", "min") and _names_a_dimension(args, keywords):
+        return m.sequence(
+            [_pure(m, prefix + name, args, keywords, node) for prefix in ("a", "arg")]
+        )
+    is_tensor = name in words.ONE_TENSOR or (name == "where" and len(args) == 3)
+    result = Value(_term(m, name, args, keywords, node), is_tensor)
     if name in words.VIEWS:
         result.share_memory_of(first, Sharing.VIEW)
     elif name in words.CASTS or name in words.VIEWS_OR_COPIES:
@@ -116,6 +125,16 @@ def _pure(m: Machine, name: str, args: list[Value], keywords: Keywords, node: cs
     if "copy" in keywords or result.born.op in ("trunc", "bool"):
         result.sharing = Sharing.UNKNOWN if result.base is not result else result.sharing
     return result
+
+
+def _names_a_dimension(args: list[Value], keywords: Keywords) -> bool:
+    """`max` then returns values and indices, unless it is NumPy's."""
+    if "dim" in keywords or "keepdim" in keywords:
+        return True
+    is_listed = len(args) > 1 and args[1].is_const and type(args[1].term.data) is int
+    return (
+        is_listed and args[0].is_tensor and all(t.op != "numpy" for t in subterms([args[0].term]))
+    )
 
 
 def _term(m: Machine, name: str, args: list[Value], keywords: Keywords, node: cst.CSTNode) -> Term:

@@ -31,6 +31,13 @@ SYNONYMS = {
     "true_divide": "div",
 }
 NAMESPACES = ("torch", "torch.nn.functional", "torch.special", "torch.Tensor", "math")
+NUMPY_ARITIES = {
+    **dict.fromkeys(_words("exp expm1 log log1p sqrt square abs sign sin cos tan tanh arctan"), 1),
+    **dict.fromkeys(_words("maximum minimum power matmul"), 2),
+    **dict.fromkeys(_words("where clip"), 3),
+    **dict.fromkeys(_words("sum mean"), 1),
+}
+"""NumPy's functions that agree with torch's, given this many positional arguments."""
 
 VIEWS = _words(
     "view view_as t T mT transpose permute squeeze unsqueeze expand expand_as broadcast_to narrow"
@@ -47,7 +54,8 @@ SAME_VALUES = _words("clone detach data item")
 """The result holds the same numbers in the same shape."""
 SHAPED_LIKE_OTHER = _words("view_as reshape_as expand_as resize_as")
 
-RESHAPES_IN_PLACE = _words("unsqueeze_ squeeze_ t_ transpose_")
+RESHAPES_IN_PLACE = _words("unsqueeze_ squeeze_ t_ transpose_ set_")
+"""These change which elements a tensor stands for, and write none of them."""
 WRITES_NOTHING = _words("requires_grad_ detach_ share_memory_")
 METADATA_ATTRIBUTES = _words("dtype device layout is_cuda is_cpu is_sparse is_leaf")
 METADATA_METHODS = _words("stride is_contiguous element_size is_floating_point is_complex data_ptr")
@@ -70,7 +78,9 @@ ONE_TENSOR = (
         " stack masked_fill gather scatter scatter_add index_add index_select repeat flip cumsum"
         " zeros ones empty full zeros_like ones_like empty_like full_like new_zeros new_ones"
         " new_empty new_full new_tensor tensor square reciprocal round floor ceil sum_to_size"
-        " gt ge lt le eq ne"
+        " gt ge lt le eq ne tril triu log1p expm1 erf erfc tan atan asin acos sinh cosh softplus"
+        " silu gelu elu leaky_relu hardtanh logsigmoid maximum minimum lerp addcmul addcdiv addmm"
+        " dot mv outer var std norm prod amax amin argmax argmin logsumexp arange one_hot"
     )
 )
 """These return a single tensor."""
@@ -82,9 +92,8 @@ TENSOR_METHODS = (
     | METADATA_METHODS
     | frozenset(SYNONYMS)
     | _words(
-        "size dim numel item max min amax amin var std norm prod logsumexp log1p expm1 log2 log10"
-        " erf erfc tan atan asin acos sinh cosh where dot mv outer any all maximum minimum trunc"
-        " logical_and logical_or logical_not addcmul addcdiv lerp topk sort argmax argmin"
+        "size dim numel item max min log2 log10 where any all trunc logical_and logical_or"
+        " logical_not topk sort"
     )
 )
 """A method with one of these names is taken for the tensor method, whatever it is called on."""

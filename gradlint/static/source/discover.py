@@ -81,7 +81,7 @@ class FunctionDefinition:
     @functools.cached_property
     def call_sites(self) -> list[CallSite]:
         """The `.apply` calls in the Function's own file, through aliases too."""
-        if self.is_op or self.defines("apply") or getattr(self.scope.node, "decorator_list", ()):
+        if self.is_op or self.defines("apply") or getattr(self.scope.node, "decorator_list", None):
             return []
         return [site for site in self._nearby_calls if self._is_apply(site.scope, site.call.func)]
 

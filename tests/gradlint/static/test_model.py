@@ -2,6 +2,8 @@
 
 import textwrap
 
+import pytest
+
 from gradlint.intent import Intent
 from gradlint.static.events import Phase, Write
 from gradlint.static.follow.explore import MAX_PATHS, build_model
@@ -44,3 +46,21 @@ def test_many_branches_do_not_multiply(tmp_path):
     function = model(tmp_path, forward, "return grad, None")
     assert len(function.paths) <= MAX_PATHS
     assert not function.is_exhaustive
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        "n = 7\n" + "n = n * n\n" * 80,
+        "items = (x,)\n" + "items = items + items\n" * 80,
+        "items = (x,)\n" + "items = (items, items)\n" * 80 + "ctx.items = items\n",
+        "items = [x]\n" + "items.extend(items)\n" * 80,
+        "items = (x,)\n" + "items = (*items, *items)\n" * 80,
+        "for i in range(10**12):\n    x = x + i\n",
+        "".join(" " * i + "for _ in range(20):\n" for i in range(12)) + " " * 12 + "pass\n",
+        "def again(t):\n    return again(t) + again(t)\nx = again(x)\n",
+    ],
+    ids=["number", "sum", "nesting", "extend", "stars", "range", "loops", "recursion"],
+)
+def test_growth_is_bounded(tmp_path, forward):
+    assert model(tmp_path, forward + "return x", "return grad, None").paths

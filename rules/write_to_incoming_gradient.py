@@ -42,7 +42,7 @@ from gradlint.static.events import Phase
 from gradlint.static.model import FunctionModel
 from gradlint.static.values import Sharing
 
-RULE = Rule("GL302", "incoming-gradient-overwritten", Severity.WARNING, __doc__)
+RULE = Rule("GL302", "write-to-incoming-gradient", Severity.WARNING, __doc__)
 
 
 def check(function: FunctionModel) -> Iterator[Finding]:

@@ -40,7 +40,7 @@ from gradlint.findings import Finding, Severity
 from gradlint.static.events import Phase
 from gradlint.static.model import FunctionModel
 
-RULE = Rule("GL304", "input-overwritten", Severity.WARNING, __doc__)
+RULE = Rule("GL304", "write-to-input", Severity.WARNING, __doc__)
 
 
 def check(function: FunctionModel) -> Iterator[Finding]:

@@ -44,15 +44,15 @@ from collections.abc import Iterator
 
 from gradlint.catalog import Rule
 from gradlint.findings import Finding, Severity
-from gradlint.static.events import Phase, Write
+from gradlint.static.events import AttributeSet, Phase, Write
 from gradlint.static.model import FunctionModel, Path
 from gradlint.static.values import Sharing
 
-RULE = Rule("GL303", "saved-tensor-overwritten", Severity.WARNING, __doc__)
+RULE = Rule("GL303", "write-to-saved-tensor", Severity.WARNING, __doc__)
 
 
 def check(function: FunctionModel) -> Iterator[Finding]:
-    reported = set()
+    reported: set[object] = set()
     for path in function.paths:
         for write in path.writes(Phase.BACKWARD):
             target = write.target.base
@@ -87,7 +87,8 @@ def _harm(function: FunctionModel, path: Path, write: Write) -> tuple[str, str, 
         return None
     if (index := target.input_index) is not None:
         is_buffer = not function.gets_gradient(index)
-        if is_buffer and not target.is_tensor:
+        # A frozen input is often stored in a narrower type, so that a cast does copy it.
+        if is_buffer and (not target.is_tensor or write.target.sharing is Sharing.MAYBE):
             return None
         severity = Severity.NOTE if is_buffer and not rescales else Severity.WARNING
         return f"the input `{function.inputs[index].name}`", shared, severity
@@ -97,6 +98,7 @@ def _harm(function: FunctionModel, path: Path, write: Write) -> tuple[str, str, 
         retains = "retain_graph=True" in function.definition.scope.module.text
         severity = Severity.WARNING if retains else Severity.NOTE
         return "a saved tensor", "a second backward through the graph fails", severity
-    if rescales and write.how != "out=":
+    # A backward that clears attributes of ctx expects to run only once.
+    if rescales and write.how != "out=" and not path.all(AttributeSet, Phase.BACKWARD):
         return "a tensor kept on ctx", "a second backward is silently wrong", Severity.WARNING
     return None
