@@ -18,6 +18,11 @@ class Decisions:
         # The conditions that could have gone either way, with the call depth of each.
         self.free: dict[Term, int] = {}
 
+    def would_repeat(self, take_branches: bool, flipped: Term | None) -> bool:
+        """Whether another policy decides every condition that this run met in the same way."""
+        same = take_branches == self._take_branches
+        return all(((each is flipped) == (each is self._flipped)) == same for each in self.free)
+
     def decide(self, term: Term, depth: int, assume: bool | None = None) -> bool:
         condition, negated = term.plain, False
         while condition.op in ("not", "truth", "ne"):

@@ -25,8 +25,10 @@ from gradlint.static.terms import Term, TermTable
 from gradlint.static.values import Items, Value
 
 MAX_PATHS = 16
-MAX_TOTAL_STEPS = 3600
+MAX_TOTAL_STEPS = 2400
 """No further path is started once a Function has cost this many steps."""
+MAX_STEPS_FOR_HELPERS = 800
+"""Nor, after this many, one that differs only inside a helper."""
 
 
 @dataclass
@@ -58,15 +60,21 @@ def build_model(definition: FunctionDefinition, intent: Intent) -> FunctionModel
 
     terms, steps = TermTable(), 0
     policies: list[tuple[int, bool, Term | None]] = [(-1, True, None), (-1, False, None)]
-    explored: list[dict[Term, bool]] = []
-    while policies and len(model.paths) < MAX_PATHS and steps < MAX_TOTAL_STEPS:
-        _, take_branches, flipped = policies.pop(0)
+    explored: list[Decisions] = []
+    while policies:
+        depth, take_branches, flipped = policies.pop(0)
+        if flipped and any(run.would_repeat(take_branches, flipped) for run in explored):
+            continue
+        budget = MAX_STEPS_FOR_HELPERS if depth > 0 else MAX_TOTAL_STEPS
+        if len(model.paths) >= MAX_PATHS or steps >= budget:
+            model.is_exhaustive = False
+            break
         m = Machine(terms, Decisions(terms, take_branches, flipped))
         with contextlib.suppress(Raised, Unfollowable, RecursionError):
             _Run(m, model).through(forward, setup, backward)
         steps += m.steps
-        if m.decisions.made not in explored:
-            explored.append(m.decisions.made)
+        if all(run.made != m.decisions.made for run in explored):
+            explored.append(m.decisions)
             m.path.is_plausible &= is_plausible(m.decisions, [each.name for each in model.inputs])
             model.paths.append(m.path)
         if not m.decisions.free:
@@ -75,7 +83,6 @@ def build_model(definition: FunctionDefinition, intent: Intent) -> FunctionModel
             policies += [(depth, take_branches, term) for term, depth in m.decisions.free.items()]
             # The Function's own branches come before those of its helpers.
             policies.sort(key=lambda policy: policy[0])
-    model.is_exhaustive = not policies
     return model
 
 
