@@ -152,6 +152,9 @@ def _solve(problem: Problem, intent: Intent) -> Verdict | None:
                 Outcome.SURROGATE, problem, measured, kind, _factor(problem, trial, measured)
             )
         failures.append((trial, measured))
+        # No other shape can make a gradient right that ignores the incoming one.
+        if any(measured.true) and not problem.gradient.depends_on("grad"):
+            break
     return _failure(problem, failures, intent) if failures else None
 
 

@@ -15,7 +15,7 @@ from gradlint.static.source.scope import Scope
 from gradlint.static.values import Closure, Context, Items, Named, Value
 
 MAX_CALL_DEPTH = 3
-MAX_HELPER_LINES = 120
+MAX_HELPER_LINES = 60
 
 Keywords = dict[str, Value]
 
@@ -110,7 +110,12 @@ def _known(
 
 
 def _is_worth_reading(m: Machine, helper: Scope, outline: ast.FunctionDef) -> bool:
-    lines = helper.module.lines[outline.lineno : outline.end_lineno]
+    start = (
+        outline.body[0].end_lineno
+        if ast.get_docstring(outline, False)
+        else outline.body[0].lineno - 1
+    )
+    lines = helper.module.lines[start : outline.end_lineno]
     if len(lines) > MAX_HELPER_LINES:
         return False
     # All that a `kernel[grid](...)` launcher tells is which of backward's gradients are None.
