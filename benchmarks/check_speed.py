@@ -1,4 +1,4 @@
-"""The speed of `gradlint check`: a cold start, and a tree beside ruff at one and ten times its size.
+"""The speed of `gradlint check`: a cold start, growth with the tree, and CPU time beside ruff.
 
 Usage: python benchmarks/check_speed.py [TREE]    (by default, the installed torch)
 """

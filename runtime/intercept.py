@@ -36,6 +36,33 @@ def intercept_functions(patches: Patches, recorder: Recorder) -> None:
     patches.set(torch.autograd.Function, "__call__", call_instance)
 
 
+def intercept_parameters(patches: Patches, recorder: Recorder) -> None:
+    """Learn the line that makes each parameter, and whether it wraps a computed value."""
+    original = torch.nn.Parameter.__new__
+
+    @functools.wraps(original)
+    def new(cls: Any, data: Any = None, requires_grad: bool = True) -> Any:
+        parameter = original(cls, data, requires_grad)
+        if not recorder.is_paused:
+            with recorder.bookkeeping():
+                recorder.cutter.note_parameter(parameter, data)
+        return parameter
+
+    patches.set(torch.nn.Parameter, "__new__", staticmethod(new))
+
+
+def intercept_loss_scaling(patches: Patches, on_scale: Callable[[], None]) -> None:
+    original = torch.amp.GradScaler.scale
+
+    @functools.wraps(original)
+    def scale(scaler: Any, outputs: Any) -> Any:
+        if scaler.is_enabled():
+            on_scale()
+        return original(scaler, outputs)
+
+    patches.set(torch.amp.GradScaler, "scale", scale)
+
+
 class _EngineProxy:
     def __init__(self, engine: Any, run_backward: Callable[..., Any]) -> None:
         self._engine = engine

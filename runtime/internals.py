@@ -17,6 +17,7 @@ _torch: Any = torch
 _REQUIRED = (
     "_C._are_functorch_transforms_active",
     "_C._autograd._get_sequence_nr",
+    "_C._current_autograd_node",
     "_C._current_graph_task_id",
     "_C._functions.AccumulateGrad",
     "_C._functorch.is_functorch_wrapped_tensor",
@@ -101,6 +102,11 @@ def transforms_active() -> bool:
 
 def in_backward() -> bool:
     return bool(_torch._C._current_graph_task_id() != -1)
+
+
+def is_accumulating() -> bool:
+    """Whether the engine is at a leaf, running its hooks."""
+    return is_accumulator(_torch._C._current_autograd_node())
 
 
 def function_base() -> type:

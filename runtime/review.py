@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import os
 import time
+from collections.abc import Iterable
 
+from gradlint.findings import Finding
 from gradlint.launch.ledger import Ledger, Status
 from gradlint.launch.monitor import Monitor
 from gradlint.launch.options import TraceOptions
 from gradlint.launch.progress import progress
-from gradlint.runtime.codes import output_kept_alive
+from gradlint.runtime.codes import RuntimeRule, output_kept_alive
 from gradlint.runtime.diagnose.declared import Declarations, qualified_names
 from gradlint.runtime.diagnose.placing import place
+from gradlint.runtime.diagnose.reproducers import with_reproducer
 from gradlint.runtime.record.call import Call
 from gradlint.runtime.record.watch import Flow, Watch
 from gradlint.runtime.selection import Selection
 from gradlint.runtime.sites import summarise
 from gradlint.runtime.verify.checker import Checker
-from gradlint.runtime.verify.sandbox import neutral_settings
 from gradlint.runtime.verify.verdict import Fault, Verdict
 
 _PATIENCE_PER_REAL_SECOND = 200
@@ -38,12 +40,11 @@ class Reviewer:
             self._ledger.count(Status.SKIPPED, 1, f"no call that the tracer saw made it ({name})")
         # The largest replay comes last, when the other records have been freed.
         calls = sorted(watch.flows, key=lambda call: (not call.callee.is_custom, _size(call)))
-        with neutral_settings():
-            for call in progress(calls, f"gradlint: checking step {self._ledger.steps}"):
-                flow = watch.flows.pop(call)
-                self._book(call, flow, self._verdict(call, flow, blamed.get(call)))
-                if flow.nodes and not keeps_graph:
-                    call.release()
+        for call in progress(calls, f"gradlint: checking step {self._ledger.steps}"):
+            flow = watch.flows.pop(call)
+            self._book(call, flow, self._verdict(call, flow, blamed.get(call)))
+            if flow.nodes and not keeps_graph:
+                call.release()
         self.selection.end_step()
 
     def _verdict(self, call: Call, flow: Flow, blame: Fault | None) -> Verdict | None:
@@ -98,10 +99,10 @@ class Reviewer:
         is_repeat = self.selection.is_repeat(call, flow.creates_graph)
         verdict = verdict or Verdict(Status.SKIPPED, self.selection.why_not(call))
         for fault in verdict.faults:
-            self.report(fault, call)
+            self.report(fault, call, flow)
         if call.output_on_ctx is not None:
             message = f"forward keeps its output as `ctx.{call.output_on_ctx}`, a reference cycle"
-            self.report(Fault(output_kept_alive.RULE, message, {"phase": "forward"}), call)
+            self.report(Fault(output_kept_alive.RULE, message, {"phase": "forward"}), call, flow)
         if flow.nodes and is_repeat and verdict.status is not Status.FAILED:
             ledger.repeated += flow.nodes
         elif flow.nodes:
@@ -122,9 +123,23 @@ class Reviewer:
                 call.second_order_status, flow.second_order_nodes, "" if is_decided else reason
             )
 
-    def report(self, fault: Fault, call: Call) -> None:
+    def report_provisionally(self, findings: Iterable[tuple[RuntimeRule, Finding]]) -> None:
+        self._ledger.provisional = {
+            (
+                rule.code,
+                finding.path,
+                finding.line,
+                finding.location is None and finding.subject,
+            ): finding
+            for rule, finding in findings
+            if not self.declarations.silence(rule, finding, None)
+        }
+
+    def report(self, fault: Fault, call: Call, flow: Flow | None = None) -> None:
         finding, key = place(fault, call, self._ledger.steps)
         if not self.declarations.silence(fault.rule, finding, fault.culprit or call.callee):
+            if self._options.repro is not None and key not in self._ledger.findings:
+                finding = with_reproducer(finding, fault, call, flow, self._options.repro)
             self._ledger.add(key, finding)
             self._monitor.changed()
 

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import enum
 import functools
+import inspect
+import itertools
 import os
 import sys
 import sysconfig
+import traceback
 import weakref
 from dataclasses import dataclass
 from types import CodeType, FrameType
@@ -93,8 +96,34 @@ class SiteFinder:
     def __init__(self) -> None:
         self._paths: weakref.WeakKeyDictionary[torch.nn.Module, dict[int, str]]
         self._paths = weakref.WeakKeyDictionary()
-        self.new_models: list[torch.nn.Module] = []
-        """Outermost modules seen for the first time, until someone takes them."""
+
+    @property
+    def models(self) -> list[torch.nn.Module]:
+        """The outermost modules that have run."""
+        return list(self._paths)
+
+    @staticmethod
+    def is_outside_constructors() -> bool:
+        frames = traceback.walk_stack(sys._getframe(1))
+        return all(frame.f_code.co_name != "__init__" for frame, _ in frames)
+
+    @staticmethod
+    def is_called_by_engine(line: Line) -> bool:
+        """False for the line that called `backward`, which is all that torch's own hooks have."""
+        frames = traceback.walk_stack(sys._getframe(1))
+        below = itertools.takewhile(lambda entry: entry[0].f_code is not line.code, frames)
+        return all(frame.f_code.co_name != "_engine_run_backward" for frame, _ in below)
+
+    def switching_line(self) -> Line | None:
+        """The `with` or the decorator that is switching a mode, such as `no_grad`."""
+        for frame, _ in traceback.walk_stack(sys._getframe(1)):
+            if origin_of(frame.f_code.co_filename) is not Origin.PLUMBING:
+                break
+            if frame.f_code.co_name == "decorate_context":
+                code = getattr(inspect.unwrap(frame.f_locals["func"]), "__code__", None)
+                if code is not None and origin_of(code.co_filename) is Origin.USER:
+                    return line_at(code, -1, code.co_firstlineno)
+        return self.current().line
 
     def current(self) -> Site:
         user = inner = checkpoint = None
@@ -125,7 +154,6 @@ class SiteFinder:
         if model not in self._paths:
             prefix = type(model).__name__
             self._paths[model] = {id(m): path for path, m in model.named_modules(prefix=prefix)}
-            self.new_models.append(model)
         return self._paths[model].get(id(module)) or type(module).__name__
 
 

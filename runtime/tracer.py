@@ -15,15 +15,16 @@ from gradlint.launch.ledger import Ledger
 from gradlint.launch.monitor import Monitor
 from gradlint.launch.options import TraceOptions, UnsupportedTorch
 from gradlint.runtime import intercept, internals
-from gradlint.runtime.diagnose import exceptions
+from gradlint.runtime.diagnose.diagnosis import Diagnosis
 from gradlint.runtime.patches import Patches
 from gradlint.runtime.record.call import Call
+from gradlint.runtime.record.callee import Callee
 from gradlint.runtime.record.recorder import Recorder
 from gradlint.runtime.record.scope import Scope
 from gradlint.runtime.record.watch import Watch
 from gradlint.runtime.review import Reviewer
 from gradlint.runtime.sites import summarise
-from gradlint.runtime.verify.verdict import Fault
+from gradlint.runtime.verify.sandbox import neutral_settings
 
 _installed: list[Tracer] = []
 """Tracers nest; only the last is at work."""
@@ -58,6 +59,7 @@ class Tracer:
         self._reviewer = Reviewer(options, ledger, monitor)
         self._recorder = Recorder(self)
         self._recorder.is_paused = options.start_step > 1
+        self._diagnosis = Diagnosis(self._recorder, self._reviewer)
         self._patches = Patches()
         self._watch: Watch | None = None
 
@@ -77,6 +79,8 @@ class Tracer:
         patches, recorder = self._patches, self._recorder
         intercept.intercept_functions(patches, recorder)
         intercept.intercept_engine(patches, self._run_backward)
+        intercept.intercept_parameters(patches, recorder)
+        intercept.intercept_loss_scaling(patches, self._diagnosis.note_loss_scaling)
         intercept.hide_from_fast_paths(patches, recorder)
         internals.swap_modes(lambda stack: [*stack, recorder])
         patches.callback(internals.swap_modes, lambda s: [m for m in s if m is not recorder])
@@ -122,6 +126,7 @@ class Tracer:
         with recorder.bookkeeping():
             recorder.adopt_stale_views([t for t in request.tensors if isinstance(t, Tensor)])
             watch.note_recomputation(request.tensors)
+            self._diagnosis.note_losses(request.tensors, is_outermost=not watch.running)
             partial = bool(request.inputs)
             watch.attach(request.roots, create_graph=request.create_graph, partial=partial)
         recorder.thread.scope = Scope(recorder.memory, None, None)
@@ -136,30 +141,24 @@ class Tracer:
         recorder = self._recorder
         watch.detach()
         try:
-            with recorder.paused():
-                blamed = self._blame_error(watch, error) if error else {}
+            with recorder.paused(), neutral_settings():
+                blamed = self._diagnosis.of_pass(
+                    watch, request.tensors, request.grad_tensors, error
+                )
                 watch.executions.clear()
                 self._reviewer.review(watch, blamed, keeps_graph=request.keep_graph)
+                self._diagnosis.judge_all_steps(may_go_on=self._monitor.may_go_on())
         except Exception as fault:
             self.own_fault(fault)
         self._monitor.changed()
 
-    def _blame_error(self, watch: Watch, error: Exception) -> dict[Call, Fault]:
-        owner = watch.running[-1][1] if watch.running else None
-        watch.mark_unfinished()
-        if owner is None:
-            return {}
-        backward = self._recorder.sites.current().line
-        fault = exceptions.explain_backward_error(owner.call, error, backward)
-        return {} if fault is None else {owner.call: fault}
-
     def call_raised(self, call: Call | None, error: Exception) -> None:
-        recorder = self._recorder
-        line = recorder.sites.current().line
-        if explained := exceptions.explain_view_error(recorder.latest_custom, error, line):
-            self._reviewer.report(explained[1], explained[0])
-        elif call is not None and (fault := exceptions.explain_apply_error(call, error)):
-            self._reviewer.report(fault, call)
+        self._diagnosis.of_forward_error(call, error)
+
+    def wrote_inside(self, call: Call | None, op: Callee, written: Sequence[Tensor]) -> None:
+        if self._watch is not None and (call is None or call.callee.is_from_torch):
+            is_first = self._ledger.steps == self._options.start_step
+            self._diagnosis.of_hook_write(self._watch, op, written, is_first_step=is_first)
 
     def own_fault(self, error: Exception) -> None:
         if os.environ.get("GRADLINT_DEBUG"):

@@ -34,7 +34,8 @@ def rule(code: str | None, as_page: bool) -> None:
 def _explanation(rule: Rule) -> str:
     default = "off unless selected" if rule.opt_in else "on by default"
     fix = " Has a fix." if rule.code in FIXES else ""
-    return f"{rule.name} ({rule.code})\n\nSeverity: {rule.severity}; {default}.{fix}\n\n{rule.doc.strip()}"
+    facts = f"Severity: {rule.severity}; {default}.{fix}"
+    return f"{rule.name} ({rule.code})\n\n{facts}\n\n{rule.doc.strip()}"
 
 
 def _page() -> str:

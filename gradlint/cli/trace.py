@@ -80,6 +80,12 @@ def _steps(ctx: click.Context, param: click.Parameter, value: str) -> int | None
     metavar="SECONDS",
     help="Give up on a replay that takes this much longer than it should.",
 )
+@click.option(
+    "--repro",
+    type=click.Path(file_okay=False, resolve_path=True),
+    metavar="DIR",
+    help="Write a pytest file, with its tensors, for each failing call.",
+)
 @reporting_options
 @click.argument(
     "program", nargs=-1, type=click.UNPROCESSED, metavar="(SCRIPT | -m MODULE) [ARG]..."

@@ -37,6 +37,8 @@ class Ledger:
     """By status and reason."""
     functions: dict[str, collections.Counter[Status]] = field(default_factory=_counters)
     findings: dict[Key, Finding] = field(default_factory=dict)
+    provisional: dict[Key, Finding] = field(default_factory=dict)
+    """Findings that rest on all the steps so far, and that the next step may withdraw."""
     occurrences: collections.Counter[Key] = field(default_factory=collections.Counter)
     own_faults: collections.Counter[str] = field(default_factory=collections.Counter)
     """Errors in the tracer's bookkeeping, which were kept from the program."""
@@ -67,7 +69,7 @@ def merge(ledgers: Sequence[Ledger]) -> Report:
         total.torch_version = total.torch_version or ledger.torch_version
         for name, counts in ledger.functions.items():
             total.functions[name] += counts
-        for key, finding in ledger.findings.items():
+        for key, finding in (ledger.provisional | ledger.findings).items():
             total.add(key, finding, ledger.occurrences[key])
             ranks[key] |= set() if ledger.rank is None else {ledger.rank}
     findings = [

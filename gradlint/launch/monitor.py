@@ -18,5 +18,9 @@ class Monitor:
     def changed(self) -> None:
         """The ledger holds something new."""
 
+    def may_go_on(self) -> bool:
+        """Whether the program has steps to run that the trace will not see."""
+        return True
+
     def step_finished(self) -> None:
         """A backward pass has been checked. May end the process."""

@@ -60,6 +60,9 @@ class _JournalKeeper(Monitor):
         with contextlib.suppress(FileNotFoundError):
             self._journal.write_ledger(self._ledger)
 
+    def may_go_on(self) -> bool:
+        return self.options.ends_after(self._ledger.steps)
+
     def step_finished(self) -> None:
         if self.options.ends_after(self._ledger.steps):
             self._state.stopped = True

@@ -14,7 +14,25 @@ from gradlint.static import filter
 from gradlint.static.checker import Checker, FileResult
 
 _FILES_PER_TASK = 8
-_checker = Checker()
+_FILES_PER_SWEEP = 400
+
+
+class _Worker:
+    """Syntax trees are millions of small objects, and looking for garbage among them costs a
+    third of the run. So that is done only now and then, when all of them can go."""
+
+    def __init__(self) -> None:
+        self._checker, self._checked = Checker(), 0
+
+    def check(self, path: str, settings: Settings) -> FileResult:
+        self._checked += 1
+        if self._checked % _FILES_PER_SWEEP == 0:
+            self._checker = Checker()
+            gc.collect()
+        return self._checker.check(path, settings)
+
+
+_worker = _Worker()
 
 
 @dataclass(frozen=True)
@@ -26,13 +44,20 @@ class Job:
         return settings_for(path).overridden(self.select, self.ignore)
 
     def __call__(self, path: str) -> FileResult:
-        return _checker.check(path, self.settings(path))
+        return _worker.check(path, self.settings(path))
 
 
 def check_all(files: Sequence[str], job: Job) -> dict[str, FileResult]:
     """The results of the files that could have any."""
-    # Syntax trees are many small objects that all stay alive: scanning them often is wasted.
-    gc.set_threshold(1_000_000, 50, 100)
+    gc.disable()
+    try:
+        return _check_relevant(files, job)
+    finally:
+        gc.freeze()  # Or the search would be made at exit.
+        gc.enable()
+
+
+def _check_relevant(files: Sequence[str], job: Job) -> dict[str, FileResult]:
     relevant = [path for path in files if _needs_check(path)]
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     workers = min(cores or 1, len(relevant) // (2 * _FILES_PER_TASK))
@@ -43,7 +68,6 @@ def check_all(files: Sequence[str], job: Job) -> dict[str, FileResult]:
 
     # Forked workers inherit the imports, which cost more than many a file.
     importlib.import_module("gradlint.static.follow.explore")
-    gc.freeze()
     context = multiprocessing.get_context("fork" if sys.platform == "linux" else None)
     with ProcessPoolExecutor(workers, context) as pool:
         return dict(zip(relevant, pool.map(job, relevant, chunksize=_FILES_PER_TASK), strict=True))

@@ -77,7 +77,8 @@ def _holds_source(folder: os.DirEntry[str]) -> bool:
 
 def _inherited(named: str) -> _Ignores:
     """What the repository around a named folder ignores, unless it ignores that very folder."""
-    folder, ignores = named, []
+    folder = named
+    ignores: _Ignores = []
     while not os.path.exists(os.path.join(folder, ".git")):
         if os.path.dirname(folder) == folder:
             return []

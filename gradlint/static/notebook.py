@@ -29,7 +29,8 @@ class Notebook(Document):
         except (ValueError, KeyError, TypeError, RecursionError) as error:
             raise OSError(f"it is not a Jupyter notebook of format 4 ({error})") from error
         refuse_size(sum(len(source) for _, source in self._cells), MAX_SOURCE_BYTES)
-        self._starts, lines = [], []
+        self._starts: list[int] = []
+        lines: list[str] = []
         for _, source in self._cells:
             self._starts.append(len(lines))
             lines += _as_python(re.sub(r"\r\n?", "\n", source)).split("\n")

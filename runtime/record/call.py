@@ -10,6 +10,7 @@ import torch
 
 from gradlint.runtime.record.ambient import Autocast, RandomState
 from gradlint.runtime.record.callee import Callee
+from gradlint.runtime.record.lineage import NO_LINEAGE, Lineage
 from gradlint.runtime.record.memory import Snapshot
 from gradlint.runtime.record.objects import ObjectState
 from gradlint.runtime.sites import Site
@@ -39,6 +40,7 @@ class Input:
     differentiable: bool = False
     """Whether the call's nodes send it a gradient."""
     written: bool = False
+    lineage: Lineage = NO_LINEAGE
 
 
 @dataclass(eq=False)
@@ -60,6 +62,9 @@ class Call:
     """The inputs that a custom Function stored as ctx attributes, with the attributes' names."""
     output_on_ctx: str | None = None
     """The ctx attribute that holds one of the outputs."""
+    lineage: Lineage = NO_LINEAGE
+    cuts_of_outputs: int = 0
+    """The cuts that were applied to this call's results, as bits."""
     seconds: float = 0.0
     obstacle: str | None = None
     """Why the call cannot be replayed."""

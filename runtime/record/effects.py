@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from gradlint.runtime import internals
-from gradlint.runtime.record.callee import Callee
+from gradlint.runtime.record.callee import Callee, Kind
 from gradlint.runtime.trees import tensors_in
 
 EXPORTS = frozenset({"numpy", "__array__", "data_ptr", "__dlpack__", "__cuda_array_interface__"})
@@ -23,6 +23,8 @@ _KEEP_VALUES = frozenset({"requires_grad_", "detach_", "share_memory_"})
 
 
 def written_by(callee: Callee, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
+    if callee.kind not in (Kind.BUILTIN, Kind.OPERATOR):
+        return []
     name = callee.short_name
     if "::" in callee.name and (schema := internals.schema_of(callee.run)) is not None:
         given = dict(zip(callee.parameter_names, args, strict=False)) | dict(kwargs)

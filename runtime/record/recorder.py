@@ -6,7 +6,7 @@ import contextlib
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -16,6 +16,8 @@ from gradlint.runtime import internals
 from gradlint.runtime.record import effects
 from gradlint.runtime.record.call import Call
 from gradlint.runtime.record.callee import Callee, Kind, torch_callee
+from gradlint.runtime.record.cutting import Cutter
+from gradlint.runtime.record.lineage import Lineage
 from gradlint.runtime.record.memory import Memory, Write, storage_of
 from gradlint.runtime.record.recording import Recording, adopt_stale_view
 from gradlint.runtime.record.scope import Scope
@@ -26,7 +28,7 @@ _QUERIES = frozenset(
     """shape size dim ndim dtype device layout numel nelement stride storage_offset element_size
     requires_grad grad grad_fn is_leaf is_cuda is_cpu is_meta is_sparse is_nested is_contiguous
     is_floating_point is_complex __len__ __hash__ __repr__ __format__ _version _base output_nr
-    backward untyped_storage grad= retain_grad __deepcopy__ __reduce_ex__""".split()
+    backward untyped_storage __bool__ grad= retain_grad __deepcopy__ __reduce_ex__""".split()
 )
 
 
@@ -35,7 +37,18 @@ class Listener(Protocol):
 
     def call_raised(self, call: Call | None, error: Exception) -> None: ...
 
+    def wrote_inside(self, call: Call | None, op: Callee, written: Sequence[Tensor]) -> None: ...
+
     def own_fault(self, error: Exception) -> None: ...
+
+
+class _Sighting(NamedTuple):
+    """What is known of a call before it runs."""
+
+    tensors: list[Tensor]
+    written: list[Tensor]
+    read: list[Lineage]
+    recording: Recording | None
 
 
 class _ThreadState(threading.local):
@@ -48,6 +61,7 @@ class Recorder(TorchFunctionMode):
         super().__init__()
         self.memory = Memory()
         self.sites = SiteFinder()
+        self.cutter = Cutter(self.sites)
         self.thread = _ThreadState()
         self.is_paused = False
         """Not per thread: on an accelerator, the backward of a replay runs on another one."""
@@ -66,60 +80,96 @@ class Recorder(TorchFunctionMode):
             callee = self._callees[func] = torch_callee(func)
         if callee.short_name in _QUERIES:
             return func(*args, **kwargs)
+        if callee.short_name == "_set_grad_enabled":
+            if self.thread.scope is None and torch.is_grad_enabled():
+                with self.bookkeeping():
+                    self.cutter.disabled_at = self.sites.switching_line()
+            return func(*args, **kwargs)
         return self.observe(callee, args, kwargs)
 
     def observe(self, callee: Callee, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Run a call of the program, and record it if it adds to the graph."""
         if self.is_paused:
             return callee.run(*args, **kwargs)
-        outer = self.thread.scope
-        tensors: list[Tensor] = []
-        recording = None
+        if (scope := self.thread.scope) is not None:
+            return self._observe_inside(scope, callee, args, kwargs)
+        sighting = None
         with self.bookkeeping():
-            tensors = tensors_in((args, kwargs))
-            recording = self._begin(callee, args, kwargs, tensors, outer)
-        if outer is None and recording is not None:
-            self.thread.scope = Scope(self.memory, recording.call, recording)
+            sighting = self._begin(callee, args, kwargs)
+        recording = sighting.recording if sighting else None
+        call = recording.call if recording else None
+        scope = self.thread.scope = Scope(self.memory, call, recording)
         try:
             result = callee.run(*args, **kwargs)
         except Exception as error:
-            if outer is None:
-                with self.bookkeeping():
-                    self._listener.call_raised(recording.call if recording else None, error)
+            with self.bookkeeping():
+                self._listener.call_raised(call, error)
             raise
         finally:
-            self.thread.scope = outer
-        with self.bookkeeping():
-            if outer is not None:
-                outer.saw_result(result, tensors)
-            elif recording is not None and recording.finish(result) and callee.is_custom:
-                self.latest_custom[callee.name] = recording.call
+            self.thread.scope = None
+        if sighting is not None:
+            with self.bookkeeping():
+                self._finish(callee, kwargs, sighting, scope, result)
         return result
 
-    def _begin(
+    def _observe_inside(
+        self, scope: Scope, callee: Callee, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Any:
+        tensors: list[Tensor] = []
+        with self.bookkeeping():
+            tensors = tensors_in((args, kwargs))
+            scope.saw_arguments(tensors)
+            written = effects.written_by(callee, args, kwargs)
+            self._before_effects(callee, tensors, written)
+            if written:
+                self._listener.wrote_inside(scope.call, callee, written)
+        result = callee.run(*args, **kwargs)
+        with self.bookkeeping():
+            scope.saw_result(result, tensors)
+        return result
+
+    def _begin(self, callee: Callee, args: Sequence[Any], kwargs: Mapping[str, Any]) -> _Sighting:
+        tensors = tensors_in((args, kwargs))
+        written = effects.written_by(callee, args, kwargs)
+        recording = None
+        if self._may_make_nodes(callee, tensors):
+            self.adopt_stale_views(tensors)
+            recording = Recording(self.memory, callee, self.sites.current(), args, kwargs, written)
+            for tensor, item in zip(recording.tensors, recording.call.inputs, strict=True):
+                item.lineage = self.cutter.lineages.of(tensor)
+        self._before_effects(callee, tensors, written)
+        # A write to a view makes its base the result, so the base's lineage must go on.
+        bases = [base for base in map(internals.base_of, written) if base is not None]
+        read = self.cutter.before(callee, tensors) + [self.cutter.lineages.of(b) for b in bases]
+        return _Sighting(tensors, written, read, recording)
+
+    def _finish(
         self,
         callee: Callee,
-        args: Sequence[Any],
         kwargs: Mapping[str, Any],
-        tensors: Sequence[Tensor],
-        scope: Scope | None,
-    ) -> Recording | None:
-        is_op = callee.kind in (Kind.BUILTIN, Kind.OPERATOR)
-        written = effects.written_by(callee, args, kwargs) if is_op else []
-        recording = None
-        if scope is not None:
-            scope.saw_arguments(tensors)
-        elif self._may_make_nodes(callee, tensors):
-            site = self.sites.current()
-            self.adopt_stale_views(tensors)
-            recording = Recording(self.memory, callee, site, args, kwargs, written)
+        seen: _Sighting,
+        scope: Scope,
+        result: object,
+    ) -> None:
+        call = seen.recording.finish(result) if seen.recording else None
+        if call is not None and callee.is_custom:
+            self.latest_custom[callee.name] = call
+        passed = set(map(id, seen.tensors)) if scope.parameters else set()
+        captured = [each for key, each in scope.parameters.items() if key not in passed]
+        if seen.recording is not None and callee.kind is Kind.REGION:
+            captured += [each for each in seen.recording.tensors if each.requires_grad]
+        results = [*tensors_in(result), *seen.written]
+        self.cutter.after(callee, kwargs, seen.tensors, seen.read, results, call, captured)
+
+    def _before_effects(
+        self, callee: Callee, tensors: Sequence[Tensor], written: Sequence[Tensor]
+    ) -> None:
         if callee.short_name in effects.EXPORTS:
             self.before_writing(tensors, callee.name, certain=False)
         elif callee.short_name == "data=":
             self.before_writing(tensors[:1], "an assignment to `.data`", certain=True)
         else:
             self.before_writing(written, callee.name, certain=True)
-        return recording
 
     @staticmethod
     def _may_make_nodes(callee: Callee, tensors: Sequence[Tensor]) -> bool:
@@ -131,8 +181,11 @@ class Recorder(TorchFunctionMode):
 
     def adopt_stale_views(self, tensors: Sequence[Tensor]) -> None:
         for tensor in tensors:
-            if tensor.requires_grad and internals.base_of(tensor) is not None:
-                adopt_stale_view(self.memory, tensor, self.sites.current)
+            base = internals.base_of(tensor) if tensor.requires_grad else None
+            if base is not None and (
+                call := adopt_stale_view(self.memory, tensor, self.sites.current)
+            ):
+                call.lineage = self.cutter.lineages.of(base)
 
     def before_writing(self, tensors: Sequence[Tensor], operation: str, *, certain: bool) -> None:
         for tensor in tensors:

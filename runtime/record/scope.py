@@ -25,12 +25,15 @@ class Scope:
 
     def __init__(self, memory: Memory, call: Call | None, recording: Recording | None) -> None:
         self.call = call
+        self.parameters: dict[int, Tensor] = {}
+        """Every parameter that was read inside, by id."""
         self._memory = memory
         self._recording = recording
         self._made_inside: weakref.WeakSet[torch.UntypedStorage] | None = None
 
     def saw_arguments(self, tensors: Sequence[Tensor]) -> None:
         call = self.call
+        self.parameters |= {id(t): t for t in tensors if isinstance(t, torch.nn.Parameter)}
         if call is None or call.objects is None or len(call.inputs) >= _MAX_INPUTS:
             return
         known = {item.address for item in call.inputs}

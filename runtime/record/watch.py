@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,7 +18,7 @@ from gradlint.runtime import internals
 from gradlint.runtime.record import ownership
 from gradlint.runtime.record.call import Call
 from gradlint.runtime.record.callee import Kind
-from gradlint.runtime.record.memory import Snapshot
+from gradlint.runtime.record.memory import Snapshot, storage_of
 from gradlint.runtime.record.ownership import Ownership
 from gradlint.runtime.record.recorder import Recorder
 from gradlint.runtime.record.scope import Scope
@@ -78,7 +79,9 @@ class Watch:
         self._handles: list[RemovableHandle] = []
         self._watched: set[Node] = set()
         self._began: dict[Node, tuple[int, Scope | None]] = {}
-        self._consumers: collections.Counter[int] = collections.Counter()
+        self._waiting: weakref.WeakKeyDictionary[torch.UntypedStorage, collections.Counter[int]]
+        self._waiting = weakref.WeakKeyDictionary()
+        """For each gradient's memory and offset, how many nodes were sent it and have yet to run."""
 
     def attach(self, roots: Iterable[Node | None], *, create_graph: bool, partial: bool) -> None:
         for node in ownership.walk(roots):
@@ -103,9 +106,19 @@ class Watch:
             if owner is not None and owner.call in self.flows:
                 self.flows[owner.call].is_unfinished = True
 
-    def is_shared(self, gradient: Tensor) -> bool:
-        """Whether more than one node was sent this very memory, and has yet to use it."""
-        return self._consumers[_start_of(gradient)] > 1
+    def others_waiting_for(self, gradient: Tensor) -> int | None:
+        """How many nodes besides the current one will read it; None if it is no gradient."""
+        storage = storage_of(gradient)
+        if storage is None or storage not in self._waiting:
+            return None
+        waiting = self._waiting[storage][int(gradient.storage_offset())]
+        return max(waiting - (not internals.is_accumulating()), 0)
+
+    def _count_waiting(self, gradient: Tensor | None, change: int) -> None:
+        if gradient is not None and (storage := storage_of(gradient)) is not None:
+            waiting = self._waiting.setdefault(storage, collections.Counter())
+            offset = int(gradient.storage_offset())
+            waiting[offset] = max(waiting[offset] + change, 0)
 
     def _before(
         self, node: Node, owner: Ownership | None, manner: tuple[bool, bool, bool], incoming: Any
@@ -155,11 +168,13 @@ class Watch:
             first_node, recorder.thread.scope = self._began.pop(node)
             self.running.remove((node, owner))
             self.executions.append(Execution(node, owner, [_total(g) for g in outgoing]))
-            self._consumers.update(_start_of(g) for g in outgoing if g is not None)
-            for start in {_start_of(g) for g in incoming if g is not None}:
-                self._consumers[start] -= 1
-                if self._consumers[start] <= 0:
-                    del self._consumers[start]
+            for gradient in incoming:
+                self._count_waiting(gradient, -1)
+            # An accumulator runs at once, and takes a copy of what others still need.
+            for gradient, (receiver, _) in zip(outgoing, node.next_functions, strict=False):
+                self._count_waiting(
+                    gradient, bool(receiver and not internals.is_accumulator(receiver))
+                )
             if owner is None:
                 self.unowned.append(node.name())
                 return
@@ -199,8 +214,3 @@ def _total(gradient: Tensor | None) -> Tensor | None:
     is_half = gradient.dtype in (torch.float16, torch.bfloat16)
     total = gradient.detach().sum(dtype=torch.float32 if is_half else None)
     return total.abs() if total.is_complex() else total
-
-
-def _start_of(gradient: Tensor) -> int:
-    is_plain = gradient.layout == torch.strided and internals.is_ordinary(gradient)
-    return gradient.data_ptr() if is_plain and gradient.numel() else id(gradient)

@@ -29,7 +29,7 @@ def cause_of(call: Call, result: FlowResult, *, is_surrogate: bool) -> Fault | N
                 stale_state.RULE,
                 f"`{call.input_name(index)}` is kept as `ctx.{attribute}` and was changed before "
                 f"backward read it: {symptom}",
-                evidence,
+                evidence | {"kept_as": attribute},
                 help="Keep it with `ctx.save_for_backward`, which notices the change, and do not "
                 "change it in place afterwards.",
                 related=((write.site.line, "changed here"),),

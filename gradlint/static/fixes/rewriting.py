@@ -59,7 +59,8 @@ def appended(items: Sequence[_Item], *more: _Item) -> list[_Item]:
     *others, last = items
     is_needless = not others and not any(isinstance(n, cst.Newline) for n in descendants(last))
     closing = more[-1] if is_needless else more[-1].with_changes(comma=last.comma)
-    return [*others, last.with_changes(comma=cst.MaybeSentinel.DEFAULT), *more[:-1], closing]
+    added = list(more)[:-1]
+    return [*others, last.with_changes(comma=cst.MaybeSentinel.DEFAULT), *added, closing]
 
 
 class _Replacer(cst.CSTTransformer):

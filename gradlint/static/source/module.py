@@ -86,8 +86,11 @@ class Span:
         """The lines to change, so that the span's node becomes `rewritten`."""
         import difflib
 
+        import libcst as cst
+
         old = self._tree.code.split("\n")
-        new = self._tree.deep_replace(self.node, rewritten).code.split("\n")  # type: ignore[union-attr]
+        tree = self._tree.deep_replace(self.node, rewritten)
+        new = cst.ensure_type(tree, cst.Module).code.split("\n")
         changes = difflib.SequenceMatcher(None, old, new, autojunk=False).get_opcodes()
         return [
             Edit(start + self._line_shift, end + self._line_shift, tuple(new[first:last]))

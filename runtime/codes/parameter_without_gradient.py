@@ -1,0 +1,42 @@
+"""A parameter shapes the loss, but no gradient reaches it.
+
+The finding is at the line that cut the graph: `detach`, `item`, `numpy`, `.data`, a rewrap,
+`no_grad`, a reentrant checkpoint, or an op without a derivative. All traced steps are judged
+together.
+
+If the program has optimisers, only the parameters that they hold count, so teachers and target
+networks are left alone; under `no_grad`, only those ever count. When the run was stopped and
+the parameter's own optimiser has had no turn yet, this is a note.
+
+Bad:
+
+```python
+import torch
+from torch import nn
+
+encoder, head = nn.Linear(4, 4), nn.Linear(4, 1)
+head(encoder(torch.randn(2, 4)).detach()).sum().backward()
+```
+
+Good:
+
+```python
+import torch
+from torch import nn
+
+encoder, head = nn.Linear(4, 4), nn.Linear(4, 1)
+head(encoder(torch.randn(2, 4))).sum().backward()
+```
+"""
+
+from gradlint.findings import Severity
+from gradlint.runtime.codes import RuntimeRule
+
+RULE = RuntimeRule(
+    "GL518",
+    "parameter-without-gradient",
+    Severity.WARNING,
+    __doc__,
+    impact="These parameters never train, though the loss may fall as the others do.",
+    help="Keep the computation in the graph.",
+)

@@ -1,0 +1,115 @@
+"""Words the findings about parameters and loss terms without gradient."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from torch.nn import Module, Parameter
+
+from gradlint.findings import Finding, Related, Severity
+from gradlint.runtime.codes import (
+    RuntimeRule,
+    backward_raises,
+    parameter_without_gradient,
+    term_without_gradient,
+    unused_parameter,
+)
+from gradlint.runtime.diagnose.source import location_of
+from gradlint.runtime.diagnose.starvation import Judge, Starvation
+from gradlint.runtime.record.lineage import How, Lineages
+from gradlint.runtime.sites import Line
+
+_NAMES_SHOWN = 3
+_NAMES_KEPT = 100
+_SMOOTH = "Use a smooth stand-in, such as softmax or sigmoid, or a straight-through estimator."
+_CURES = {
+    How.DETACH: "Remove the `detach`, or freeze the parameters with `requires_grad_(False)`.",
+    How.DATA: "Use the tensor itself, not its `.data`.",
+    How.ESCAPE: "Keep the value a tensor, and compute with torch ops.",
+    How.REWRAP: "Use the computed tensor as it is; for a weight, pass it to a functional op.",
+    How.NO_GRAD: "Run this with gradients on, or take the parameters out of the optimiser.",
+    How.DISCRETE: _SMOOTH,
+    How.FLAT: _SMOOTH,
+    How.NO_DERIVATIVE: "Express it with differentiable ops, or write a custom Function.",
+    How.CHECKPOINT: "Pass `use_reentrant=False`, or make an input require a gradient.",
+    How.CAPTURED: "Pass the parameter to `apply`, and return its gradient from backward.",
+}
+
+
+def missing_gradients(
+    judge: Judge, lineages: Lineages, models: Sequence[Module], *, may_go_on: bool
+) -> Iterator[tuple[RuntimeRule, Finding]]:
+    starvations = judge.starvations(may_go_on=may_go_on)
+    names = {id(p): name for model in models for name, p in model.named_parameters()}
+    for starvation in starvations:
+        yield _of_starvation(starvation, names, lineages)
+    explained = {id(each) for starvation in starvations for each in starvation.parameters}
+    trained = {id(each) for bit, each in lineages.parameters.items() if judge.is_trained(bit)}
+    idle: dict[Line | None, dict[str, None]] = {}
+    for model in models:
+        ids = {id(each) for each in model.parameters()}
+        for name, each in model.named_parameters() if ids & trained else ():
+            is_idle = each.requires_grad and each.grad is None and id(each) not in trained
+            if is_idle and id(each) not in explained and not judge.shapes_a_loss(each):
+                idle.setdefault(lineages.made_at.get(id(each)), {})[name] = None
+    for line, unused in idle.items():
+        message = f"{_listed(list(unused))} took no part in any loss"
+        yield _finding(unused_parameter.RULE, message, next(iter(unused)), line, list(unused))
+
+
+def _of_starvation(
+    starvation: Starvation, names: dict[int, str], lineages: Lineages
+) -> tuple[RuntimeRule, Finding]:
+    cut = starvation.cut
+    listed = [names.get(id(each)) or _unnamed(each, lineages) for each in starvation.parameters]
+    subject, severity, related = (listed or [cut.operation])[0], None, []
+    if starvation.raises:
+        rule, message = backward_raises.RULE, "backward raises, as the loss requires no gradient"
+    elif listed:
+        rule, message = parameter_without_gradient.RULE, f"no gradient reaches {_listed(listed)}"
+        severity = Severity.NOTE if starvation.is_excused else None
+        message += " in the traced steps" * starvation.is_excused
+    else:
+        rule, message = term_without_gradient.RULE, "a term of the loss sends no gradient"
+    if starvation.sum_line is not cut.line and (where := location_of(starvation.sum_line)):
+        related.append(Related(where, "added to the loss here"))
+    return rule, rule.finding(
+        f"{message}: {cut.describe()}",
+        subject=subject,
+        location=location_of(cut.line),
+        related=related,
+        evidence={
+            "parameters": listed[:_NAMES_KEPT],
+            "cut": cut.how.name.lower(),
+            "op": cut.operation,
+        },
+        impact=rule.impact,
+        help=_CURES[cut.how],
+        severity=severity,
+    )
+
+
+def _finding(
+    rule: RuntimeRule, message: str, subject: str, line: Line | None, names: list[str]
+) -> tuple[RuntimeRule, Finding]:
+    return rule, rule.finding(
+        message,
+        subject=subject,
+        location=location_of(line),
+        evidence={"parameters": names[:_NAMES_KEPT]},
+        impact=rule.impact,
+        help=rule.help,
+    )
+
+
+def _unnamed(parameter: Parameter, lineages: Lineages) -> str:
+    """A parameter of no module that ran goes by the name that it was first assigned to."""
+    made = location_of(lineages.made_at.get(id(parameter)))
+    target, equals, _ = (made.source_line() if made else "").partition("=")
+    is_named = equals and target.strip().replace(".", "_").isidentifier()
+    return target.strip() if is_named else f"Parameter{list(parameter.shape)}"
+
+
+def _listed(names: Sequence[str]) -> str:
+    shown = ", ".join(f"`{name}`" for name in names[:_NAMES_SHOWN])
+    return shown + (f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else "")

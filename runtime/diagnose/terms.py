@@ -1,0 +1,51 @@
+"""Finds the terms of a loss that can send no gradient."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+from torch.autograd.graph import Node
+
+from gradlint.runtime.record import ownership
+from gradlint.runtime.record.call import Call
+from gradlint.runtime.record.lineage import NO_LINEAGE, Lineage
+
+_SUMS = frozenset({"add", "sub", "rsub", "radd", "iadd", "isub", "stack", "cat"})
+_REGROUPINGS = frozenset(
+    {"sum", "mean", "neg", "to", "float", "double", "clone", "view", "reshape", "squeeze"}
+)
+_SCALINGS = frozenset({"mul", "rmul", "imul", "div", "truediv", "itruediv"})
+
+
+def dead_terms(roots: Iterable[Node | None]) -> Iterator[tuple[Call, Lineage]]:
+    """Each sum within the loss, with the lineage of each of its terms that has no live parameter.
+
+    A Python number counts as a term without lineage.
+    """
+    seen_nodes, seen_calls, pending = set(), set(), list(roots)
+    while pending:
+        node = pending.pop()
+        owner = ownership.owner_of(node)
+        if node is None or owner is None or owner.is_second_order or node in seen_nodes:
+            continue
+        seen_nodes.add(node)
+        call, name = owner.call, owner.call.callee.short_name.strip("_")
+        if not call.lineage.live:
+            continue
+        if name in _SUMS and call not in seen_calls and _is_per_sample(call):
+            seen_calls.add(call)
+            yield from ((call, item.lineage) for item in call.inputs if not item.lineage.live)
+            if any(isinstance(argument, float) for argument in call.args):
+                yield call, NO_LINEAGE
+        if name in _SUMS or name in _REGROUPINGS or (name in _SCALINGS and _scales(call)):
+            pending += [following for following, _ in node.next_functions]
+
+
+def _is_per_sample(call: Call) -> bool:
+    """Sums of larger tensors are the model's arithmetic, not a loss's."""
+    return all(output.like.dim() <= 1 or output.like.numel() == 1 for output in call.outputs)
+
+
+def _scales(call: Call) -> bool:
+    constants = [item for item in call.inputs if not item.differentiable]
+    return len(call.differentiable) == 1 and all(c.snapshot.like.numel() == 1 for c in constants)

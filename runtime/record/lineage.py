@@ -1,0 +1,171 @@
+"""Follows which parameters a value came from, and where their way back was cut."""
+
+from __future__ import annotations
+
+import enum
+import sys
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node
+from torch.nn import Parameter
+
+from gradlint.runtime import internals
+from gradlint.runtime.record.memory import storage_of
+from gradlint.runtime.sites import Line
+
+
+class Lineage(NamedTuple):
+    """Sets of parameters and of cuts, as the bits of integers: a union costs next to nothing."""
+
+    live: int = 0
+    """The parameters that a gradient of this value would reach."""
+    lost: int = 0
+    """The parameters that shaped the value by a way that was cut."""
+    cuts: int = 0
+    last_cuts: int = 0
+    """For a value with no live parameter, the cuts that took the last ones."""
+
+
+NO_LINEAGE = Lineage()
+
+
+def joined(lineages: Iterable[Lineage]) -> Lineage:
+    live = lost = cuts = last_cuts = 0
+    for each in lineages:
+        live, lost = live | each.live, lost | each.lost
+        cuts, last_cuts = cuts | each.cuts, last_cuts | each.last_cuts
+    return Lineage(live, lost, cuts, 0 if live else last_cuts)
+
+
+def bits(mask: int) -> Iterator[int]:
+    while mask:
+        lowest = mask & -mask
+        yield lowest.bit_length() - 1
+        mask ^= lowest
+
+
+class How(enum.Enum):
+    DETACH = "`{op}` cuts the graph"
+    DATA = "`.data` leaves the graph"
+    ESCAPE = "`{op}` takes the value out of the graph"
+    REWRAP = "`{op}` starts a new leaf"
+    NO_GRAD = "gradients are disabled here"
+    DISCRETE = "`{op}` gives a discrete result"
+    NO_DERIVATIVE = "`{op}` has no derivative"
+    FLAT = "the derivative of `{op}` is zero"
+    CHECKPOINT = "no input of this reentrant checkpoint requires a gradient"
+    CAPTURED = "`{op}` reads it without being passed it"
+
+
+@dataclass(eq=False)
+class Cut:
+    how: How
+    operation: str
+    line: Line | None
+    parameters: int = 0
+    source_was_trained: bool = False
+    """The value that was cut also reached a loss whole, as a logged loss does."""
+
+    def describe(self) -> str:
+        return self.how.value.format(op=self.operation)
+
+
+class Lineages:
+    def __init__(self, lineage_of_node: Callable[[Node], Lineage | None]) -> None:
+        self.parameters: dict[int, Parameter] = {}
+        """Those that have run, by bit."""
+        self.cuts: list[Cut] = []
+        self.escapes: dict[tuple[Line, str], Lineage] = {}
+        """The values that left torch, by line and op."""
+        self.made_at: dict[int, Line | None] = {}
+        """The line that made each parameter, by its id."""
+        self.updated_by_hand = 0
+        """The parameters that the program wrote to after they ran, as it does to an EMA model."""
+        self._lineage_of_node = lineage_of_node
+        self._bits: dict[int, int] = {}
+        self._next_bit = 0
+        self._cut_bits: dict[tuple[How, Line | None], int] = {}
+        # By storage, so that views and rewraps that no mode is shown keep the lineage.
+        self._of_storage: weakref.WeakKeyDictionary[torch.UntypedStorage, Lineage]
+        self._of_storage = weakref.WeakKeyDictionary()
+        self._rewrapped: dict[int, Lineage] = {}
+
+    def bit_of(self, parameter: Parameter) -> int:
+        """As a mask; zero if it has not run."""
+        return 1 << self._bits[id(parameter)] if id(parameter) in self._bits else 0
+
+    def of(self, tensor: Tensor) -> Lineage:
+        if isinstance(tensor, Parameter):
+            return self._of_parameter(tensor)
+        if (node := tensor.grad_fn) is not None:
+            return self.of_node(node)
+        storage = storage_of(tensor) if self._of_storage else None
+        return NO_LINEAGE if storage is None else self._of_storage.get(storage, NO_LINEAGE)
+
+    def _of_parameter(self, parameter: Parameter) -> Lineage:
+        if id(parameter) in self._rewrapped:
+            return self._rewrapped[id(parameter)]
+        if not parameter.requires_grad or not internals.is_ordinary(parameter):
+            return NO_LINEAGE
+        if id(parameter) not in self._bits:
+            self._bits[id(parameter)], self.parameters[self._next_bit] = self._next_bit, parameter
+            self._next_bit += 1
+        return Lineage(live=1 << self._bits[id(parameter)])
+
+    def of_node(self, root: Node) -> Lineage:
+        if (known := self._lineage_of_node(root)) is not None:
+            return known
+        found, seen, pending = [], {root}, [root]
+        while pending:
+            node = pending.pop()
+            if internals.is_accumulator(node):
+                found.append(self.of(internals.accumulated_leaf(node)))
+            elif (known := self._lineage_of_node(node)) is not None:
+                found.append(known)
+            else:
+                following = {each for each, _ in node.next_functions if each is not None} - seen
+                seen |= following
+                pending += following
+        lineage = internals.metadata_of(root)[UNOWNED_KEY] = joined(found)
+        return lineage
+
+    def cut(self, lineage: Lineage, how: How, operation: str, line: Line | None) -> Lineage:
+        if (how, line) not in self._cut_bits:
+            self._cut_bits[how, line] = len(self.cuts)
+            self.cuts.append(Cut(how, operation, line))
+        bit = self._cut_bits[how, line]
+        self.cuts[bit].parameters |= lineage.live
+        return Lineage(0, lineage.lost | lineage.live, lineage.cuts | 1 << bit, 1 << bit)
+
+    def mark(self, tensors: Sequence[Tensor], lineage: Lineage) -> None:
+        """Give a lineage to tensors that are outside the graph."""
+        for storage in map(storage_of, tensors):
+            if storage is not None and lineage.lost:
+                self._of_storage[storage] = lineage
+            elif storage is not None:
+                self._of_storage.pop(storage, None)
+
+    def note_parameter(self, parameter: Parameter, rewraps: Lineage, line: Line | None) -> None:
+        self.made_at[id(parameter)] = line
+        self._rewrapped.pop(id(parameter), None)
+        if rewraps.live:
+            rewraps = self.cut(rewraps, How.REWRAP, "nn.Parameter", line)
+        if rewraps.lost:
+            self._rewrapped[id(parameter)] = rewraps
+
+    def forget_discarded(self) -> None:
+        """Let go of parameters that only the tracer still holds.
+
+        It cannot hold them weakly: `torch.utils.swap_tensors` refuses a tensor with weak references.
+        """
+        for bit in list(self.parameters):
+            if sys.getrefcount(self.parameters[bit]) <= 2:
+                del self._bits[id(self.parameters.pop(bit))]
+
+
+UNOWNED_KEY = "gradlint lineage"
