@@ -28,7 +28,7 @@ def cold_start(folder):
 
 def growth(folder):
     commands = {}
-    for files in (500, 5000):
+    for files in (1000, 10_000):
         (tree := folder / str(files)).mkdir()
         for number in range(files):
             (tree / f"m{number}.py").write_text(model_source(300, 2 * (number % 20 == 0)))

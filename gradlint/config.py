@@ -191,7 +191,8 @@ def _selectors(value: Any, where: str) -> tuple[str, ...]:
     return selectors
 
 
-def _specificity(selectors: Sequence[str], rule: Rule) -> int:
+@functools.cache
+def _specificity(selectors: tuple[str, ...], rule: Rule) -> int:
     """How much of the rule's code the best selector spells out; 0 if none covers it."""
     lengths = {"ALL": 1, rule.name: len(rule.code)}
     covering = [selector for selector in selectors if selects(selector, rule)]

@@ -30,7 +30,7 @@ Function = Callable[..., Any]
 def load(name: str, *, path: Path | None = None, module: str | None = None) -> Function:
     """A Function's `apply`, or an op, as it is defined now.
 
-    Of the file at `path`, only what the definition needs is run, since the rest may be a training run.
+    Of the file at `path`, only what the definition needs is run: the rest may be a training run.
     """
     namespace: dict[str, Any] = {"torch": torch, "Tensor": Tensor}
     if module is not None:

@@ -9,11 +9,15 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from gradlint.catalog import STATIC_RULES, rule_modules
 from gradlint.config import Settings, settings_for
 from gradlint.static import filter
 from gradlint.static.checker import Checker, FileResult
 
-_FILES_PER_TASK = 8
+PARALLEL_FROM = 400
+"""Files with Functions. Workers repeat each other's reading of imported modules, which costs a
+fifth more CPU time, so they are used only where that saves many seconds of waiting."""
+_FILES_PER_TASK = 16
 _FILES_PER_SWEEP = 400
 
 
@@ -60,17 +64,22 @@ def check_all(files: Sequence[str], job: Job) -> dict[str, FileResult]:
 def _check_relevant(files: Sequence[str], job: Job) -> dict[str, FileResult]:
     relevant = [path for path in files if _needs_check(path)]
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    workers = min(cores or 1, len(relevant) // (2 * _FILES_PER_TASK))
-    if workers < 2:
+    workers = min(cores or 1, len(relevant) // _FILES_PER_TASK)
+    if workers < 2 or len(relevant) < PARALLEL_FROM:
         return {path: job(path) for path in relevant}
     import multiprocessing
     from concurrent.futures import ProcessPoolExecutor
 
     # Forked workers inherit the imports, which cost more than many a file.
-    importlib.import_module("gradlint.static.follow.explore")
+    for name in ("follow.explore", "derive.verdict", "source.discover", "fixes.rewriting"):
+        importlib.import_module(f"gradlint.static.{name}")
+    rule_modules(STATIC_RULES)
+    gc.freeze()
     context = multiprocessing.get_context("fork" if sys.platform == "linux" else None)
+    # Neighbours import the same modules, so each task is a long run of them.
+    share = max(_FILES_PER_TASK, len(relevant) // (3 * workers))
     with ProcessPoolExecutor(workers, context) as pool:
-        return dict(zip(relevant, pool.map(job, relevant, chunksize=_FILES_PER_TASK), strict=True))
+        return dict(zip(relevant, pool.map(job, relevant, chunksize=share), strict=True))
 
 
 def _needs_check(path: str) -> bool:

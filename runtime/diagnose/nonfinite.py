@@ -36,7 +36,8 @@ _CURES = {
     ),
     **dict.fromkeys(
         ("svd", "eigh", "eig"),
-        "Its backward divides by the gaps between the values, and two are equal. Perturb the matrix, or use an iteration such as Newton-Schulz.",
+        "Its backward divides by the gaps between the values, and two are equal. "
+        "Perturb the matrix, or use an iteration such as Newton-Schulz.",
     ),
     **dict.fromkeys(
         (
@@ -64,7 +65,10 @@ def explain_birth(call: Call, flow: Flow | None, *, is_loss_scaled: bool) -> Fau
     sent = [part.value() for parts in flow.outgoing.values() for part in parts] if flow else []
     broken = in_forward or _first_broken(sent) or _first_broken(_replayed(call, None))
     kind = "NaN" if broken is None or broken[0][broken[1]].isnan() else "Inf"
-    values = _values_at(call, *broken) if broken else {}
+    name = call.callee.short_name.strip("_").removeprefix("linalg_")
+    # Where an output depends on a whole row or matrix, one element of the input tells nothing.
+    is_local = _CURES.get(name) is not _MASKED_ROW and "linalg" not in call.callee.name
+    values = _values_at(call, *broken) if broken and is_local else {}
     given = [
         call.input_name(i)
         for i, item in enumerate(call.inputs)
@@ -85,7 +89,6 @@ def explain_birth(call: Call, flow: Flow | None, *, is_loss_scaled: bool) -> Fau
         v.shape == broken[0].shape and v.layout == torch.strided and v[broken[1]] == 0
         for v in incoming
     )
-    name = call.callee.short_name.strip("_").removeprefix("linalg_")
     cure = _CURES.get(name) if not given else "Replace the missing values before this op."
     if is_overflow and call.coarsest_dtype is torch.float16:
         message, cure = f"{message}: float16 overflows", _OVERFLOW

@@ -161,7 +161,7 @@ class Lineages:
     def forget_discarded(self) -> None:
         """Let go of parameters that only the tracer still holds.
 
-        It cannot hold them weakly: `torch.utils.swap_tensors` refuses a tensor with weak references.
+        It cannot hold them weakly: `swap_tensors` refuses a tensor with weak references.
         """
         for bit in list(self.parameters):
             if sys.getrefcount(self.parameters[bit]) <= 2:

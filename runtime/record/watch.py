@@ -81,7 +81,7 @@ class Watch:
         self._began: dict[Node, tuple[int, Scope | None]] = {}
         self._waiting: weakref.WeakKeyDictionary[torch.UntypedStorage, collections.Counter[int]]
         self._waiting = weakref.WeakKeyDictionary()
-        """For each gradient's memory and offset, how many nodes were sent it and have yet to run."""
+        """By a gradient's memory and offset, how many nodes were sent it and have yet to run."""
 
     def attach(self, roots: Iterable[Node | None], *, create_graph: bool, partial: bool) -> None:
         for node in ownership.walk(roots):

@@ -52,15 +52,14 @@ def grouped(expression: cst.BaseExpression) -> cst.BaseExpression:
     return expression.with_changes(lpar=[cst.LeftParen()], rpar=[cst.RightParen()])
 
 
-def appended(items: Sequence[_Item], *more: _Item) -> list[_Item]:
+def appended(items: Sequence[_Item], more: Sequence[_Item]) -> list[_Item]:
     """The last comma may carry the line break before the closing bracket, so it stays last."""
     if not items:
         return list(more)
     *others, last = items
     is_needless = not others and not any(isinstance(n, cst.Newline) for n in descendants(last))
     closing = more[-1] if is_needless else more[-1].with_changes(comma=last.comma)
-    added = list(more)[:-1]
-    return [*others, last.with_changes(comma=cst.MaybeSentinel.DEFAULT), *added, closing]
+    return [*others, last.with_changes(comma=cst.MaybeSentinel.DEFAULT), *more[:-1], closing]
 
 
 class _Replacer(cst.CSTTransformer):

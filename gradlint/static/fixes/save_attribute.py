@@ -53,7 +53,7 @@ def _save(method: Method, attribute: str) -> int | None:
         ):
             between = method.body[min(place, store_place) + 1 : max(place, store_place)]
             rebound = _assigned(*between)
-            extended = call.with_changes(args=appended(call.args, cst.Arg(cst.Name(name))))
+            extended = call.with_changes(args=appended(call.args, [cst.Arg(cst.Name(name))]))
             if name not in rebound:
                 method.replacements[call] = extended
             elif place < store_place and not rebound & set(names_in(*call.args)):
@@ -122,7 +122,9 @@ def _unpack(method: Method, attribute: str, others: int) -> bool:
         isinstance(e, cst.StarredElement) for e in target.elements
     ):
         return False
-    extended = target.with_changes(elements=appended(target.elements, cst.Element(cst.Name(name))))
+    extended = target.with_changes(
+        elements=appended(target.elements, [cst.Element(cst.Name(name))])
+    )
     if any(node in reads for earlier in method.body[:place] for node in descendants(earlier)):
         method.remove(place)
         method.insert(

@@ -22,7 +22,7 @@ def fix(function: FunctionModel, finding: Finding) -> Fix | None:
         return None
     nones = [cst.Element(cst.Name("None")) for _ in range(required - returned)]
     if isinstance(site.node, cst.Tuple) and len(site.node.elements) == returned > 0:
-        padded: cst.CSTNode = site.node.with_changes(elements=appended(site.node.elements, *nones))
+        padded: cst.CSTNode = site.node.with_changes(elements=appended(site.node.elements, nones))
     elif returned == 1 and not _may_be_tuple(function):
         padded = cst.Tuple([cst.Element(site.node), *nones], lpar=[], rpar=[])
     else:

@@ -99,7 +99,13 @@ class FunctionDefinition:
         aliases = re.findall(
             rf"(\w+) *= *[\w.]*{self.name}(?:\.apply)?(?![\w.(])", "\n".join(mentions)
         )
-        return list(_calls_near(top, "|".join((self.name, *aliases))))
+        names = {self.name, *aliases}
+        # Resolving any other callee on those lines would read modules for nothing.
+        return [
+            site
+            for site in _calls_near(top, "|".join(names))
+            if names.intersection((dotted_name(site.call.func) or "").split("."))
+        ]
 
     def _is_apply(self, scope: Scope, callee: ast.expr) -> bool:
         if isinstance(callee, ast.Name) and isinstance(alias := _meaning(scope, callee), Assigned):

@@ -7,9 +7,10 @@ model is built from, then parses only the definitions and expressions that are a
 from __future__ import annotations
 
 import ast
+import contextlib
 import functools
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
 from gradlint.findings import Edit, Location
@@ -61,7 +62,8 @@ class Span:
         text = "\n".join(lines) + "\n"
         refuse_deep_nesting(outline, text, module.path)
         try:
-            self._tree = cst.parse_module(text)
+            with _without_validation():
+                self._tree = cst.parse_module(text)
         except (cst.ParserSyntaxError, cst.CSTValidationError) as error:
             raise SyntaxError("libcst cannot parse this", (module.path, first, 1, "")) from error
         node: cst.CSTNode = self._tree.body[0]
@@ -97,6 +99,20 @@ class Span:
             for change, start, end, first, last in changes
             if change != "equal"
         ]
+
+
+@contextlib.contextmanager
+def _without_validation() -> Iterator[None]:
+    """libcst validates each node that it makes, for the sake of nodes built by hand. That is a
+    third of the parse, and the outline has already shown this text to be valid."""
+    from libcst import CSTNode
+
+    validate = CSTNode.__post_init__
+    CSTNode.__post_init__ = lambda self: None  # type: ignore[method-assign]
+    try:
+        yield
+    finally:
+        CSTNode.__post_init__ = validate  # type: ignore[method-assign]
 
 
 class Site(NamedTuple):
