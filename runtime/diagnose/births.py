@@ -27,7 +27,8 @@ def birthplaces(executions: Sequence[Execution]) -> list[Call]:
     # One that a mask wipes out before it reaches a leaf does no harm.
     ran = {execution.node for execution in executions}
     pending = [each for node in senders if node not in ran for each in senders[node]]
-    seen, born = set(pending), {}
+    seen = set(pending)
+    born: dict[Call, None] = {}
     producers = _producers(executions) if pending else {}
     while pending:
         execution = pending.pop()

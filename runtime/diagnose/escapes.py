@@ -109,15 +109,15 @@ class EscapeRoute:
         With a literal among the terms, that is the constant, and the value only weighs another.
         """
         return any(
-            statement.covers(line)
-            and not any(isinstance(term, ast.Constant) for term in _terms(statement.expression))
+            statement.covers(line) and not _adds_literal(statement.expression)
             for statement in self._statements
         )
 
 
-def _terms(expression: ast.AST) -> Iterator[ast.AST]:
-    if isinstance(expression, ast.BinOp) and isinstance(expression.op, (ast.Add, ast.Sub)):
-        yield from _terms(expression.left)
-        yield from _terms(expression.right)
-    else:
-        yield expression
+def _adds_literal(expression: ast.AST) -> bool:
+    return any(
+        isinstance(node, ast.BinOp)
+        and isinstance(node.op, (ast.Add, ast.Sub))
+        and ast.Constant in (type(node.left), type(node.right))
+        for node in ast.walk(expression)
+    )

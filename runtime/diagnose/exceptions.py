@@ -72,7 +72,8 @@ def _culprit_write(call: Call, message: str) -> Write | None:
     snapshots.sort(key=lambda snapshot: sorted(snapshot.like.shape) != sizes)
     writes = [write for snapshot in snapshots for write in snapshot.later_writes()]
     # An in-place op does not spoil what it saves for itself.
-    return next((write for write in writes if write.certain and write.site != call.site), None)
+    own = call.site if any(item.written for item in call.inputs) else None
+    return next((write for write in writes if write.certain and write.site != own), None)
 
 
 def explain_view_error(

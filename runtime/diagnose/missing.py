@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Iterator, Sequence
 
 from torch.nn import Module, Parameter
@@ -41,6 +42,10 @@ def missing_gradients(
 ) -> Iterator[tuple[RuntimeRule, Finding]]:
     starvations = judge.starvations(may_go_on=may_go_on)
     names = {id(p): name for model in models for name, p in model.named_parameters()}
+    if any(id(each) not in names for starved in starvations for each in starved.parameters):
+        # A module whose weights are used without calling it is known only to the heap.
+        others = [each for each in gc.get_objects() if issubclass(type(each), Module)]
+        names = {id(p): name for each in others for name, p in _own_parameters(each)} | names
     for starvation in starvations:
         yield _of_starvation(starvation, names, lineages)
     explained = {id(each) for starvation in starvations for each in starvation.parameters}
@@ -100,6 +105,11 @@ def _finding(
         impact=rule.impact,
         help=rule.help,
     )
+
+
+def _own_parameters(module: Module) -> Iterator[tuple[str, Parameter]]:
+    if "_parameters" in vars(module):
+        yield from module.named_parameters(recurse=False)
 
 
 def _unnamed(parameter: Parameter, lineages: Lineages) -> str:

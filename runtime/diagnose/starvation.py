@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import functools
 import gc
 from collections.abc import Iterable, Iterator, Sequence
@@ -136,7 +135,7 @@ class Judge:
 
     def _cuts_of_terms(self) -> Iterator[tuple[Cut, Line | None]]:
         cuts = self._lineages.cuts
-        terms = collections.ChainMap({None: Lineage(last_cuts=self._dead_losses)}, self._dead_terms)
+        terms = {**self._dead_terms, None: Lineage(last_cuts=self._dead_losses)}
         for line, lineage in terms.items():
             killers = [cuts[bit] for bit in bits(lineage.last_cuts)]
             if killers and not any(cut.how in _DELIBERATE for cut in killers):

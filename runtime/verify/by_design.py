@@ -111,6 +111,7 @@ _CONVENTIONS = {
         ("cholesky", "cholesky_ex", "eigh", "eigvalsh", "pinv"), Convention(constrain=_hermitian)
     ),
     **dict.fromkeys(("cholesky_solve", "cholesky_inverse"), Convention(_triangular_factor)),
+    **dict.fromkeys(("to", "type", "type_as"), Convention(excuse="a cast that loses precision")),
     "ctc_loss": Convention(
         constrain=_normalised,
         advice="Its backward is only right for the output of `log_softmax`. Normalise the "

@@ -178,7 +178,9 @@ class Checker:
         if result.relative_gap <= max(2e-3, 3 * rounding_tolerance(self._call.coarsest_dtype)):
             return
         exact = self._judge_formula(Replay(self._call, None, self._on_run))
-        if exact.status is Status.FAILED and result.relative_gap > 5e-3:
+        # Where the true gradient cancels to nothing, rounding is all that is left of it.
+        is_dust = any(fault.evidence.get("pattern") == "spurious" for fault in exact.faults)
+        if exact.has_failed() and not is_dust and result.relative_gap > 0.05:
             for fault in exact.faults:
                 verdict.add(fault)
         elif exact.status is not Status.VERIFIED:

@@ -77,11 +77,14 @@ class Probes:
     def _input_written(self, index: int, phase: str) -> Fault:
         name = self._call.input_name(index)
         undeclared = " without `ctx.mark_dirty`" if phase == "forward" else ""
+        seen = self._call.inputs[index].snapshot.later_writes()
+        lines = [w.site.line for w in seen if w.certain and w.inside is self._call.callee]
         return Fault(
             input_overwritten.RULE,
             f"{phase} overwrites its input `{name}`{undeclared}",
             {"input": name, "phase": phase},
             severity=Severity.NOTE if self._baseline.get(index) is None else None,
+            line=lines[0] if lines else None,
         )
 
     def unused_outputs(self) -> Iterator[Fault]:

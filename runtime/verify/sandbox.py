@@ -19,7 +19,7 @@ from gradlint.runtime.trees import replace_leaves
 
 LARGEST_GUARD = 1e-2
 
-NARROWING_CASTS = frozenset({"float", "half", "bfloat16", "cfloat"})
+NARROWING_CASTS = frozenset({"float", "half", "bfloat16", "cfloat", "chalf"})
 _GUARDING = frozenset(
     {"add", "add_", "__add__", "__radd__", "__iadd__"}
     | {"clamp", "clamp_", "clamp_min", "clamp_min_", "clip"}
@@ -62,7 +62,7 @@ class Sandbox(TorchFunctionMode):
             args, kwargs = replace_leaves((args, kwargs), float, _without_guard)
         if self._wide is not None:
             if name in NARROWING_CASTS:
-                narrow = torch.complex64 if name == "cfloat" else torch.float16
+                narrow = torch.complex64 if name.startswith("c") else torch.float16
                 return args[0].to(widened(narrow, self._wide))
             if name != "view":  # There a dtype reinterprets bits.
                 args, kwargs = replace_leaves((args, kwargs), torch.dtype, self._widen)

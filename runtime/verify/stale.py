@@ -60,6 +60,13 @@ def _overwrite(snapshot: Snapshot) -> Write | None:
 def _overwritten(call: Call, write: Write, symptom: str, evidence: dict[str, object]) -> Fault:
     victim = f"a tensor that the backward of `{call.callee.name}` needs"
     saved = (call.site.line, "saved for backward here")
+    if write.inside is call.callee:
+        return Fault(
+            stale_state.RULE,
+            f"another call of this Function overwrites a tensor that its backward needs: {symptom}",
+            evidence,
+            line=write.site.line if write.certain else None,
+        )
     if write.inside is not None:
         return Fault(
             input_overwritten.RULE,
