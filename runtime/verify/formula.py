@@ -131,6 +131,7 @@ def judge(subject: Subject, index: int) -> Outcome:
     if (
         comparison
         and outcome.result is Result.DISAGREES
+        and outcome.factor is None
         and not _is_linear(subject, index, comparison)
     ):
         nearby = _climb(_nearby(subject), index)
@@ -148,17 +149,16 @@ def _is_linear(subject: Subject, index: int, comparison: Comparison) -> bool:
     """A derivative is linear in the direction. At a tie, two directions may pass by luck."""
     step, weights = comparison.measurement.step, comparison.measurement.weights
     directions = [subject.direction(index, seed, step.floor) for seed in range(10, 16)]
-    directions.append(-torch.stack(directions).sum(0) / len(directions))
-    shares = [1.0] * (len(directions) - 1) + [len(directions) - 1.0]
+    mean = sum(directions[1:], directions[0]) / len(directions)
+    residual = torch.zeros_like(subject.centre())
     try:
-        changes = [
-            share * subject.values(subject.moved({index: direction}, sign * step.size)) * sign
-            for share, direction in zip(shares, directions, strict=True)
-            for sign in (1, -1)
-        ]
+        for direction, share in (*((each, 1) for each in directions), (mean, -len(directions))):
+            for sign in (1, -1):
+                moved = subject.moved({index: direction}, sign * step.size)
+                residual.add_(subject.values(moved) - subject.centre(), alpha=sign * share)
     except ShapeChanged:
         return False
-    residual = (torch.stack(changes).sum(0) / (2 * step.size)).nan_to_num(0, 0, 0)
+    residual = residual.div_(2 * step.size).nan_to_num_(0, 0, 0)
     spread = norm(residual if weights is None else residual * weights)
     return spread <= max(20 * comparison.tolerance, comparison.gap / 3)
 

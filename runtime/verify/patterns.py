@@ -107,9 +107,14 @@ class _ElementProbe:
         direction = subject.constrain(index, direction)
         displacement = {index: subject.displacement(index, direction)}
         ahead = subject.values(subject.moved(displacement, self._step))
-        behind = subject.values(subject.moved(displacement, -self._step))
-        change = (ahead - behind).masked_fill_(self._cotangent == 0, 0)
-        measured = float(torch.dot(self._cotangent, change)) / (2 * self._step)
+        # In float64, a small step on one side is precise enough, at half the cost.
+        is_fine = subject.precision is torch.float64 and self._step < 1e-6
+        behind = (
+            subject.centre()
+            if is_fine
+            else subject.values(subject.moved(displacement, -self._step))
+        )
+        measured = inner(ahead - behind, self._cotangent) / (self._step * (1 if is_fine else 2))
         return inner(self._gradient, direction), measured
 
     def bisect(self) -> int:

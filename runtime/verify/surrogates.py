@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from gradlint.runtime.verify.closeness import distance
 from gradlint.runtime.verify.comparison import Comparison, rms
 from gradlint.runtime.verify.formula import Outcome, Result, judge
 from gradlint.runtime.verify.replay import Replay, ReplayError
@@ -32,7 +33,7 @@ def surrogate_kind(replay: Replay, outcomes: Sequence[Outcome]) -> str | None:
             return "step"
         if any(_is_clamp(*entry) for entry in wrong):
             return "clamp"
-        if all(_is_guarded(replay, outcome.indices[0]) for outcome, _ in wrong):
+        if all(_is_guarded(replay, *entry) for entry in wrong):
             return "epsilon"
     return None
 
@@ -62,8 +63,8 @@ def _is_quantised(outcome: Outcome, comparison: Comparison) -> bool:
 def _jumps(subject: Subject, index: int) -> bool:
     direction = {index: subject.direction(index, seed=8)}
 
-    def values(distance: float) -> Tensor:
-        return subject.values(subject.moved(direction, distance)).nan_to_num(0, 0, 0)
+    def values(length: float) -> Tensor:
+        return subject.values(subject.moved(direction, length)).nan_to_num(0, 0, 0)
 
     low, high = -0.71, 0.83
     at_low, at_high = values(low), values(high)
@@ -115,12 +116,15 @@ def _can_leave(subject: Subject, index: int, is_flat: Tensor) -> bool:
     return any(bool((subject.values({index: other}) != centre)[is_flat].any()) for other in others)
 
 
-def _is_guarded(replay: Replay, index: int) -> bool:
+def _is_guarded(replay: Replay, outcome: Outcome, comparison: Comparison) -> bool:
     """Whether the backward is right once the epsilons that only it uses are taken out."""
-    unguarded = replay.at({})
+    (index,) = outcome.indices
+    unguarded = replay.at(outcome.subject.points)
     unguarded.drops_guards = ("forward", "backward")
-    if norm((flatten(unguarded.run().outputs) - replay.centre()).nan_to_num()) > 0:
+    if norm((flatten(unguarded.run().outputs) - outcome.subject.centre()).nan_to_num()) > 0:
         unguarded.drops_guards = ("backward",)
+    if not distance(unguarded.pull(comparison.cotangents[0])[index], comparison.pulled[0][index]):
+        return False
     return judge(unguarded, index).result is Result.AGREES
 
 
@@ -129,7 +133,7 @@ def responds_at_all(subject: Subject) -> bool:
     directions = {index: subject.direction(index, seed=9, floor=1.0) for index in subject.points}
     with contextlib.suppress(ReplayError):
         return any(
-            bool((subject.values(subject.moved(directions, distance)) != subject.centre()).any())
-            for distance in (1.0, -1.0, 100.0, -100.0)
+            bool((subject.values(subject.moved(directions, length)) != subject.centre()).any())
+            for length in (1.0, -1.0, 100.0, -100.0)
         )
     return False
