@@ -75,6 +75,7 @@ class Comments:
             # Broken source keeps the directives that come before the fault.
             with contextlib.suppress(tokenize.TokenError, SyntaxError):
                 self._read(source)
+                self._flag_stray_declarations()
             self._widen_to_bodies()
 
     def intent_at(self, line: int) -> Intent:
@@ -121,6 +122,12 @@ class Comments:
                 statement, inline = [], []
             elif token.type not in (*_LAYOUT, tokenize.NEWLINE):
                 statement.append(token)
+
+    def _flag_stray_declarations(self) -> None:
+        for directive in self.directives:
+            declares = directive.intent != Intent(ignore=directive.intent.ignore)
+            if declares and not any(_belongs_to(directive, d) for d in self._definitions):
+                directive.problem = "a declaration belongs on the Function's `class` line"
 
     def _widen_to_bodies(self) -> None:
         for directive in self.directives:

@@ -54,7 +54,7 @@ RULE = Rule("GL208", "state-outside-ctx", Severity.WARNING, __doc__)
 def check(function: FunctionModel) -> Iterator[Finding]:
     reported = set()
     for path in function.finished_paths:
-        reads = path.all(AttributeRead, Phase.BACKWARD)
+        reads = [r for r in path.all(AttributeRead, Phase.BACKWARD) if not _is_made_once(r)]
         for store in path.all(AttributeSet, Phase.FORWARD, Phase.SETUP):
             if isinstance(store.owner, Context) or store.site in reported:
                 continue
@@ -102,6 +102,11 @@ def _varies_by_call(path: Path, store: AttributeSet) -> bool:
             term.op.startswith("rand") for term in subterms([store.value.born])
         )
     return any(path.gradient(index) for index in sources)
+
+
+def _is_made_once(read: AttributeRead) -> bool:
+    """The read only serves to create something shared, such as a buffer, when that is missing."""
+    return any(guard.op == "is_none" and not guard.sources for guard in read.guards)
 
 
 def _is_cache(store: AttributeSet) -> bool:

@@ -3,7 +3,8 @@
 If that is an input, an output, or held by an input, the caller and other nodes see the change. If
 it is an attribute of ctx, a second backward through the same graph silently starts from the changed
 values. A saved intermediate gets a note, as autograd then refuses the second backward, unless the
-file retains a graph. So does a buffer that backward fills from the gradient.
+file retains a graph. So does a buffer that backward fills from the gradient, and a write that the
+caller asks for with an `inplace` option.
 
 Bad:
 
@@ -44,7 +45,7 @@ from collections.abc import Iterator
 
 from gradlint.catalog import Rule
 from gradlint.findings import Finding, Severity
-from gradlint.static.events import AttributeSet, Phase, Write
+from gradlint.static.events import AttributeSet, Mark, Phase, Write
 from gradlint.static.model import FunctionModel, Path
 from gradlint.static.values import Sharing
 
@@ -61,6 +62,8 @@ def check(function: FunctionModel) -> Iterator[Finding]:
                 continue
             reported |= {target.born, write.site}
             what, impact, severity = harm
+            if _is_asked_for(function, path):
+                severity = Severity.NOTE
             yield RULE.finding(
                 f"backward writes into {what}, by {write.described}",
                 subject=function.name,
@@ -71,6 +74,15 @@ def check(function: FunctionModel) -> Iterator[Finding]:
                 help="compute out of place, or `clone()` the tensor first",
                 severity=severity,
             )
+
+
+def _is_asked_for(function: FunctionModel, path: Path) -> bool:
+    """The caller has given up the tensor by passing `inplace=True`. With `mark_dirty`, the option
+    is about forward's write instead."""
+    return not any(mark.method == "mark_dirty" for mark in path.all(Mark)) and any(
+        "inplace" in each.name.replace("_", "") and path.decisions.get(value.born)
+        for each, value in zip(function.inputs, path.inputs, strict=True)
+    )
 
 
 def _harm(function: FunctionModel, path: Path, write: Write) -> tuple[str, str, Severity] | None:

@@ -17,7 +17,7 @@ from gradlint.output.text import counted, tally
 from gradlint.report import Report
 from gradlint.static import filter
 from gradlint.static.batch import Job, check_all
-from gradlint.static.checker import FileResult
+from gradlint.static.checker import Checker, FileResult
 from gradlint.static.files import Discovery
 
 if TYPE_CHECKING:
@@ -42,6 +42,12 @@ if TYPE_CHECKING:
     default=True,
     help="Leave out what git ignores.  [default: on]",
 )
+@click.option(
+    "--stdin-filename",
+    default="stdin.py",
+    metavar="PATH",
+    help="Where the source that `-` reads from stdin belongs.",
+)
 @reporting_options
 def check(
     paths: tuple[str, ...],
@@ -51,6 +57,7 @@ def check(
     exclude: tuple[str, ...],
     force_exclude: bool,
     respect_gitignore: bool,
+    stdin_filename: str,
     reporting: Reporting,
 ) -> None:
     """Check the autograd Functions in files and folders, without running them."""
@@ -58,11 +65,17 @@ def check(
     Settings().overridden(reporting.select, reporting.ignore)
     job = Job(reporting.select, reporting.ignore)
     patterns = tuple(pattern for listed in exclude for pattern in listed.split(",") if pattern)
-    files = Discovery(patterns, force_exclude, respect_gitignore).files(paths or [os.curdir])
-    # So is a bad configuration, even if no file that it governs holds a Function.
-    for folder in {os.path.dirname(path) for path in files}:
-        settings_for(folder)
-    results = check_all(files, job)
+    if "-" in paths:
+        if fix or diff or len(paths) > 1:
+            raise Failure("`-` cannot be combined with other paths, `--fix` or `--diff`")
+        name, data = os.path.abspath(stdin_filename), sys.stdin.buffer.read()
+        files, results = [name], {name: Checker().check(name, job.settings(name), data)}
+    else:
+        files = Discovery(patterns, force_exclude, respect_gitignore).files(paths or [os.curdir])
+        # A bad configuration is an error, even if no file that it governs holds a Function.
+        for folder in {os.path.dirname(path) for path in files}:
+            settings_for(folder)
+        results = check_all(files, job)
     repairs = _repairs(results, job, unsafe_fixes) if fix or diff else []
     if diff:
         click.echo("".join(repair.diff() for repair in repairs), nl=False)

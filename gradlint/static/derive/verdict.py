@@ -168,7 +168,7 @@ def _failure(
     # A flat forward may just be saturated here.
     if not all(any(measured.true) for _, measured in failures):
         return None
-    if _may_be_precomputed(problem):
+    if _may_be_precomputed(problem) or _may_name_a_unit_axis(problem):
         return None
     trial, measured = next((each for each in failures if each[1].factor is not None), failures[0])
     if measured.factor is None or not problem.gradient.depends_on("grad"):
@@ -187,6 +187,18 @@ def _may_be_precomputed(problem: Problem) -> bool:
     own, options = problem.backward - problem.forward, set(problem.options)
     is_pair = own & options and (problem.forward - problem.backward) & options
     return bool(is_pair or own.intersection(problem.tensors))
+
+
+def _may_name_a_unit_axis(problem: Problem) -> bool:
+    """An `einsum` label that occurs only once may stand for an axis of size 1, which forward
+    broadcasts. No trial has such a shape."""
+    equations = [term.args[0].data for term in problem.backward if term.op == "einsum"]
+    return any(
+        label.isalpha() and equation.count(label) == 1
+        for equation in equations
+        if isinstance(equation, str) and "," in equation
+        for label in equation
+    )
 
 
 def _may_state_a_size(problem: Problem) -> bool:

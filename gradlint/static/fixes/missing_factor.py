@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import math
 import re
 
@@ -27,13 +28,39 @@ def fix(function: FunctionModel, finding: Finding) -> Fix | None:
         return None
     scaled = grouped(gradient)
     for symbol, operand in operations:
-        operator = cst.Multiply() if symbol == "*" else cst.Divide()
-        scaled = cst.BinaryOperation(scaled, operator, cst.parse_expression(operand))
-    if isinstance(gradient, cst.Name) and _may_be_none(function, gradient.value):
+        scaled = _applied(scaled, symbol, operand)
+    if isinstance(gradient, cst.Name) and _may_be_none(
+        function, verdict.problem.slot, gradient.value
+    ):
         is_none = cst.parse_expression(f"{gradient.value} is None")
         scaled = cst.IfExp(is_none, cst.Name("None"), scaled)
     change = " ".join(f"{symbol} {operand}" for symbol, operand in operations)
     return Fix(f"apply `{change}` to the gradient", False, replacing(verdict.site, scaled))
+
+
+def _applied(product: cst.BaseExpression, symbol: str, operand: str) -> cst.BaseExpression:
+    """`product symbol operand`, with a last factor or a sign cancelled where it can be."""
+    if operand == "-1":
+        return _negated(product)
+    operator, inverse = (cst.Multiply, cst.Divide) if symbol == "*" else (cst.Divide, cst.Multiply)
+    factor = cst.parse_expression(operand)
+    if isinstance(product, cst.BinaryOperation) and not product.lpar:
+        cancels = isinstance(product.operator, inverse) and product.right.deep_equals(factor)
+        # A line break may carry a comment, which would go with the operator.
+        if cancels and "\n" not in cst.Module([]).code_for_node(product):
+            return product.left
+    return cst.BinaryOperation(product, operator(), factor)
+
+
+def _negated(product: cst.BaseExpression) -> cst.BaseExpression:
+    if not product.lpar:
+        if isinstance(product, cst.UnaryOperation) and isinstance(product.operator, cst.Minus):
+            return product.expression
+        if isinstance(product, cst.BinaryOperation) and isinstance(
+            product.operator, (cst.Multiply, cst.Divide, cst.MatrixMultiply)
+        ):
+            return product.with_changes(left=_negated(product.left))
+    return cst.UnaryOperation(cst.Minus(), product)
 
 
 def _operations(
@@ -67,6 +94,10 @@ def _operations(
     return operations if number[1] == "1" else [number, *operations]
 
 
-def _may_be_none(function: FunctionModel, name: str) -> bool:
-    assert function.definition.backward is not None
-    return bool(re.search(rf"\b{name}\b.*=.*\bNone\b", function.definition.backward.module.text))
+def _may_be_none(function: FunctionModel, slot: int, name: str) -> bool:
+    """The text is searched too, since not every path may have been explored."""
+    backward = function.definition.backward
+    assert backward is not None and isinstance(backward.node, ast.FunctionDef)
+    lines = backward.module.lines[backward.node.lineno : backward.node.end_lineno]
+    is_assigned = any(re.search(rf"\b{name}\b.*=.*\bNone\b", line) for line in lines)
+    return is_assigned or not all(path.gradient(slot) for path in function.finished_paths)

@@ -58,8 +58,9 @@ def appended(items: Sequence[_Item], more: Sequence[_Item]) -> list[_Item]:
         return list(more)
     *others, last = items
     is_needless = not others and not any(isinstance(n, cst.Newline) for n in descendants(last))
-    closing = more[-1] if is_needless else more[-1].with_changes(comma=last.comma)
-    return [*others, last.with_changes(comma=cst.MaybeSentinel.DEFAULT), *more[:-1], closing]
+    *added, closing = more
+    closing = closing if is_needless else closing.with_changes(comma=last.comma)
+    return [*others, last.with_changes(comma=cst.MaybeSentinel.DEFAULT), *added, closing]
 
 
 class _Replacer(cst.CSTTransformer):

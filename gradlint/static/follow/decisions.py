@@ -17,6 +17,8 @@ class Decisions:
         self.made: dict[Term, bool] = {}
         # The conditions that could have gone either way, with the call depth of each.
         self.free: dict[Term, int] = {}
+        # The conditions that were decided before backward began.
+        self.in_forward: set[Term] = set()
 
     def would_repeat(self, take_branches: bool, flipped: Term | None) -> bool:
         """Whether another policy decides every condition that this run met in the same way."""
@@ -76,7 +78,15 @@ def is_plausible(decisions: Decisions, input_names: Sequence[str]) -> bool:
             options.add(subject)
         else:
             return False
-    return len(options) <= 1
+    return len(options) <= 1 and not _needs_unnamed_value(decisions)
+
+
+def _needs_unnamed_value(decisions: Decisions) -> bool:
+    """Forward's `else` of `mode == "mean"` and backward's of `mode == "sum"` are taken together
+    only for a third mode, and nothing shows that there is one."""
+    tests = [each for each in decisions.free if each.op == "eq" and _subject(each) is not each]
+    in_forward = sum(each in decisions.in_forward for each in tests)
+    return 0 < in_forward < len(tests) and not any(decisions.made[each] for each in tests)
 
 
 def _subject(condition: Term) -> Term:

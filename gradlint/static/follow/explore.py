@@ -135,6 +135,7 @@ class _Run:
             self._call(setup, [m.ctx, inputs, *keyword_only, path.outputs.value], None)
         if backward is not None and not self.definition.defines("boxed_grads_call"):
             m.phase = Phase.BACKWARD
+            m.decisions.in_forward = set(m.decisions.made)
             gradients, rest = self._incoming(backward, path.outputs)
             path.gradients = self._call(backward, [m.ctx, *gradients], rest)
 

@@ -140,11 +140,11 @@ def _comparison(m: Machine, node: cst.Comparison) -> Value:
         if count and not m.decide(result.term):
             break
         right = evaluate(m, link.comparator)
-        result, left = _compare(m, type(link.operator).__name__, left, right, node), right
+        result, left = compare(m, type(link.operator).__name__, left, right, node), right
     return result
 
 
-def _compare(m: Machine, operator: str, left: Value, right: Value, node: cst.CSTNode) -> Value:
+def compare(m: Machine, operator: str, left: Value, right: Value, node: cst.CSTNode) -> Value:
     if (left.is_none or right.is_none) and operator in ("Is", "IsNot", "Equal", "NotEqual"):
         result = is_none(m, right if left.is_none else left)
     elif operator in OPERATORS:

@@ -9,7 +9,7 @@ from typing import Any
 import libcst as cst
 
 from gradlint.static.events import Unpack, Write
-from gradlint.static.follow import attributes, expressions, loops, tensors
+from gradlint.static.follow import attributes, expressions, loops, matching, tensors
 from gradlint.static.follow.machine import Machine, Raised, Unfollowable
 from gradlint.static.values import Context, Items, Sharing, Value, items_of
 
@@ -240,6 +240,7 @@ _HANDLERS: dict[type, Callable[[Machine, Any], object]] = {
     cst.Try: _try,
     cst.For: lambda m, node: loops.for_loop(m, node),
     cst.While: lambda m, node: loops.while_loop(m, node),
+    cst.Match: lambda m, node: matching.match(m, node),
     cst.Break: lambda m, node: Flow.BREAK,
     cst.Continue: lambda m, node: Flow.CONTINUE,
     cst.FunctionDef: _define,

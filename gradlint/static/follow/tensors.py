@@ -62,7 +62,10 @@ def _on_sequences(m: Machine, op: str, left: Value, right: Value, node: cst.CSTN
             return m.sequence(ours.items + added, ours.is_list)
         times = other.term.data if other.is_const else None
         if op == "mul" and isinstance(times, int) and times * len(ours.items) <= _MAX_REPEAT:
-            return m.sequence(ours.items * times, ours.is_list)
+            repeated = m.sequence(ours.items * times, ours.is_list)
+            # `2 * saved * grad` fails only at its second product.
+            repeated.is_saved = ours.is_saved and times > 1
+            return repeated
     return m.open_sequence(node, (left, right), ours.is_list)
 
 

@@ -97,7 +97,7 @@ class Project:
             if bindings := outer.bindings.get(name):
                 imports = [binding for binding in bindings if isinstance(binding, Import)]
                 # `try: import x / except ImportError: x = None` means the import.
-                if imports and all(b in imports or _is_none(b) for b in bindings):
+                if imports and all(b in imports or _is_placeholder(b) for b in bindings):
                     bindings = list(imports)
                 targets = {self._target(outer, binding) for binding in bindings}
                 return targets.pop() if len(targets) == 1 else None
@@ -168,7 +168,9 @@ class Project:
         return self._scopes[path]
 
 
-def _is_none(binding: Binding) -> bool:
+def _is_placeholder(binding: Binding) -> bool:
+    if isinstance(binding, ast.Name):
+        return binding.id == "object"
     return isinstance(binding, ast.Constant) and binding.value is None
 
 

@@ -154,3 +154,24 @@ def test_a_notebook_is_fixed_in_its_cell(tmp_path):
 
 def test_every_fix_belongs_to_a_rule():
     assert FIXES.keys() <= all_rules().keys()
+
+
+@pytest.mark.parametrize(
+    ("output", "wrong", "right"),
+    [
+        ("2 * x", "-grad * 2", "grad * 2"),
+        ("-2 * x", "grad * 2", "-grad * 2"),
+        ("x / alpha", "grad * ctx.alpha", "grad / ctx.alpha"),
+        ("4 * x", "grad", "grad * 4"),
+    ],
+)
+def test_a_factor_is_written_as_a_person_would(output, wrong, right, tmp_path):
+    def source(gradient):
+        forward = f"ctx.alpha = alpha\n        return {output} + y"
+        backward = f"return {gradient}, grad, None"
+        return TEMPLATE.format(forward=forward, backward=backward) + "grad = None\n"
+
+    path = tmp_path / "op.py"
+    path.write_text(source(wrong))
+    assert check("--fix", "--unsafe-fixes", path).exit_code == 0
+    assert path.read_text() == source(right)

@@ -103,3 +103,23 @@ def test_a_large_tree_gives_every_file_its_finding_in_order(tmp_path):
 def test_an_unused_ignore_is_reported(comment, arguments, codes, tmp_path):
     write(tmp_path, {"op.py": WRONG.replace("return grad", f"return grad  # {comment}")})
     assert [finding["code"] for finding in check(tmp_path, *arguments)] == codes
+
+
+def test_source_on_stdin_is_checked_under_its_given_name(tmp_path):
+    command = [sys.executable, "-m", "gradlint", "check", "--output-format", "concise"]
+    command += ["--stdin-filename", "op.py", "-"]
+    done = subprocess.run(command, cwd=tmp_path, input=WRONG, capture_output=True, text=True)
+    assert done.returncode == 1
+    assert done.stdout.startswith("op.py:8:16: error[GL101]")
+
+
+def test_a_declaration_away_from_the_class_is_reported(tmp_path):
+    write(tmp_path, {"op.py": WRONG.replace("return grad", "return grad  # gradlint: surrogate")})
+    assert {finding["code"] for finding in check(tmp_path)} == {"GL002", "GL101"}
+
+
+def test_a_base_with_a_fallback_for_missing_torch_is_found(tmp_path):
+    guarded = "try:\n    from torch.autograd import Function\nexcept ImportError:\n"
+    source = WRONG.replace("torch.autograd.Function", "Function")
+    write(tmp_path, {"op.py": f"{guarded}    Function = object\n{source}"})
+    assert [finding["code"] for finding in check(tmp_path)] == ["GL101"]
