@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib
+import re
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from types import FrameType
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,12 +16,23 @@ from torch.autograd.graph import Node
 from torch.overrides import TorchFunctionMode
 
 _torch: Any = torch
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 _REQUIRED = (
+    "_guards.TracingContext",
+    "_C._get_dispatch_mode",
     "_C._are_functorch_transforms_active",
     "_C._autograd._get_sequence_nr",
     "_C._current_autograd_node",
     "_C._current_graph_task_id",
+    "_C._dynamo.eval_frame.set_code_exec_strategy",
+    "_C._dynamo.eval_frame.set_eval_frame",
+    "_C._is_torch_function_mode_enabled",
+    "_C._DisableFuncTorch",
+    "_functorch.apis.vmap_impl",
+    "_functorch.eager_transforms._jvp_with_argnums",
+    "_functorch.eager_transforms.grad_and_value_impl",
+    "autograd.function.custom_function_call",
     "_C._functions.AccumulateGrad",
     "_C._functorch.is_functorch_wrapped_tensor",
     "_C._len_torch_function_stack",
@@ -223,3 +237,120 @@ def blocking_collectives(
             return func(*args, **(kwargs or {}))
 
     return NoCollectives()  # type: ignore[no-untyped-call]
+
+
+def has_active_mode() -> bool:
+    return bool(_torch._C._is_torch_function_mode_enabled())
+
+
+def is_being_traced() -> bool:
+    """Whether the program is only being turned into a graph, by `jit.trace` or a compiler."""
+    fake_mode = _torch._C._get_dispatch_mode(_torch._C._TorchDispatchModeKey.FAKE)
+    return bool(_torch._C._is_tracing() or fake_mode or _torch._guards.TracingContext.try_get())
+
+
+def gradcheck_slot() -> tuple[Any, str]:
+    return importlib.import_module("torch.autograd.gradcheck"), "_gradcheck_helper"
+
+
+# torch.func
+
+
+def transform_slots() -> dict[str, tuple[Any, str]]:
+    """Where each transform does its work, whichever alias it was called by."""
+    eager = _torch._functorch.eager_transforms
+    return {
+        "vmap": (_torch._functorch.apis, "vmap_impl"),
+        "grad": (eager, "grad_and_value_impl"),
+        "jvp": (eager, "_jvp_with_argnums"),
+    }
+
+
+def transformed_apply_slot() -> tuple[Any, str]:
+    """What `Function.apply` calls instead of its base class, under a transform."""
+    return torch.autograd.function, "custom_function_call"
+
+
+def is_generated_by_transform(function: type) -> bool:
+    return function.__module__.startswith(("torch._functorch", "torch.autograd")) and not (
+        traced_lines(function)
+    )
+
+
+def outside_transforms() -> contextlib.AbstractContextManager[Any]:
+    guard: contextlib.AbstractContextManager[Any] = _torch._C._DisableFuncTorch()
+    return guard
+
+
+def unwrapped(tensor: Tensor) -> Tensor:
+    """The plain tensor inside a transform's wrappers; of a batch, the first sample."""
+    functorch = _torch._C._functorch
+    if not functorch.is_functorch_wrapped_tensor(tensor):
+        return tensor
+    inner = unwrapped(functorch.get_unwrapped(tensor))
+    is_batched = functorch.is_batchedtensor(tensor)
+    return inner.select(functorch.maybe_get_bdim(tensor), 0) if is_batched else inner
+
+
+# TorchScript
+
+
+def script_classes() -> tuple[Any, Any]:
+    return _torch._C.ScriptFunction, _torch._C.ScriptMethod
+
+
+def script_state(script: Any) -> dict[str, tuple[Any, str, Tensor]]:
+    """The weights and buffers of a scripted method's module: by path, the holder, key and value."""
+    state = {}
+    pending = [("", script.owner)] if isinstance(script, _torch._C.ScriptMethod) else []
+    for prefix, module in pending:
+        for table in (_torch._C.ParameterDict(module), _torch._C.BufferDict(module)):
+            state |= {prefix + k: (module, k, v) for k, v in table.items() if v is not None}
+        pending += [(f"{prefix}{k}.", child) for k, child in _torch._C.ModuleDict(module).items()]
+    return state
+
+
+# torch.compile
+
+DYNAMO = "torch._dynamo"
+
+
+def frame_switch_slot() -> tuple[Any, str]:
+    """The function through which compiled code turns dynamo on and off."""
+    return importlib.import_module("torch._dynamo.eval_frame"), "_maybe_set_eval_frame"
+
+
+def is_compile_wrapper(frame: FrameType) -> bool:
+    return frame.f_code.co_name == "compile_wrapper"
+
+
+def graph_compiler_slot() -> tuple[Any, str]:
+    return importlib.import_module("torch._dynamo.output_graph").OutputGraph, "call_user_compiler"
+
+
+set_compiler: Callable[[object], object] = lambda callback: None  # noqa: E731
+"""Sets dynamo's callback for this thread and returns the last. It must stay a C function, since
+any Python frame that begins while a callback is set gets compiled."""
+with contextlib.suppress(AttributeError):
+    set_compiler = _torch._C._dynamo.eval_frame.set_eval_frame
+
+
+def never_compiled(function: _Function) -> _Function:
+    frames = _torch._C._dynamo.eval_frame
+    strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+    frames.set_code_exec_strategy(function.__code__, strategy)
+    return function
+
+
+def traced_lines(function: Any) -> set[tuple[str, int]]:
+    """The source lines from which dynamo traced this stand-in for a custom Function."""
+    cells = [
+        cell.cell_contents
+        for method in (function.forward, function.backward)
+        if function.__name__ == "ApplyTemplate"
+        for cell in method.__closure__ or ()
+    ]
+    graphs = [cell.graph for cell in cells if isinstance(cell, torch.fx.GraphModule)]
+    traces = [node.meta.get("stack_trace") or "" for graph in graphs for node in graph.nodes]
+    found = re.findall(r'File "(.*?)", line (\d+)', "\n".join(traces))
+    return {(path, int(line)) for path, line in found}

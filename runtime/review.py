@@ -82,7 +82,7 @@ class Reviewer:
             verdict = Checker(
                 call,
                 flow,
-                self.declarations.intent_of(call.callee),
+                self.declarations.intent_of,
                 on_run,
                 precedent=precedent,
                 second_order=flow.creates_graph or (wants_order_two and precedent is None),

@@ -14,9 +14,10 @@ from torch.autograd.graph import Node
 from gradlint.launch.ledger import Ledger
 from gradlint.launch.monitor import Monitor
 from gradlint.launch.options import TraceOptions, UnsupportedTorch
-from gradlint.runtime import intercept, internals
+from gradlint.runtime import internals
 from gradlint.runtime.diagnose.diagnosis import Diagnosis
-from gradlint.runtime.patches import Patches
+from gradlint.runtime.hooks import compiled, eager, extensions, regions
+from gradlint.runtime.hooks.patches import Patches
 from gradlint.runtime.record.call import Call
 from gradlint.runtime.record.callee import Callee
 from gradlint.runtime.record.recorder import Recorder
@@ -77,16 +78,24 @@ class Tracer:
 
     def _install(self) -> None:
         patches, recorder = self._patches, self._recorder
-        intercept.intercept_functions(patches, recorder)
-        intercept.intercept_engine(patches, self._run_backward)
-        intercept.intercept_parameters(patches, recorder)
-        intercept.intercept_loss_scaling(patches, self._diagnosis.note_loss_scaling)
-        intercept.hide_from_fast_paths(patches, recorder)
+        eager.intercept_functions(patches, recorder)
+        eager.intercept_engine(patches, self._run_backward)
+        eager.intercept_parameters(patches, recorder)
+        eager.intercept_loss_scaling(patches, self._diagnosis.note_loss_scaling)
+        eager.hide_from_fast_paths(patches, recorder)
+        eager.intercept_storage_resizing(patches, recorder)
+        eager.leave_gradcheck_alone(patches, recorder)
+        compiled.intercept_compilation(patches, recorder)
+        regions.intercept_transforms(patches, recorder)
+        regions.intercept_scripts(patches, recorder)
+        extensions.intercept_extensions(patches)
         internals.swap_modes(lambda stack: [*stack, recorder])
         patches.callback(internals.swap_modes, lambda s: [m for m in s if m is not recorder])
 
     def _run_backward(self, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         recorder = self._recorder
+        if internals.is_being_traced():
+            return run(*args, **kwargs)
         if recorder.is_paused and self._ledger.steps + 1 < self._options.start_step:
             return self._pass_over(run, args, kwargs)
         # A backward inside a Function, a region or a transform is part of that one call.

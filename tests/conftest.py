@@ -10,6 +10,8 @@ import pytest
 # A fault in the tracer's own bookkeeping is kept from users' programs, but must fail a test.
 os.environ["GRADLINT_DEBUG"] = "1"
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# Tools that the tests run, such as ninja, are installed beside this Python.
+os.environ["PATH"] = os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"]
 
 
 @dataclass

@@ -35,6 +35,10 @@ class Callee:
     run: Callable[..., Any]
     definition: Any = None
     """The class, or the backward function, that a user would edit."""
+    exact: Callable[..., Any] | None = None
+    """What really ran, if `run` is only an equivalent that also works in a wider dtype."""
+    is_pure: bool = False
+    """A region that is known to be torch ops on its arguments, and nothing else."""
 
     @property
     def is_custom(self) -> bool:
@@ -55,6 +59,12 @@ class Callee:
         if self.definition is None:
             return self.kind is Kind.BUILTIN
         return str(self.definition.__module__).startswith("torch.")
+
+    @property
+    def drives_other_ranks(self) -> bool:
+        """The Functions of DDP and FSDP only look like identities: they run the communication."""
+        module = str(getattr(self.definition, "__module__", ""))
+        return module.startswith(("torch.distributed", "torch.nn.parallel"))
 
     @functools.cached_property
     def parameter_names(self) -> list[str]:
@@ -87,6 +97,8 @@ def torch_callee(function: Callable[..., Any]) -> Callee:
     if (schema := internals.schema_of(function)) is not None:
         is_builtin = schema.name.partition("::")[0] in _TORCH_NAMESPACES
         return Callee(schema.name, Kind.BUILTIN if is_builtin else Kind.OPERATOR, function)
+    if (extension := getattr(function, "extension_name", None)) is not None:
+        return Callee(extension, Kind.OPERATOR, function)
     name = getattr(function, "__name__", type(function).__name__)
     if name in ("__get__", "__set__"):
         descriptor = getattr(function, "__self__", None)
@@ -110,6 +122,13 @@ def _public_name(function: Callable[..., Any], name: str) -> str:
 
 
 def function_callee(function: type, apply: Callable[..., Any]) -> Callee:
+    if function.__name__ == "CompiledFunction" and function.__module__.startswith("torch."):
+        # Compiled before the trace began. Its kernels work in one dtype only.
+        return Callee("a compiled graph", Kind.REGION, _refuse_wide, exact=apply)
     is_checkpoint = function.__module__ == "torch.utils.checkpoint"
     kind = Kind.CHECKPOINT if is_checkpoint else Kind.FUNCTION
     return Callee(function.__name__, kind, apply, function)
+
+
+def _refuse_wide(*args: Any, **kwargs: Any) -> Any:
+    raise TypeError("a compiled kernel cannot change its dtype")

@@ -87,12 +87,26 @@ class Recorder(TorchFunctionMode):
             return func(*args, **kwargs)
         return self.observe(callee, args, kwargs)
 
-    def observe(self, callee: Callee, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        """Run a call of the program, and record it if it adds to the graph."""
-        if self.is_paused:
-            return callee.run(*args, **kwargs)
+    def is_listening(self) -> bool:
+        """False in a replay, inside another call, and inside compiled code."""
+        return not self.is_paused and self.thread.scope is None and internals.has_active_mode()
+
+    def observe(
+        self,
+        callee: Callee,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        run: Callable[..., Any] | None = None,
+    ) -> Any:
+        """Run a call of the program, and record it if it adds to the graph.
+
+        `run` does the real call, where that differs from a replay.
+        """
+        run = run or callee.run
+        if self.is_paused or internals.is_being_traced():
+            return run(*args, **kwargs)
         if (scope := self.thread.scope) is not None:
-            return self._observe_inside(scope, callee, args, kwargs)
+            return self._observe_inside(scope, callee, args, kwargs, run)
         sighting = None
         with self.bookkeeping():
             sighting = self._begin(callee, args, kwargs)
@@ -100,7 +114,7 @@ class Recorder(TorchFunctionMode):
         call = recording.call if recording else None
         scope = self.thread.scope = Scope(self.memory, call, recording)
         try:
-            result = callee.run(*args, **kwargs)
+            result = run(*args, **kwargs)
         except Exception as error:
             with self.bookkeeping():
                 self._listener.call_raised(call, error)
@@ -113,7 +127,12 @@ class Recorder(TorchFunctionMode):
         return result
 
     def _observe_inside(
-        self, scope: Scope, callee: Callee, args: Sequence[Any], kwargs: Mapping[str, Any]
+        self,
+        scope: Scope,
+        callee: Callee,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        run: Callable[..., Any],
     ) -> Any:
         tensors: list[Tensor] = []
         with self.bookkeeping():
@@ -123,7 +142,7 @@ class Recorder(TorchFunctionMode):
             self._before_effects(callee, tensors, written)
             if written:
                 self._listener.wrote_inside(scope.call, callee, written)
-        result = callee.run(*args, **kwargs)
+        result = run(*args, **kwargs)
         with self.bookkeeping():
             scope.saw_result(result, tensors)
         return result
@@ -202,7 +221,7 @@ class Recorder(TorchFunctionMode):
     def bookkeeping(self) -> Iterator[None]:
         """The tracer's own work: no mode sees it, and no fault in it reaches the program."""
         try:
-            with internals.unobserved():
+            with internals.unobserved(), internals.outside_transforms():
                 yield
         except Exception as error:
             # Reading a spoilt view's node raises what the program's own op is about to raise.

@@ -46,14 +46,16 @@ class Recording:
         devices = {tensor.device for tensor in self.tensors if not tensor.is_meta}
         generators = [v for v in (*args, *kwargs.values()) if isinstance(v, torch.Generator)]
         objects = None
-        if callee.runs_foreign_code:
+        if callee.drives_other_ranks:
+            self._obstacle = "it communicates with other ranks"
+        elif callee.runs_foreign_code and not callee.is_pure:
             objects = ObjectState([callee.definition or callee.run, *args, *kwargs.values()])
             generators = objects.generators
         random = RandomState.capture(devices, generators, beyond_torch=objects is not None)
         autocast = Autocast.capture(devices)
         self.call = Call(callee, site, tuple(args), dict(kwargs), self._inputs, random, autocast)
         self.call.objects, self.call.obstacle = objects, self._obstacle
-        if callee.is_custom:
+        if self._obstacle is None and (callee.is_custom or callee.kind is Kind.REGION):
             self._expose(self.tensors)
         self.first_node = internals.next_sequence_number()
         self._started = time.perf_counter()
@@ -126,7 +128,7 @@ class Recording:
         call.outputs = [self._snapshot(tensor) for tensor in outputs.values()]
         call.obstacle = self._obstacle
         ownership.claim(call, self._edges, list(outputs), self.first_node)
-        if self._callee.is_custom:
+        if self._callee.is_custom and call.obstacle is None:
             self._expose(list(outputs.values()))
             self._inspect_context(list(outputs.values()))
         return call

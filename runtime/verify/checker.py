@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 from collections.abc import Callable, Sequence
 
@@ -11,13 +12,20 @@ from gradlint.intent import Intent
 from gradlint.launch.ledger import Status
 from gradlint.runtime.codes import incorrect_second_derivative, latent_fault, stale_state
 from gradlint.runtime.record.call import Call
-from gradlint.runtime.record.callee import Kind
+from gradlint.runtime.record.callee import Callee, Kind
 from gradlint.runtime.record.memory import ValuesLost
 from gradlint.runtime.record.watch import Flow
 from gradlint.runtime.verify import mismatch, stale
 from gradlint.runtime.verify.closeness import distance, magnitude, rounding_tolerance
 from gradlint.runtime.verify.flow import FlowResult, Match, check_flow
-from gradlint.runtime.verify.formula import UNDECIDED, Outcome, Result, check_formula
+from gradlint.runtime.verify.formula import (
+    UNDECIDED,
+    Outcome,
+    Result,
+    agrees_throughout,
+    check_formula,
+)
+from gradlint.runtime.verify.interior import functions_inside
 from gradlint.runtime.verify.precision import Irreproducible, replays_of
 from gradlint.runtime.verify.probes import Probes
 from gradlint.runtime.verify.replay import Replay, ReplayError
@@ -33,14 +41,15 @@ class Checker:
         self,
         call: Call,
         flow: Flow,
-        intent: Intent,
+        intents: Callable[[Callee], Intent],
         on_run: Callable[[], float],
         *,
         precedent: Verdict | None,
         second_order: bool,
     ) -> None:
         """`precedent` is the verdict on an earlier call from the same line with the same shapes."""
-        self._call, self._flow, self._intent, self._on_run = call, flow, intent, on_run
+        self._call, self._flow, self._on_run = call, flow, on_run
+        self._intents, self._intent = intents, intents(call.callee)
         self._precedent, self._second_order = precedent, second_order
 
     def verdict(self) -> Verdict:
@@ -61,7 +70,7 @@ class Checker:
 
     def _check_recomputation(self) -> Verdict:
         call, recomputed = self._call, self._flow.recomputed or []
-        tolerance = 4 * rounding_tolerance(call.coarsest_dtype)
+        tolerance = 4 * rounding_tolerance(call)
         for again in recomputed:
             alike = [o.value() for o in call.outputs if o.like.shape == again.shape]
             gap = min((distance(again, o) / (magnitude(o) or 1.0) for o in alike), default=1.0)
@@ -91,7 +100,8 @@ class Checker:
 
     def _check(self, replay: Replay, is_faithful: bool) -> Verdict:
         call, is_first = self._call, self._precedent is None
-        wants_probes = call.callee.is_custom or (is_first and len(call.outputs) > 1)
+        is_op = call.callee.kind is Kind.BUILTIN
+        wants_probes = call.callee.is_custom or (is_op and is_first and len(call.outputs) > 1)
         probes = Probes(replay) if wants_probes else None
         if probes is not None and call.callee.is_custom and probes.backward_is_random():
             return self._judge_random_backward(replay)
@@ -110,7 +120,11 @@ class Checker:
             if call.callee.is_custom and not call.callee.is_from_torch:
                 latent += [probes.layouts(), probes.frozen_inputs(), probes.second_backward()]
             verdict.add(next(itertools.chain(*latent), None))
-        if self._second_order and verdict.status is Status.VERIFIED:
+        if (
+            self._second_order
+            and verdict.status is Status.VERIFIED
+            and call.callee.kind is not Kind.REGION
+        ):
             self._judge_second_order(replay, verdict)
         return verdict
 
@@ -120,6 +134,8 @@ class Checker:
             return Verdict(Status.SURROGATE, "a declared surrogate")
         if precedent is not None and precedent.status is Status.SURROGATE and precedent.faults:
             return Verdict(Status.SURROGATE, precedent.reason)
+        if call.callee.kind is Kind.REGION:
+            return self._judge_region(replay)
         outcomes = check_formula(replay, thorough=call.callee.is_custom and precedent is None)
         results = {outcome.result for outcome in outcomes}
         if Result.DISAGREES in results:
@@ -135,6 +151,27 @@ class Checker:
             fault = mismatch.broken_promise(call, outcomes[0].indices[0], 1.0, intent.scale)
             return Verdict(Status.FAILED, faults=[fault])
         return Verdict(Status.VERIFIED)
+
+    def _judge_region(self, replay: Replay) -> Verdict:
+        if agrees_throughout(replay):
+            return Verdict(Status.VERIFIED)
+        reason = "it differs from finite differences as a whole, as any stop-gradient inside would"
+        verdict = Verdict(Status.INCONCLUSIVE, reason, is_final=True)
+        for inner in functions_inside(replay):
+            flow = Flow(is_kept=True, is_altered=True)
+            alone = Checker(
+                inner, flow, self._intents, self._on_run, precedent=None, second_order=False
+            ).verdict()
+            if alone.status is Status.SURROGATE and not verdict.has_failed():
+                verdict.status, verdict.reason = Status.SURROGATE, alone.reason
+            for fault in alone.faults:
+                called = ((self._call.site.line, f"applied inside {self._call.callee.name}"),)
+                verdict.add(
+                    dataclasses.replace(
+                        fault, culprit=inner.callee, related=called, input_index=None
+                    )
+                )
+        return verdict
 
     def _judge_random_backward(self, replay: Replay) -> Verdict:
         """A random backward is an estimator, unless it only lacks its forward's random state."""
@@ -175,7 +212,7 @@ class Checker:
 
     def _judge_narrow_kernel(self, result: FlowResult, verdict: Verdict) -> None:
         """The real dtype gives another gradient than float64. Is that more than its rounding?"""
-        if result.relative_gap <= max(2e-3, 3 * rounding_tolerance(self._call.coarsest_dtype)):
+        if result.relative_gap <= max(2e-3, 3 * rounding_tolerance(self._call)):
             return
         exact = self._judge_formula(Replay(self._call, None, self._on_run))
         # Where the true gradient cancels to nothing, rounding is all that is left of it.

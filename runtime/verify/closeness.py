@@ -8,6 +8,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from gradlint.runtime.record.call import Call
 from gradlint.runtime.verify.subject import Pulled
 from gradlint.runtime.verify.vectors import norm
 
@@ -60,6 +61,10 @@ def _is_finite(tensor: Tensor | None) -> bool:
     return tensor is None or bool(_dense(tensor).isfinite().all())
 
 
-def rounding_tolerance(dtype: torch.dtype) -> float:
-    """How far two correct ways to compute a result in this dtype may drift apart."""
+def rounding_tolerance(call: Call) -> float:
+    """How far two correct ways to compute the call's results may drift apart."""
+    dtype = call.coarsest_dtype
+    # On a GPU, float32 convolutions run in TF32 by default, which has the mantissa of float16.
+    if dtype is torch.float32 and any(output.like.is_cuda for output in call.outputs):
+        dtype = torch.float16
     return max(1e-4, 4 * torch.finfo(dtype).eps)

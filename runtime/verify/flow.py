@@ -101,7 +101,7 @@ class _Judge:
 
     def __init__(self, replay: Replay, flow: Flow, incoming: Sequence[Tensor | None]) -> None:
         self._replay, self._flow, self._incoming = replay, flow, incoming
-        self._tolerance = rounding_tolerance(replay.call.coarsest_dtype)
+        self._tolerance = rounding_tolerance(replay.call)
         self._tiny = torch.finfo(replay.call.coarsest_dtype).tiny
 
     def departure(
@@ -113,6 +113,9 @@ class _Judge:
             size = magnitude(expected[index])
             if gap > self._tolerance * size:
                 size = max(size, magnitude(self._uncancelled[index]))
+                # A bias before a normalisation gets dust, whatever the incoming gradient is.
+                largest = max(map(magnitude, self._uncancelled.values()))
+                size = largest if size < 1e-6 * largest else size
                 if gap > self._tolerance * size:
                     return index, gap / max(size, magnitude(gradient))
         return None

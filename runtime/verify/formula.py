@@ -94,6 +94,14 @@ def check_formula(subject: Subject, *, thorough: bool) -> list[Outcome]:
     return outcomes
 
 
+def agrees_throughout(subject: Subject) -> bool:
+    """Whether every input agrees. Gives up at the first that does not: a region has hundreds."""
+    indices = [index for index, point in subject.points.items() if point.numel()]
+    agreed = _agree_quickly(subject, indices) if subject.precision is torch.float64 else None
+    results = (judge(subject, i).result for i in indices if not (agreed and i in agreed.indices))
+    return all(result in (Result.AGREES, Result.BOTH_ZERO) for result in results)
+
+
 def _agree_quickly(
     subject: Subject, indices: Sequence[int], may_move: bool = True
 ) -> Outcome | None:

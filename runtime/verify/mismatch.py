@@ -12,7 +12,7 @@ from gradlint.launch.ledger import Status
 from gradlint.runtime.codes import incorrect_gradient, surrogate_gradient
 from gradlint.runtime.record.call import Call
 from gradlint.runtime.verify import wording
-from gradlint.runtime.verify.closeness import magnitude, rounding_tolerance
+from gradlint.runtime.verify.closeness import magnitude
 from gradlint.runtime.verify.comparison import Comparison
 from gradlint.runtime.verify.formula import Outcome, Result
 from gradlint.runtime.verify.patterns import elements_of
@@ -83,7 +83,7 @@ def is_approximate(call: Call, outcome: Outcome, intent: Intent) -> bool:
     gap = comparison.relative_gap if outcome.factor is None else abs(outcome.factor - 1)
     if gap <= stated:
         return True
-    limit = max(APPROXIMATE_BELOW, rounding_tolerance(call.coarsest_dtype))
+    limit = max(APPROXIMATE_BELOW, 4 * torch.finfo(call.coarsest_dtype).eps)
     is_scaled = outcome.factor is not None and outcome.subject.points[index].numel() > 1
     if gap > limit or (is_scaled and not call.callee.is_from_torch):
         return False

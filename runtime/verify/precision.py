@@ -25,7 +25,7 @@ def replays_of(call: Call, on_run: Callable[[], float]) -> Iterator[tuple[Replay
         try:
             run = replay.central_run()
             is_faithful = reproduces(call, run)
-            if not call.callee.runs_foreign_code:
+            if call.callee.is_pure or not call.callee.runs_foreign_code:
                 # Random draws, signs of eigenvectors and cancellation differ between dtypes.
                 if is_faithful or reproduces(call, Replay(call, None, on_run).run()):
                     yield replay, is_faithful
@@ -43,7 +43,7 @@ def replays_of(call: Call, on_run: Callable[[], float]) -> Iterator[tuple[Replay
 
 
 def reproduces(call: Call, run: Run) -> bool:
-    tolerance = 4 * rounding_tolerance(call.coarsest_dtype)
+    tolerance = 4 * rounding_tolerance(call)
     tiny = torch.finfo(call.coarsest_dtype).tiny
     for replayed, snapshot in zip(run.outputs, call.outputs, strict=True):
         recorded = snapshot.value()

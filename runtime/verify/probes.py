@@ -37,7 +37,7 @@ class Probes:
         self._cotangents = unflatten(vector, outputs)
         self._baseline = self._pull(self._fresh())
         self._sizes = sizes_of(self._baseline)
-        self._tolerance = 4 * rounding_tolerance(self._call.coarsest_dtype)
+        self._tolerance = 4 * rounding_tolerance(self._call)
 
     def _fresh(self) -> list[Tensor]:
         return [cotangent.clone() for cotangent in self._cotangents]

@@ -132,7 +132,8 @@ class Run:
             if call.objects is not None:
                 call.objects.restore()
             with self.guarded("forward"), call.autocast.applied(enabled=replay.wide is None):
-                result = call.callee.run(*args, **kwargs)
+                exact = call.callee.exact if replay.wide is None else None
+                result = (exact or call.callee.run)(*args, **kwargs)
         written = [self._inputs.get(i) for i, item in enumerate(call.inputs) if item.written]
         self.results = [*tensors_in(result), *written]
         self.outputs = [self.results[p] for p in call.output_positions if p < len(self.results)]

@@ -1,0 +1,86 @@
+"""`torch.compile`: dynamo must never see the tracer, and each compiled graph is one call."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import threading
+from collections.abc import Callable
+from types import FrameType, ModuleType
+from typing import Any
+
+import torch
+
+from gradlint.launch.import_hooks import when_imported
+from gradlint.runtime import internals
+from gradlint.runtime.hooks.patches import Patches
+from gradlint.runtime.record.callee import Callee, Kind
+from gradlint.runtime.record.recorder import Recorder
+
+_recorders: list[Recorder] = []
+"""Dynamo caches compiled graphs beyond any one trace, so they look their recorder up."""
+
+
+def intercept_compilation(patches: Patches, recorder: Recorder) -> None:
+    def patch(_: ModuleType) -> None:
+        _hide_from_frames(patches, recorder)
+        _record_graphs(patches)
+
+    _recorders.append(recorder)
+    patches.callback(_recorders.remove, recorder)
+    patches.callback(when_imported(internals.DYNAMO, patch))
+
+
+class _Entered(threading.local):
+    frame: FrameType | None = None
+    """The outermost compiled function that this thread is in."""
+    modes: list[Any]
+
+
+def _hide_from_frames(patches: Patches, recorder: Recorder) -> None:
+    owner, name = internals.frame_switch_slot()
+    switch, entered = getattr(owner, name), _Entered()
+
+    @internals.never_compiled
+    def switch_and_hide(callback: object) -> Any:
+        # A compiled function calls the switch twice: on its way in, and on its way out.
+        caller = sys._getframe(1)
+        if caller is entered.frame:
+            entered.frame = None
+            internals.swap_modes(lambda _: entered.modes)
+        elif (
+            entered.frame is None and callback is not None and internals.is_compile_wrapper(caller)
+        ):
+            entered.modes = internals.swap_modes(lambda s: [m for m in s if m is not recorder])
+            entered.frame = caller
+        return switch(callback)
+
+    patches.set(owner, name, switch_and_hide)
+
+
+def _record_graphs(patches: Patches) -> None:
+    owner, name = internals.graph_compiler_slot()
+    compile_graph = getattr(owner, name)
+
+    @functools.wraps(compile_graph)
+    def compile_and_wrap(output: Any, graph: Any, *args: Any, **kwargs: Any) -> Any:
+        compiled = compile_graph(output, graph, *args, **kwargs)
+        return _RecordedGraph(graph, compiled) if callable(compiled) else compiled
+
+    patches.set(owner, name, compile_and_wrap)
+
+
+class _RecordedGraph:
+    """A graph has no Python side effects and takes all its weights as arguments, so it can be
+    replayed eagerly, in float64."""
+
+    def __init__(self, graph: Any, compiled: Callable[..., Any]) -> None:
+        self._compiled = compiled
+        # It may be a CUDA graph, which owns its outputs' memory: a replay would overwrite them.
+        exact = None if torch.cuda.is_initialized() else compiled
+        self._callee = Callee("a compiled graph", Kind.REGION, graph, exact=exact, is_pure=True)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not _recorders:
+            return self._compiled(*args, **kwargs)
+        return _recorders[-1].observe(self._callee, args, kwargs, run=self._compiled)

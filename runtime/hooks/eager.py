@@ -1,0 +1,155 @@
+"""Eager code: custom Functions, the engine, parameters and storages."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from gradlint.runtime import internals
+from gradlint.runtime.hooks.patches import Patches
+from gradlint.runtime.record.callee import Callee, function_callee
+from gradlint.runtime.record.recorder import Recorder
+from gradlint.runtime.verify import interior
+
+
+def intercept_functions(patches: Patches, recorder: Recorder) -> None:
+    """Catch `apply` below `Function`, so that aliases bound earlier are caught too."""
+    base = internals.function_base()
+
+    # Bounded, because some programs make a new class for every call.
+    @functools.lru_cache(maxsize=1024)
+    def callee_of(function: type) -> Callee:
+        return function_callee(function, super(base, function).apply)  # type: ignore[arg-type]
+
+    @internals.never_compiled
+    def apply(function: type, *args: Any, **kwargs: Any) -> Any:
+        original = super(base, function).apply  # type: ignore[arg-type]
+        compiler = internals.set_compiler(None)
+        try:
+            if recorder.is_paused:
+                interior.note_application(function, args)
+            if internals.transforms_active():
+                return original(*args, **kwargs)
+            run = original if compiler is None else functools.partial(_compiled, compiler, original)
+            return recorder.observe(callee_of(function), args, kwargs, run)
+        finally:
+            internals.set_compiler(compiler)
+
+    def apply_transformed(function: type, *args: Any, **kwargs: Any) -> Any:
+        if recorder.is_paused:
+            interior.note_application(function, args)
+        return transformed(function, *args, **kwargs)
+
+    def call_instance(instance: Any, *args: Any, **kwargs: Any) -> Any:
+        callee = function_callee(type(instance), functools.partial(refuse_instance, instance))
+        return recorder.observe(callee, args, kwargs)
+
+    transformed = getattr(*internals.transformed_apply_slot())
+    patches.set(*internals.transformed_apply_slot(), apply_transformed)
+    refuse_instance = torch.autograd.Function.__call__
+    patches.set(base, "apply", classmethod(apply))
+    patches.set(torch.autograd.Function, "__call__", call_instance)
+
+
+@internals.never_compiled
+def _compiled(compiler: object, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Run the program's code with dynamo on, as it would be without the tracer in between."""
+    internals.set_compiler(compiler)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        internals.set_compiler(None)
+
+
+def intercept_storage_resizing(patches: Patches, recorder: Recorder) -> None:
+    """FSDP frees the gathered weights after forward, and again after backward."""
+    original = torch.UntypedStorage.resize_
+
+    @internals.never_compiled
+    def resize_(storage: torch.UntypedStorage, size: int) -> Any:
+        if not recorder.is_paused and size < storage.nbytes():
+            with recorder.bookkeeping():
+                recorder.memory.before_write(
+                    storage, recorder.describe_write("resize_", certain=False)
+                )
+        return original(storage, size)
+
+    patches.set(torch.UntypedStorage, "resize_", resize_)
+
+
+def leave_gradcheck_alone(patches: Patches, recorder: Recorder) -> None:
+    """Its thousands of backward passes are not training, and some are wrong on purpose."""
+    original = getattr(*internals.gradcheck_slot())
+
+    def unrecorded(*args: Any, **kwargs: Any) -> Any:
+        with recorder.paused():
+            return original(*args, **kwargs)
+
+    patches.set(*internals.gradcheck_slot(), unrecorded)
+
+
+def intercept_parameters(patches: Patches, recorder: Recorder) -> None:
+    """Learn the line that makes each parameter, and whether it wraps a computed value."""
+    original = torch.nn.Parameter.__new__
+
+    @functools.wraps(original)
+    def new(cls: Any, data: Any = None, requires_grad: bool = True) -> Any:
+        parameter = original(cls, data, requires_grad)
+        if not (recorder.is_paused or torch.compiler.is_compiling()):
+            with recorder.bookkeeping():
+                recorder.cutter.note_parameter(parameter, data)
+        return parameter
+
+    patches.set(torch.nn.Parameter, "__new__", staticmethod(new))
+
+
+def intercept_loss_scaling(patches: Patches, on_scale: Callable[[], None]) -> None:
+    original = torch.amp.GradScaler.scale
+
+    @functools.wraps(original)
+    def scale(scaler: Any, outputs: Any) -> Any:
+        if scaler.is_enabled():
+            on_scale()
+        return original(scaler, outputs)
+
+    patches.set(torch.amp.GradScaler, "scale", scale)
+
+
+class _EngineProxy:
+    def __init__(self, engine: Any, run_backward: Callable[..., Any]) -> None:
+        self._engine = engine
+        self._run_backward = run_backward
+
+    @internals.never_compiled
+    def run_backward(self, *args: Any, **kwargs: Any) -> Any:
+        compiler = internals.set_compiler(None)
+        try:
+            return self._run_backward(self._engine.run_backward, *args, **kwargs)
+        finally:
+            internals.set_compiler(compiler)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._engine, name)
+
+
+def intercept_engine(patches: Patches, run_backward: Callable[..., Any]) -> None:
+    """`run_backward` is given the engine's own method, and then its arguments."""
+    owner, name = internals.engine_slot()
+    patches.set(owner, name, _EngineProxy(getattr(owner, name), run_backward))
+
+
+def hide_from_fast_paths(patches: Patches, recorder: Recorder) -> None:
+    """`nn.Transformer` leaves its fused kernels, and their rounding, when it sees any mode."""
+    original = torch.overrides.has_torch_function
+
+    def has_torch_function(arguments: Any) -> bool:
+        if torch.compiler.is_compiling():
+            return bool(original(arguments))
+        with internals.without_mode(recorder):
+            return bool(original(arguments))
+
+    internals.declare_script_builtin(has_torch_function, "aten::has_torch_function")
+    patches.set(torch.overrides, "has_torch_function", has_torch_function)
