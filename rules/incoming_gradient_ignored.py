@@ -44,7 +44,7 @@ from gradlint.catalog import Rule
 from gradlint.findings import Finding, Severity
 from gradlint.static.events import AttributeSet, Phase
 from gradlint.static.model import FunctionModel, Path
-from gradlint.static.terms import subterms
+from gradlint.static.terms import Term, subterms
 
 RULE = Rule("GL104", "incoming-gradient-ignored", Severity.WARNING, __doc__)
 
@@ -91,10 +91,24 @@ def _ignores(path: Path, slot: int) -> bool:
     ]
     if not any(slot in value.term.depends_on("input") for value in computed):
         return False
-    if any(term.op == "const" and term.data == 0 for term in gradient.args if gradient.op == "mul"):
+    if any(_is_zero(factor) for factor in _factors(gradient)):
         return False
     is_unknown = any(term.op in ("opaque", "attribute", "touched") for term in subterms([gradient]))
     return not (is_unknown and (path.hands_over_gradient or _stores_gradient(path)))
+
+
+def _factors(product: Term) -> set[Term]:
+    pending, seen = [product], set()
+    while pending:
+        term = pending.pop()
+        if term not in seen:
+            seen.add(term)
+            pending += term.args if term.op in ("mul", "same", "neg") else ()
+    return seen
+
+
+def _is_zero(term: Term) -> bool:
+    return term.op in ("zeros", "zeros_like", "new_zeros") or (term.op, term.data) == ("const", 0)
 
 
 def _stores_gradient(path: Path) -> bool:

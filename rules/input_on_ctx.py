@@ -91,6 +91,8 @@ def _is_unguarded(path: Path, value: Value) -> bool:
         return False
     if value not in path.operands or path.is_none(value.base) or value.born.op == "index":
         return False
+    if value in path.offloaded:
+        return False
     for save in path.all(Save):
         if save.values is None or any(each.base is value.base for each in save.values):
             return False

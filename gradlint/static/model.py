@@ -75,6 +75,8 @@ class Path:
     """The values that backward computes with, or hands to unknown code."""
     products: dict[Term, Site] = field(default_factory=dict)
     """Where each product and quotient was computed."""
+    offloaded: set[Value] = field(default_factory=set)
+    """The results of moves to the CPU, which are copies wherever such a move is of use."""
     hands_over_gradient: bool = False
     """An incoming gradient reaches unknown code, which may leave results anywhere."""
 

@@ -13,15 +13,15 @@ from dataclasses import dataclass
 import libcst as cst
 
 from gradlint.intent import Intent
-from gradlint.static.events import Phase
+from gradlint.static.events import Mark, Phase
 from gradlint.static.follow import attributes, calls, functions
 from gradlint.static.follow.decisions import Decisions, is_plausible
 from gradlint.static.follow.machine import Frame, Machine, Raised, Unfollowable
-from gradlint.static.model import FunctionModel, Input, Result
+from gradlint.static.model import FunctionModel, Input, Path, Result
 from gradlint.static.source.discover import FunctionDefinition
 from gradlint.static.source.module import Site, Span
 from gradlint.static.source.scope import Scope
-from gradlint.static.terms import Term, TermTable
+from gradlint.static.terms import Term, TermTable, subterms
 from gradlint.static.values import Items, Value
 
 MAX_PATHS = 16
@@ -58,6 +58,42 @@ def build_model(definition: FunctionDefinition, intent: Intent) -> FunctionModel
     model.has_star_inputs = forward.has_star
     model.inputs = [_input(forward.span, p) for p in forward.parameters[not definition.is_split :]]
 
+    _explore(model, forward, setup, backward)
+    if backward and _never_runs_backward(model):
+        model.paths, model.is_exhaustive = [], True
+        _explore(model, forward, setup, None)
+    return model
+
+
+def _never_runs_backward(model: FunctionModel) -> bool:
+    """Every output is marked as not differentiable, or that depends on the installation alone."""
+    marking = set()
+    for path in model.paths:
+        marks = [mark for mark in path.all(Mark) if mark.method == "mark_non_differentiable"]
+        marked = {value for mark in marks for value in mark.values or ()}
+        if path.output_values and marked.issuperset(path.output_values):
+            marking.add(path)
+    if not marking:
+        return False
+    others = [path for path in model.paths if path.outputs and path not in marking]
+    return all(_skips_by_installation(path, marking) for path in others)
+
+
+def _skips_by_installation(path: Path, marking: set[Path]) -> bool:
+    """The path fails a guard of the mark that no input has a part in, such as a version test."""
+    marks = [mark for each in marking for mark in each.all(Mark)]
+    guards = set(subterms(guard for mark in marks for guard in mark.guards))
+    return all(term.op != "input" for term in guards) and any(
+        path.decisions.get(condition, holds) != holds
+        and all(term.op != "input" for term in subterms([condition]))
+        for each in marking
+        for condition, holds in each.decisions.items()
+    )
+
+
+def _explore(
+    model: FunctionModel, forward: _Method, setup: _Method | None, backward: _Method | None
+) -> None:
     terms, steps = TermTable(), 0
     policies: list[tuple[int, bool, Term | None]] = [(-1, True, None), (-1, False, None)]
     explored: list[Decisions] = []
@@ -78,12 +114,11 @@ def build_model(definition: FunctionDefinition, intent: Intent) -> FunctionModel
             m.path.is_plausible &= is_plausible(m.decisions, [each.name for each in model.inputs])
             model.paths.append(m.path)
         if not m.decisions.free:
-            return model
+            return
         if flipped is None:
             policies += [(depth, take_branches, term) for term, depth in m.decisions.free.items()]
             # The Function's own branches come before those of its helpers.
             policies.sort(key=lambda policy: policy[0])
-    return model
 
 
 def _method(scope: Scope | None) -> _Method | None:

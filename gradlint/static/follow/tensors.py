@@ -125,6 +125,8 @@ def _pure(m: Machine, name: str, args: list[Value], keywords: Keywords, node: cs
     elif name in words.CASTS or name in words.VIEWS_OR_COPIES:
         is_copy = name not in words.CASTS - {"contiguous"} and first.born.op in words.REORDERS
         result.share_memory_of(first, Sharing.UNKNOWN if is_copy else Sharing.MAYBE)
+    if name == "cpu" or (name == "to" and any(each.term.data == "cpu" for each in args[1:])):
+        m.path.offloaded.add(result)
     if "copy" in keywords or result.born.op in ("trunc", "bool"):
         result.sharing = Sharing.UNKNOWN if result.base is not result else result.sharing
     return result
