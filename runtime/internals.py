@@ -299,9 +299,14 @@ def script_classes() -> tuple[Any, Any]:
     return _torch._C.ScriptFunction, _torch._C.ScriptMethod
 
 
+def unoptimised_scripts() -> contextlib.AbstractContextManager[None]:
+    guard: contextlib.AbstractContextManager[None] = _torch.jit.optimized_execution(False)
+    return guard
+
+
 def script_state(script: Any) -> dict[str, tuple[Any, str, Tensor]]:
     """The weights and buffers of a scripted method's module: by path, the holder, key and value."""
-    state = {}
+    state: dict[str, tuple[Any, str, Tensor]] = {}
     pending = [("", script.owner)] if isinstance(script, _torch._C.ScriptMethod) else []
     for prefix, module in pending:
         for table in (_torch._C.ParameterDict(module), _torch._C.BufferDict(module)):

@@ -110,7 +110,8 @@ class Reviewer:
             ledger.count(verdict.status, flow.nodes, reason)
             if call.callee.is_custom and not call.callee.is_from_torch:
                 ledger.functions[qualified_names(call.callee)[0]][verdict.status] += flow.nodes
-            call.second_order_status = verdict.second_order or _inherited(verdict.status)
+            if flow.creates_graph:
+                call.second_order_status = verdict.second_order or _inherited(verdict.status)
             call.was_counted = True
             if verdict.saw_real_gradient:
                 self.selection.settle(call, flow.creates_graph)

@@ -51,7 +51,7 @@ def intercept_scripts(patches: Patches, recorder: Recorder) -> None:
 def _recorded_script(recorder: Recorder, original: Callable[..., Any]) -> Callable[..., Any]:
     def replay(script: Any, state: Mapping[str, Tensor], *args: Any, **kwargs: Any) -> Any:
         # Unoptimised, so that the replay adds nothing to the profile that decides on fusions.
-        with contextlib.ExitStack() as stack, torch.jit.optimized_execution(False):
+        with contextlib.ExitStack() as stack, internals.unoptimised_scripts():
             for name, (holder, key, value) in internals.script_state(script).items():
                 stack.callback(holder.setattr, key, value)
                 holder.setattr(key, state[name])

@@ -69,6 +69,7 @@ class Call:
     obstacle: str | None = None
     """Why the call cannot be replayed."""
     was_counted: bool = False
+    has_second_order_nodes: bool = False
     second_order_status: Status | None = None
 
     @property

@@ -108,6 +108,7 @@ def claim_second_order(call: Call, gradients: Iterable[Tensor | None], since: in
         node = pending.pop()
         if node is not None and is_new(node, since):
             internals.metadata_of(node)[_KEY] = Ownership(call, is_second_order=True)
+            call.has_second_order_nodes = True
             pending += [following for following, _ in node.next_functions]
 
 

@@ -48,7 +48,7 @@ class Flow:
     is_partial: bool = False
     """Only some inputs were asked for, so the others' gradients may rightly be absent."""
     is_altered: bool = False
-    """The program's own node hooks may have replaced what the call sent."""
+    """What the call sent does not follow from what it received, as when a node hook replaces it."""
     is_unfinished: bool = False
     """Backward raised before all of the call's nodes had run."""
     recomputed: list[Tensor] | None = None
@@ -145,6 +145,8 @@ class Watch:
         call = owner.call
         if call not in self.flows:
             self.flows[call] = Flow(self._wants(call, create_graph))
+            # Those nodes send gradient into the middle of the call, past its outputs.
+            self.flows[call].is_altered = call.has_second_order_nodes and not call.callee.is_custom
         flow = self.flows[call]
         if owner.is_second_order:
             flow.second_order_nodes += 1

@@ -132,7 +132,7 @@ class Checker:
         call, intent, precedent = self._call, self._intent, self._precedent
         if intent.surrogate:
             return Verdict(Status.SURROGATE, "a declared surrogate")
-        if precedent is not None and precedent.status is Status.SURROGATE and precedent.faults:
+        if precedent is not None and precedent.status is Status.SURROGATE:
             return Verdict(Status.SURROGATE, precedent.reason)
         if call.callee.kind is Kind.REGION:
             return self._judge_region(replay)

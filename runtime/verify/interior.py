@@ -35,7 +35,9 @@ def note_application(function: type, args: Sequence[Any]) -> None:
 
 def _one_sample(tensor: Tensor) -> Tensor:
     plain = internals.unwrapped(tensor)
-    return plain.detach().clone().requires_grad_(tensor.requires_grad or plain.requires_grad)
+    copy = plain.detach().clone()
+    copy.requires_grad = tensor.requires_grad or plain.requires_grad
+    return copy
 
 
 def functions_inside(replay: Replay) -> Iterator[Call]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 
@@ -16,6 +17,7 @@ from gradlint.runtime.codes import (
     latent_fault,
     unused_output_fault,
 )
+from gradlint.runtime.record.call import Slot
 from gradlint.runtime.record.memory import same_values
 from gradlint.runtime.sites import lines_of
 from gradlint.runtime.verify.closeness import first_difference, rounding_tolerance, sizes_of
@@ -120,8 +122,15 @@ class Probes:
                 run = self._replay.run(frozen=[frozen])
             except ReplayError:
                 continue  # A forward that refuses is loud, and says so at once.
-            attempt = lambda run=run: run.pull(self._fresh())  # noqa: E731
-            yield from self._try(latent_fault.RULE, when, attempt, expected)
+            attempt = functools.partial(run.pull, self._fresh())
+            for fault in self._try(latent_fault.RULE, when, attempt, expected):
+                # Who passes `*weights` can pass the trainable ones only, and solvers do.
+                is_optional = "exception" in fault.evidence and self._is_variadic(frozen)
+                if not is_optional:
+                    yield fault
+
+    def _is_variadic(self, index: int) -> bool:
+        return Slot(index) in self._call.args[len(self._call.callee.parameter_names) :]
 
     def second_backward(self) -> Iterator[Fault]:
         run = self._replay.run()
