@@ -39,7 +39,7 @@ class Reviewer:
         for name in watch.unowned:
             self._ledger.count(Status.SKIPPED, 1, f"no call that the tracer saw made it ({name})")
         # The largest replay comes last, when the other records have been freed.
-        calls = sorted(watch.flows, key=lambda call: (not call.callee.is_custom, _size(call)))
+        calls = sorted(watch.flows, key=lambda call: (not call.callee.is_custom, call.size))
         for call in progress(calls, f"gradlint: checking step {self._ledger.steps}"):
             flow = watch.flows.pop(call)
             self._book(call, flow, self._verdict(call, flow, blamed.get(call)))
@@ -148,8 +148,3 @@ class Reviewer:
 def _inherited(status: Status) -> Status:
     """The status of a second derivative that was not itself checked."""
     return status if status is Status.SURROGATE else Status.SKIPPED
-
-
-def _size(call: Call) -> int:
-    snapshots = [*call.outputs, *(item.snapshot for item in call.inputs)]
-    return sum(snapshot.like.numel() for snapshot in snapshots)

@@ -76,6 +76,12 @@ class Call:
     def differentiable(self) -> list[int]:
         return [index for index, item in enumerate(self.inputs) if item.differentiable]
 
+    @property
+    def size(self) -> int:
+        """The elements of all its inputs and outputs."""
+        snapshots = [*self.outputs, *(item.snapshot for item in self.inputs)]
+        return sum(snapshot.like.numel() for snapshot in snapshots)
+
     @functools.cached_property
     def signature(self) -> tuple[object, ...]:
         """Equal for calls from the same line with the same shapes."""

@@ -17,6 +17,7 @@ from gradlint.runtime.record.memory import ValuesLost
 from gradlint.runtime.record.watch import Flow
 from gradlint.runtime.verify import mismatch, stale
 from gradlint.runtime.verify.closeness import distance, magnitude, rounding_tolerance
+from gradlint.runtime.verify.direct import agrees_directly
 from gradlint.runtime.verify.flow import FlowResult, Match, check_flow
 from gradlint.runtime.verify.formula import (
     UNDECIDED,
@@ -34,6 +35,8 @@ from gradlint.runtime.verify.second_order import Backward
 from gradlint.runtime.verify.surrogates import responds_at_all
 from gradlint.runtime.verify.verdict import Fault, Verdict
 from gradlint.runtime.verify.wording import percent
+
+_LARGE_CALL = 1 << 17
 
 
 class Checker:
@@ -62,11 +65,22 @@ class Checker:
             if call.callee.kind is Kind.CHECKPOINT:
                 return self._check_recomputation()
             with leaving_no_trace(call):
+                if self._may_go_direct() and agrees_directly(
+                    Replay(call, torch.float64, self._on_run), self._flow
+                ):
+                    return Verdict(Status.VERIFIED)
                 return self._check_in_some_precision()
         except (ReplayRefused, ValuesLost) as reason:
             return Verdict(Status.SKIPPED, str(reason))
         except (MemoryError, torch.OutOfMemoryError):
             return Verdict(Status.SKIPPED, "too little memory to replay it")
+
+    def _may_go_direct(self) -> bool:
+        """Small calls get the full check once for each line and shape, since it costs them little."""
+        call = self._call
+        is_large = len(call.outputs) == 1 and call.size >= _LARGE_CALL
+        is_routine = is_large or self._precedent is not None
+        return call.callee.kind is Kind.BUILTIN and is_routine and not self._second_order
 
     def _check_recomputation(self) -> Verdict:
         call, recomputed = self._call, self._flow.recomputed or []

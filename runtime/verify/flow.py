@@ -49,6 +49,10 @@ def real_incoming(replay: Replay, flow: Flow) -> list[Tensor | None]:
     return incoming
 
 
+def real_outgoing(replay: Replay, flow: Flow) -> Pulled:
+    return {index: _total(flow.outgoing.get(index, ())) for index in replay.points}
+
+
 def _total(parts: Sequence[Snapshot]) -> Tensor | None:
     return functools.reduce(torch.add, [part.value() for part in parts]) if parts else None
 
@@ -60,7 +64,7 @@ def check_flow(replay: Replay, flow: Flow, *, is_faithful: bool) -> FlowResult:
     incoming = real_incoming(replay, flow)
     if any(v is not None and not math.isfinite(as_real(v).sum()) for v in incoming):
         return FlowResult(Match.NOT_FINITE)
-    flowed: Pulled = {index: _total(flow.outgoing.get(index, ())) for index in replay.points}
+    flowed = real_outgoing(replay, flow)
     if flow.is_partial:
         flowed = {index: gradient for index, gradient in flowed.items() if gradient is not None}
     judge = _Judge(replay, flow, incoming)

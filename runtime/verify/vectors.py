@@ -55,7 +55,7 @@ def inner(gradient: Tensor | None, direction: Tensor) -> float:
         return 0.0
     if gradient.layout == torch.strided and gradient.stride() == direction.stride():
         # Walking both in memory order saves two copies of a transposed tensor.
-        order = sorted(range(gradient.dim()), key=gradient.stride, reverse=True)
+        order = _in_memory_order(gradient)
         gradient, direction = gradient.permute(order), direction.permute(order)
     first, second = as_real(gradient), as_real(direction)
     total = torch.dot(first, second)
@@ -84,9 +84,19 @@ def random_vector(size: int, device: torch.device, seed: int) -> Tensor:
     return window.repeat(-(-size // _POOL_SIZE))[:size]
 
 
+def _in_memory_order(tensor: Tensor) -> list[int]:
+    return sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
+
+
+def sample_of(tensor: Tensor) -> Tensor:
+    """A few hundred elements from all over the tensor. The odd stride lines up with few rows."""
+    vector = tensor.permute(_in_memory_order(tensor)).reshape(-1)
+    return vector[:: len(vector) // 251 | 1]
+
+
 def typical_magnitude(vector: Tensor) -> float:
     """The median of the non-zero magnitudes, from a sample, and at most 1."""
-    sample = vector[:: max(1, len(vector) // 1021) | 1].abs()
+    sample = sample_of(vector).abs()
     sample = sample[sample > 0]
     return min(float(sample.median()), 1.0) if len(sample) else 1.0
 
@@ -96,7 +106,7 @@ def random_direction(point: Tensor, seed: int, floor: float | None) -> Tensor:
 
     None asks for the tensor's typical magnitude. Masks of -inf or -1e9 are left where they are.
     """
-    order = sorted(range(point.dim()), key=point.stride, reverse=True)
+    order = _in_memory_order(point)
     permuted = point.permute(order)
     values = as_real(permuted)
     typical = typical_magnitude(values)

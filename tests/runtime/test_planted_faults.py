@@ -144,3 +144,28 @@ def test_a_random_backward_is_inconclusive(device, function, trace_call):
 def test_zero_for_want_of_a_perturbation_is_not_verified(function, trace_call):
     deaf = function(lambda x: torch.ones(3), lambda g, x: torch.zeros_like(x))
     assert trace_call(deaf, torch.randn(3)).summary["inconclusive"] == 1
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
+def test_a_large_builtin_is_verified_only_if_its_real_gradient_was_right(dtype, device, trace_call):
+    def tanh_with(overwritten):
+        def call(x):
+            y = x.t().tanh()
+            y.data[:overwritten] = 0
+            return y
+
+        return call
+
+    x = torch.randn(400, 400, dtype=dtype, device=device)
+    values = x.clone()
+    assert trace_call(tanh_with(0), x).summary["verified"] == 2
+    assert torch.equal(x, values)
+    assert [f.code for f in trace_call(tanh_with(40), x).findings] == ["GL507"]
+
+
+def test_a_large_wrong_builtin_is_caught(trace_call):
+    shifts = torch.randint(-2, 2, (400, 400))
+    x = torch.randn(400, 400, requires_grad=True)
+    (claimed,) = torch.autograd.grad(torch.ldexp(x, shifts).sum(), x)
+    is_wrong = not torch.equal(claimed, 2.0**shifts)
+    assert bool(trace_call(lambda x: torch.ldexp(x, shifts), x.detach()).failing()) == is_wrong
