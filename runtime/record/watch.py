@@ -213,6 +213,6 @@ class Watch:
 def _total(gradient: Tensor | None) -> Tensor | None:
     if gradient is None or gradient.layout != torch.strided or not internals.is_ordinary(gradient):
         return None
-    is_half = gradient.dtype in (torch.float16, torch.bfloat16)
-    total = gradient.detach().sum(dtype=torch.float32 if is_half else None)
+    overflows_easily = gradient.dtype is torch.float16
+    total = gradient.detach().sum(dtype=torch.float32 if overflows_easily else None)
     return total.abs() if total.is_complex() else total
