@@ -10,7 +10,7 @@ import click
 
 from gradlint import __version__
 
-COMMANDS = ("check", "trace", "rule")
+COMMANDS = ("check", "trace", "rule", "server")
 
 
 class Failure(click.ClickException):

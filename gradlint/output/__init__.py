@@ -6,7 +6,7 @@ import importlib
 
 from gradlint.report import Report
 
-FORMATS = ("full", "concise", "json")
+FORMATS = ("full", "concise", "json", "html")
 TEXT_FORMATS = ("full", "concise")
 """The formats for people; the others are documents for programs."""
 
