@@ -20,7 +20,7 @@ from gradlint.runtime.verify.flow import real_incoming, real_outgoing
 from gradlint.runtime.verify.layout import may_overlap
 from gradlint.runtime.verify.replay import Replay, ReplayError, Run
 from gradlint.runtime.verify.subject import Pulled
-from gradlint.runtime.verify.vectors import inner, norm, random_vector, sample_of
+from gradlint.runtime.verify.vectors import inner, norm, random_like, sample_of
 
 _STEP = 2**-24
 _FLOAT32_ROUNDING = 4e-6
@@ -47,11 +47,12 @@ def agrees_directly(replay: Replay, flow: Flow) -> bool:
         # The real gradient is too coarse or too special to vouch for the formula by itself.
         if not gap <= rounding_tolerance(call) * size or _is_suspect(call):
             return False
-        random = [
-            random_vector(change.numel(), change.device, seed=2 + n).view(change.shape)
-            for n, change in enumerate(changes)
-        ]
-        gap, size, shares = _project(changes, random, ahead.pull(random), directions)
+        random = [random_like(change, seed=2 + n) for n, change in enumerate(changes)]
+        measured = sum(map(inner, random, changes)) / (2 * _STEP)
+        size = math.hypot(*map(norm, changes)) / (2 * _STEP)
+        del changes
+        shares = _shares(ahead.pull(random), directions)
+        gap = abs(sum(shares) - measured)
     except ReplayError:
         return False
     # A reduction changes so little that the rounding of its value matters.
@@ -96,8 +97,12 @@ def _project(
     ]
     measured = sum(float(term.sum()) for term in terms) / (2 * _STEP)
     size = math.hypot(*map(norm, terms)) / (2 * _STEP)
-    shares = [inner(gradients[index], direction) for index, direction in directions.items()]
+    shares = _shares(gradients, directions)
     return abs(sum(shares) - measured), size, shares
+
+
+def _shares(gradients: Pulled, directions: Mapping[int, Tensor]) -> list[float]:
+    return [inner(gradients[index], direction) for index, direction in directions.items()]
 
 
 def _is_proof(gap: float, tolerance: float, shares: Sequence[float]) -> bool:

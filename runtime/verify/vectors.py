@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 
 # A prime, so that the repeats of the pool line up with no tensor's rows.
 _POOL_SIZE = 262_147
+_CACHED_ELEMENTS = 1 << 16
 _HUGE = 1e8
 
 
@@ -57,11 +59,16 @@ def inner(gradient: Tensor | None, direction: Tensor) -> float:
         # Walking both in memory order saves two copies of a transposed tensor.
         order = _in_memory_order(gradient)
         gradient, direction = gradient.permute(order), direction.permute(order)
-    first, second = as_real(gradient), as_real(direction)
-    total = torch.dot(first, second)
-    if not total.isfinite():
-        total = torch.dot(first.masked_fill(second == 0, 0), second)
-    return float(total)
+    is_plain = gradient.layout == torch.strided and not gradient.is_complex()
+    first = gradient.detach().reshape(-1) if is_plain else as_real(gradient)
+    second = as_real(direction)
+    # Widened piece by piece, the copy stays in the cache and needs no new pages.
+    length = _CACHED_ELEMENTS if first.is_cpu else max(len(first), 1)
+    pairs = list(zip(first.split(length), second.split(length), strict=True))
+    total = float(sum(torch.dot(piece.double(), other) for piece, other in pairs))
+    if not math.isfinite(total):
+        total = float(torch.dot(first.double().masked_fill(second == 0, 0), second))
+    return total
 
 
 @functools.cache
@@ -82,6 +89,23 @@ def random_vector(size: int, device: torch.device, seed: int) -> Tensor:
     if size <= _POOL_SIZE:
         return window[:size].clone()
     return window.repeat(-(-size // _POOL_SIZE))[:size]
+
+
+def random_like(tensor: Tensor, seed: int) -> Tensor:
+    """In the tensor's own memory order. It may be a view of the pool, so it must not be written."""
+    order, size = _in_memory_order(tensor), tensor.numel()
+    is_small = size <= _POOL_SIZE
+    vector = (
+        _pool_window(tensor.device, seed)[:size]
+        if is_small
+        else random_vector(size, tensor.device, seed)
+    )
+    return _shaped(vector, tensor, order)
+
+
+def _shaped(vector: Tensor, like: Tensor, order: list[int]) -> Tensor:
+    shape = [like.shape[dimension] for dimension in order]
+    return vector.view(shape).permute([order.index(d) for d in range(like.dim())])
 
 
 def _in_memory_order(tensor: Tensor) -> list[int]:
@@ -107,8 +131,7 @@ def random_direction(point: Tensor, seed: int, floor: float | None) -> Tensor:
     None asks for the tensor's typical magnitude. Masks of -inf or -1e9 are left where they are.
     """
     order = _in_memory_order(point)
-    permuted = point.permute(order)
-    values = as_real(permuted)
+    values = as_real(point.permute(order))
     typical = typical_magnitude(values)
     direction = values.abs()
     has_masks = len(values) > 0 and not float(direction.max()) < _HUGE
@@ -121,4 +144,4 @@ def random_direction(point: Tensor, seed: int, floor: float | None) -> Tensor:
         direction.masked_fill_(is_mask, 0)
     if point.is_complex():
         direction = torch.view_as_complex(direction.view(-1, 2))
-    return direction.view(permuted.shape).permute([order.index(d) for d in range(point.dim())])
+    return _shaped(direction, point, order)
