@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -26,10 +26,20 @@ if TYPE_CHECKING:
 class FileResult:
     findings: list[Finding] = field(default_factory=list)
     functions: int = 0
+    headers: list[tuple[str, int]] = field(default_factory=list)
+    """Each Function's name, with the line on which a comment can declare its intent."""
 
 
 class Checker:
     """Checks files one by one, and reads the modules that they import only once."""
+
+    def __init__(self, unsaved: Mapping[str, str] | None = None) -> None:
+        """`unsaved` holds, by path, text that stands in for imported files."""
+        self._unsaved = unsaved
+
+    @property
+    def paths_read(self) -> frozenset[str]:
+        return self._project.paths
 
     def check(self, path: str, settings: Settings, data: bytes | None = None) -> FileResult:
         """`data` stands in for the file's contents, as an editor's unsaved buffer does."""
@@ -51,7 +61,7 @@ class Checker:
     def _project(self) -> Project:
         from gradlint.static.source.project import Project
 
-        return Project()
+        return Project(self._unsaved)
 
     def _check_document(self, document: Document, settings: Settings, result: FileResult) -> None:
         path, comments = document.path, Comments(document.text)
@@ -63,6 +73,7 @@ class Checker:
             distinct: dict[object, Finding] = {}
             for definition in find_functions(self._project.module_from(path, document.text)):
                 result.functions += 1
+                result.headers += [(definition.name, n) for n in definition.intent_lines[-1:]]
                 for finding in _guarded(path, definition, comments, settings):
                     distinct.setdefault((finding.code, finding.location, finding.message), finding)
             found += [f for f in distinct.values() if f.location and f.location.path == path]

@@ -7,6 +7,7 @@ import difflib
 import os
 import shutil
 import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from gradlint.config import Settings
@@ -49,27 +50,37 @@ class Repair:
             raise
 
 
-def repair(path: str, data: bytes, settings: Settings, *, unsafe: bool) -> Repair:
-    state = Repair(path, data, data, Checker().check(path, settings, data))
-    while _improve(state, settings, unsafe):
+def repair(
+    path: str,
+    data: bytes,
+    settings: Settings,
+    *,
+    unsafe: bool,
+    new_checker: Callable[[], Checker] = Checker,
+) -> Repair:
+    def check(data: bytes) -> FileResult:
+        return new_checker().check(path, settings, data)
+
+    state = Repair(path, data, data, check(data))
+    while _improve(state, check, unsafe):
         state.count += 1
     return state
 
 
-def _improve(state: Repair, settings: Settings, unsafe: bool) -> bool:
+def _improve(state: Repair, check: Callable[[bytes], FileResult], unsafe: bool) -> bool:
     # Scaling comes last: a wrong factor may be only the symptom of another fault.
     for finding in sorted(state.result.findings, key=lambda f: f.code.startswith("GL1")):
         if finding.fix is None or not (finding.fix.is_safe or unsafe):
             continue
         data = open_document(state.path, state.data).edited(finding.fix.edits)
-        result = Checker().check(state.path, settings, data)
-        if _is_better(finding, state.result, result):
+        result = check(data)
+        if is_better(finding, state.result, result):
             state.data, state.result = data, result
             return True
     return False
 
 
-def _is_better(fixed: Finding, before: FileResult, after: FileResult) -> bool:
+def is_better(fixed: Finding, before: FileResult, after: FileResult) -> bool:
     """The finding is gone, and only a derivative fault that it was hiding may have appeared."""
     old, new = _tally(before), _tally(after)
     appeared = {code for code, _ in new - old}

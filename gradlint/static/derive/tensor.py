@@ -70,7 +70,7 @@ def strides(shape: Shape) -> Shape:
     return tuple(math.prod(shape[index + 1 :]) for index in range(len(shape)))
 
 
-@functools.cache
+@functools.lru_cache(maxsize=4096)
 def offsets(shape: Shape, steps: Shape) -> list[int]:
     """Where each element of a strided view lies, in row-major order."""
     element_count(shape)
@@ -80,7 +80,7 @@ def offsets(shape: Shape, steps: Shape) -> list[int]:
     return [sum(point) for point in itertools.product(*ranges)]
 
 
-@functools.cache
+@functools.lru_cache(maxsize=4096)
 def broadcast_offsets(source: Shape, target: Shape) -> list[int]:
     padded = (1,) * (len(target) - len(source)) + source
     if len(padded) > len(target) or any(

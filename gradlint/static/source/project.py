@@ -8,6 +8,7 @@ import builtins
 import os
 import sys
 import tokenize
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from gradlint.static.source.module import Module
@@ -36,11 +37,17 @@ a module, or None if unknown."""
 
 
 class Project:
-    def __init__(self) -> None:
+    def __init__(self, unsaved: Mapping[str, str] | None = None) -> None:
+        self._unsaved = unsaved or {}
         self._scopes: dict[str, Scope | None] = {}
         self._resolved: dict[tuple[Scope, str], Target] = {}
         self._roots: dict[tuple[str, str], str | None] = {}
         self._hops = 0
+
+    @property
+    def paths(self) -> frozenset[str]:
+        """The files that it has read, or tried to."""
+        return frozenset(self._scopes)
 
     def module_from(self, path: str, text: str) -> Scope:
         scope = self._scopes.get(path)
@@ -161,11 +168,16 @@ class Project:
         path = stem + ".py" if os.path.isfile(stem + ".py") else os.path.join(stem, "__init__.py")
         if path not in self._scopes:
             try:
-                with tokenize.open(path) as file:
-                    self.module_from(path, file.read())
+                self.module_from(path, self._read(path))
             except (OSError, SyntaxError, UnicodeError):
                 self._scopes[path] = None
         return self._scopes[path]
+
+    def _read(self, path: str) -> str:
+        if path in self._unsaved:
+            return self._unsaved[path]
+        with tokenize.open(path) as file:
+            return file.read()
 
 
 def _is_placeholder(binding: Binding) -> bool:

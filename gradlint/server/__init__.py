@@ -1,0 +1,1 @@
+"""The language server: the static pass, on an editor's open buffers."""

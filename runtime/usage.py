@@ -1,0 +1,84 @@
+"""Which of the user's Functions exist, and whose backward runs, whether it is traced or not."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch.autograd.function import BackwardCFunction, Function
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from gradlint.runtime import internals
+from gradlint.runtime.diagnose.declared import qualified_names
+from gradlint.runtime.hooks.patches import Patches
+from gradlint.runtime.record.callee import Callee, Kind
+from gradlint.runtime.sites import Origin, origin_of
+
+
+@dataclass
+class Usage:
+    in_gradcheck: set[str] = field(default_factory=set)
+    elsewhere: set[str] = field(default_factory=set)
+    has_trained: bool = False
+    """An optimiser has taken a step."""
+
+
+@contextlib.contextmanager
+def watch_usage() -> Iterator[Usage]:
+    """Enter it before a tracer starts, which then puts its own patches on top."""
+    usage, gradchecks = Usage(), 0
+    gradcheck = getattr(*internals.gradcheck_slot())
+
+    def counted_gradcheck(*args: Any, **kwargs: Any) -> Any:
+        nonlocal gradchecks
+        gradchecks += 1
+        try:
+            return gradcheck(*args, **kwargs)
+        finally:
+            gradchecks -= 1
+
+    def noting(backward: Callable[..., Any]) -> Callable[..., Any]:
+        @internals.never_compiled
+        def run(node: Any, *args: Any) -> Any:
+            if name := _own_name(node._forward_cls):
+                (usage.in_gradcheck if gradchecks else usage.elsewhere).add(name)
+            return backward(node, *args)
+
+        return run
+
+    def note_step(*_: object) -> None:
+        usage.has_trained = True
+
+    with Patches() as patches:
+        patches.set(*internals.gradcheck_slot(), counted_gradcheck)
+        for entry in {"apply", "apply_boxed"} & vars(BackwardCFunction).keys():
+            patches.set(BackwardCFunction, entry, noting(getattr(BackwardCFunction, entry)))
+        patches.callback(register_optimizer_step_post_hook(note_step).remove)
+        yield usage
+
+
+def own_functions() -> set[str]:
+    """Those that have been imported, less the bases that lack a forward or a backward."""
+    names, pending = set(), Function.__subclasses__()
+    while pending:
+        function = pending.pop()
+        pending += function.__subclasses__()
+        has_backward = (
+            function.backward is not Function.backward or function.vjp is not Function.vjp
+        )
+        if has_backward and function.forward is not Function.forward:
+            names.add(_own_name(function))
+    return {name for name in names if name}
+
+
+@functools.lru_cache(maxsize=1024)
+def _own_name(function: type[Function]) -> str | None:
+    """None for a Function of torch, or of another installed package."""
+    path = getattr(sys.modules.get(function.__module__), "__file__", None)
+    if path is None or origin_of(path) is not Origin.USER:
+        return None
+    return qualified_names(Callee(function.__name__, Kind.FUNCTION, function.apply, function))[0]
