@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from gradlint.catalog import Rule, did_you_mean, selector_problem, selects
+from gradlint.catalog import Rule, all_rules, did_you_mean, selector_problem, selects
 from gradlint.findings import Severity, display_path
 from gradlint.intent import Intent, codes_for
 
@@ -39,17 +39,43 @@ class Settings:
     select: tuple[str, ...] = ("GL",)
     ignore: tuple[str, ...] = ()
     per_file_ignores: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    flagged_ignores: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """The command line's per-file ignores, whose patterns are relative to the working directory."""
     exclude: tuple[str, ...] = ()
     respect_gitignore: bool = True
     fail_on: Severity = Severity.WARNING
     functions: Mapping[str, Intent] = field(default_factory=dict)
 
-    def overridden(self, select: Sequence[str] | None, ignore: Sequence[str]) -> Settings:
+    def overridden(
+        self,
+        select: Sequence[str] | None,
+        ignore: Sequence[str],
+        extend_select: Sequence[str] = (),
+        per_file_ignores: Mapping[str, Sequence[str]] | None = None,
+    ) -> Settings:
         """With the command line's choices. As in ruff, `select` drops the file's `ignore` too."""
         ignored = _selectors(list(ignore), "--ignore")
+        added = _selectors(list(extend_select), "--extend-select")
+        chosen = self.select if select is None else _selectors(list(select), "--select")
         if select is None:
-            return replace(self, ignore=self.ignore + ignored)
-        return replace(self, select=_selectors(list(select), "--select"), ignore=ignored)
+            ignored = self._ignored_after(added, ignored)
+        flagged = {
+            pattern: _selectors(list(selectors), "--per-file-ignores")
+            for pattern, selectors in (per_file_ignores or {}).items()
+        }
+        return replace(self, select=chosen + added, ignore=ignored, flagged_ignores=flagged)
+
+    def _ignored_after(self, added: tuple[str, ...], ignored: tuple[str, ...]) -> tuple[str, ...]:
+        """Where the command line speaks of a rule it decides, however specific the file is."""
+        if not (added or ignored):
+            return self.ignore
+
+        def is_ignored(rule: Rule) -> bool:
+            is_named = _specificity(added + ignored, rule)
+            on, off = (added, ignored) if is_named else (self.select, self.ignore)
+            return _specificity(on, rule) <= _specificity(off, rule)
+
+        return tuple(rule.code for rule in all_rules().values() if is_ignored(rule))
 
     def enables(self, rule: Rule, path: str | None) -> bool:
         """The more specific of `select` and `ignore` decides; `ignore` wins a tie."""
@@ -58,27 +84,35 @@ class Settings:
             return False
         if rule.opt_in and chosen < len(rule.code) and "ALL" not in self.select:
             return False
-        return path is None or not any(
-            self._matches(pattern, path) and _specificity(selectors, rule)
-            for pattern, selectors in self.per_file_ignores.items()
+        return path is None or not self.ignores_in(path, rule)
+
+    def ignores_in(self, path: str, rule: Rule) -> bool:
+        """Whether a per-file ignore applies. A leading `!` stands for all other files."""
+        tables = ((self.root, self.per_file_ignores), (os.curdir, self.flagged_ignores))
+        return any(
+            _matches(pattern.removeprefix("!"), path, root) != pattern.startswith("!")
+            for root, table in tables
+            for pattern, selectors in table.items()
+            if _specificity(selectors, rule)
         )
 
     def excludes(self, path: str) -> bool:
-        return any(self._matches(pattern, path) for pattern in self.exclude)
+        return any(_matches(pattern, path, self.root) for pattern in self.exclude)
 
     def intent_for(self, qualified_name: str) -> Intent:
         return self.functions.get(qualified_name, Intent())
 
-    def _matches(self, pattern: str, path: str) -> bool:
-        relative = os.path.abspath(path).removeprefix(os.path.join(self.root, ""))
-        parts = relative.split(os.sep)
-        folders = ["/".join(parts[:end]) for end in range(1, len(parts) + 1)]
-        pattern = pattern.removeprefix("./").rstrip("/")
-        return any(
-            fnmatch.fnmatchcase(candidate, form)
-            for candidate in (*folders, *parts)
-            for form in (pattern, pattern.replace("**/", ""))
-        )
+
+def _matches(pattern: str, path: str, root: str) -> bool:
+    prefix = os.path.join(os.path.abspath(root), "")
+    parts = os.path.abspath(path).removeprefix(prefix).split(os.sep)
+    folders = ["/".join(parts[:end]) for end in range(1, len(parts) + 1)]
+    pattern = pattern.removeprefix(prefix).removeprefix("./").rstrip("/")
+    return any(
+        fnmatch.fnmatchcase(candidate, form)
+        for candidate in (*folders, *parts)
+        for form in (pattern, pattern.replace("**/", ""))
+    )
 
 
 def settings_for(path: str) -> Settings:

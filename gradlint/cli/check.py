@@ -5,12 +5,14 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import click
 
-from gradlint.cli import Failure
-from gradlint.cli.reporting import Reporting, reporting_options
+from gradlint.cli import Failure, console
+from gradlint.cli.options import reporting_options
+from gradlint.cli.reporting import Reporting, Selection
 from gradlint.config import Settings, settings_for
 from gradlint.findings import Finding, display_path, in_source_order
 from gradlint.output.text import counted, tally
@@ -22,6 +24,14 @@ from gradlint.static.files import Discovery
 
 if TYPE_CHECKING:
     from gradlint.static.repair import Repair
+
+
+@dataclass(frozen=True, kw_only=True)
+class _SelectedJob(Job):
+    selection: Selection
+
+    def settings(self, path: str) -> Settings:
+        return self.selection.over(settings_for(path))
 
 
 @click.command()
@@ -61,9 +71,10 @@ def check(
     reporting: Reporting,
 ) -> None:
     """Check the autograd Functions in files and folders, without running them."""
-    # A bad selector is an error even if there turns out to be no file to check.
-    Settings().overridden(reporting.select, reporting.ignore)
-    job = Job(reporting.select, reporting.ignore)
+    if diff and reporting.new_baseline:
+        raise Failure("`--diff` changes nothing, so it cannot be combined with `--write-baseline`")
+    reporting.prepare()
+    job = _SelectedJob(selection=reporting.selection)
     patterns = tuple(pattern for listed in exclude for pattern in listed.split(",") if pattern)
     if "-" in paths:
         if fix or diff or len(paths) > 1:
@@ -79,21 +90,23 @@ def check(
     repairs = _repairs(results, job, unsafe_fixes) if fix or diff else []
     if diff:
         click.echo("".join(repair.diff() for repair in repairs), nl=False)
-        click.echo(f"Would fix {counted(sum(r.count for r in repairs), 'finding')}.", err=True)
-        sys.exit(1 if repairs else 0)
+        console.say(f"Would fix {counted(sum(r.count for r in repairs), 'finding')}.")
+        sys.exit(1 if repairs and not reporting.exit_zero else 0)
     for repair in repairs:
         _save(repair)
         results[repair.path] = repair.result
     findings = in_source_order(f for result in results.values() for f in result.findings)
     functions = sum(result.functions for result in results.values())
     report = Report(findings, {"files": len(files), "functions": functions})
-    failed = reporting.deliver(report, sys.stdout)
+    failed = reporting.deliver(report, sys.stdout, files)
     if files:
         checked = f"{counted(functions, 'Function')} in {counted(len(files), 'file')}"
         fixed = f" Fixed {counted(sum(r.count for r in repairs), 'finding')}." if repairs else ""
-        click.echo(f"Checked {checked}: {tally(findings)}.{fixed}{_fixable(findings)}", err=True)
+        console.say(
+            f"Checked {checked}: {tally(report.findings)}.{fixed}{_fixable(report.findings)}"
+        )
     else:
-        click.echo("warning: no Python files found under the given paths", err=True)
+        console.say("warning: no Python files found under the given paths")
     sys.exit(1 if failed else 0)
 
 

@@ -1,94 +1,116 @@
-"""The options that both passes take, and the delivery of a report."""
+"""The delivery of a report, as the options that both passes take ask for it."""
 
 from __future__ import annotations
 
-import functools
+import contextlib
+import errno
 import os
-from collections.abc import Callable
+import sys
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, TextIO
+from typing import TYPE_CHECKING, TextIO
 
-import click
-
-from gradlint.cli import Failure
-from gradlint.config import settings_for
+from gradlint.cli import Failure, console
+from gradlint.config import Settings, settings_for
 from gradlint.findings import Finding, Severity
-from gradlint.output import FORMATS, render
+from gradlint.output import TEXT_FORMATS, render, statistics
+from gradlint.output.text import counted, encodable
 from gradlint.report import Report
+
+if TYPE_CHECKING:
+    from gradlint.baseline import Baseline
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The command line's choice of rules."""
+
+    select: tuple[str, ...] | None
+    ignore: tuple[str, ...]
+    extend_select: tuple[str, ...]
+    per_file_ignores: Mapping[str, tuple[str, ...]]
+
+    def over(self, settings: Settings) -> Settings:
+        return settings.overridden(
+            self.select, self.ignore, self.extend_select, self.per_file_ignores
+        )
 
 
 @dataclass(frozen=True)
 class Reporting:
-    select: tuple[str, ...] | None = None
-    ignore: tuple[str, ...] = ()
-    fail_on: Severity | None = None
+    selection: Selection
+    fail_on: Severity | None
     """None leaves it to the configuration."""
-    output_format: str = "full"
-    output_file: str | None = None
+    output_format: str
+    output_file: str | None
+    statistics: bool
+    exit_zero: bool
+    baseline: Baseline | None
+    new_baseline: Baseline | None
 
-    def deliver(self, report: Report, stream: TextIO) -> bool:
-        """Write the report to the output file, or else to `stream`. True if a finding fails."""
-        if self.output_file is None:
-            color = stream.isatty() and not os.environ.get("NO_COLOR")
-            text = render(report, self.output_format, color=color)
-            encoding = stream.encoding or "utf-8"
-            stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
-            stream.flush()
+    def prepare(self) -> None:
+        """Find out before a long run, not after it, that its results have nowhere to go."""
+        for path in filter(None, (self.output_file, self.new_baseline and self.new_baseline.path)):
+            with _writing(path):
+                folder = os.path.dirname(os.path.abspath(path))
+                if not os.path.exists(folder):
+                    os.makedirs(folder)
+                if not os.path.isdir(folder):
+                    raise OSError(errno.ENOTDIR, os.strerror(errno.ENOTDIR))
+                if not os.access(path if os.path.exists(path) else folder, os.W_OK):
+                    raise OSError(errno.EACCES, os.strerror(errno.EACCES))
+
+    def deliver(
+        self, report: Report, stream: TextIO, checked: Collection[str] | None = None
+    ) -> bool:
+        """Drop the known findings from the report, and write it. True if the run fails.
+
+        `stream` is used if there is no output file. `checked` lists the files of a static pass.
+        """
+        if self.baseline:
+            new = self.baseline.new_among(report.findings)
+            report.summary["baselined"] = len(report.findings) - len(new)
+            report.findings = new
+        self._write(report, stream)
+        if self.baseline and (known := report.summary["baselined"]):
+            console.say(f"Left out {counted(known, 'finding')} known to {self.baseline.path}.")
+        if self.new_baseline and _record(report, self.new_baseline, checked):
+            return False
+        return not self.exit_zero and any(map(self._fails, report.findings))
+
+    def _write(self, report: Report, stream: TextIO) -> None:
+        if self.statistics and self.output_format in TEXT_FORMATS:
+            text = statistics.render(report)
         else:
-            try:
-                os.makedirs(os.path.dirname(os.path.abspath(self.output_file)), exist_ok=True)
-                with open(self.output_file, "w", encoding="utf-8") as file:
-                    file.write(render(report, self.output_format))
-            except OSError as error:
-                raise Failure(f"cannot write {self.output_file}: {error.strerror}") from error
-        return any(map(self._fails, report.findings))
+            color = self.output_file is None and console.wants_color(stream)
+            text = render(report, self.output_format, color=color, fails=self._fails)
+        if self.output_file is None:
+            console.write(stream, text)
+        else:
+            with _writing(self.output_file), open(self.output_file, "w", encoding="utf-8") as file:
+                file.write(encodable(text))
+        if self.statistics and self.output_format not in TEXT_FORMATS:
+            console.write(sys.stderr, statistics.render(report))
 
     def _fails(self, finding: Finding) -> bool:
         threshold = self.fail_on or settings_for(finding.path or os.curdir).fail_on
         return finding.severity.reaches(threshold)
 
 
-def reporting_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Add the shared options, and hand them to the command as one keyword, `reporting`."""
-
-    @click.option(
-        "--select",
-        multiple=True,
-        metavar="RULES",
-        help="Report only these rules: codes, prefixes or names, separated by commas.",
-    )
-    @click.option("--ignore", multiple=True, metavar="RULES", help="Do not report these rules.")
-    @click.option(
-        "--fail-on",
-        type=click.Choice([severity.value for severity in Severity]),
-        help="The lowest severity that gives exit status 1.  [default: warning]",
-    )
-    @click.option(
-        "--output-format",
-        type=click.Choice(FORMATS),
-        default="full",
-        show_default=True,
-        help="How to show the findings.",
-    )
-    @click.option(
-        "-o", "--output-file", type=click.Path(dir_okay=False), help="Write the report here."
-    )
-    @functools.wraps(command)
-    def with_reporting(*args: Any, **options: Any) -> None:
-        select, fail_on = options.pop("select"), options.pop("fail_on")
-        reporting = Reporting(
-            select=_split(select) if select else None,
-            ignore=_split(options.pop("ignore")),
-            fail_on=Severity(fail_on) if fail_on else None,
-            output_format=options.pop("output_format"),
-            output_file=options.pop("output_file"),
-        )
-        if reporting.select == ():
-            raise click.UsageError("--select needs at least one rule")
-        command(*args, reporting=reporting, **options)
-
-    return with_reporting
+def _record(report: Report, baseline: Baseline, checked: Collection[str] | None) -> bool:
+    if report.summary.get("incomplete"):
+        console.say(f"Did not write {baseline.path}, because the run was incomplete.")
+        return False
+    baseline.record(report.findings, checked)
+    with _writing(baseline.path):
+        baseline.save()
+    console.say(f"Wrote {counted(len(report.findings), 'finding')} to {baseline.path}.")
+    return True
 
 
-def _split(values: tuple[str, ...]) -> tuple[str, ...]:
-    return tuple(" ".join(values).replace(",", " ").split())
+@contextlib.contextmanager
+def _writing(path: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise Failure(f"cannot write {path}: {error.strerror}") from error

@@ -8,11 +8,14 @@ from typing import Any
 
 import click
 
-from gradlint.cli import Failure
-from gradlint.cli.reporting import Reporting, reporting_options
+from gradlint.catalog import all_rules
+from gradlint.cli import Failure, console
+from gradlint.cli.options import reporting_options
+from gradlint.cli.reporting import Reporting
 from gradlint.config import settings_for
+from gradlint.findings import display_path
 from gradlint.launch.options import TORCH_MISSING, TraceOptions, has_torch
-from gradlint.output import TEXT_FORMATS
+from gradlint.output import CONSOLE_FORMATS
 
 
 class _ProgramCommand(click.Command):
@@ -93,29 +96,39 @@ def _steps(ctx: click.Context, param: click.Parameter, value: str) -> int | None
 def trace(program: tuple[str, ...], reporting: Reporting, **choices: Any) -> None:
     """Run a program, and check every node of its backward passes."""
     script = _script_of(program)
-    if reporting.output_format not in TEXT_FORMATS and reporting.output_file is None:
+    if reporting.output_format not in CONSOLE_FORMATS and reporting.output_file is None:
         raise click.UsageError(
             f"--output-format {reporting.output_format} needs --output-file, "
             "because the program keeps its stdout"
         )
     root = os.path.abspath(script or os.curdir)
     # Checked here, so that a mistake is named before the program has run.
-    settings_for(root).overridden(reporting.select, reporting.ignore)
+    settings = reporting.selection.over(settings_for(root))
+    reporting.prepare()
     if not has_torch():
         raise Failure(TORCH_MISSING)
     from gradlint.launch.outcome import report_of, shortfall, summary_lines
     from gradlint.launch.supervisor import supervise
 
-    options = TraceOptions(reporting.select, reporting.ignore, root=root, **choices)
+    options = TraceOptions(settings.select, settings.ignore, root=root, **choices)
     outcome = supervise(program, options)
     if refusal := next((state.refusal for state in outcome.states if state.refusal), None):
         raise Failure(refusal)
     report = report_of(outcome)
+    report.findings = [
+        finding
+        for finding in report.findings
+        if not (finding.path and settings.ignores_in(finding.path, all_rules()[finding.code]))
+    ]
+    problem = shortfall(report, outcome)
+    report.summary |= {"script": script and display_path(script), "incomplete": problem}
+    if reporting.output_format == "github" and reporting.output_file is None:
+        console.say("")  # An annotation must start its line, which a progress bar leaves open.
     fails = reporting.deliver(report, sys.stderr)
     for line in summary_lines(report):
-        click.echo(line, err=True)
-    if problem := shortfall(report, outcome):
-        click.echo(f"{problem[0].upper()}{problem[1:]}.", err=True)
+        console.say(line)
+    if problem:
+        console.say(f"{problem[0].upper()}{problem[1:]}.")
     sys.exit(1 if fails else 3 if problem else 0)
 
 

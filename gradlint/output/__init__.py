@@ -3,17 +3,31 @@
 from __future__ import annotations
 
 import importlib
+from collections.abc import Callable
 
+from gradlint.findings import Finding
 from gradlint.report import Report
 
-FORMATS = ("full", "concise", "json", "html")
+FORMATS = ("full", "concise", "json", "github", "sarif", "gitlab", "junit", "html")
 TEXT_FORMATS = ("full", "concise")
-"""The formats for people; the others are documents for programs."""
+"""The formats for people at a terminal."""
+CONSOLE_FORMATS = (*TEXT_FORMATS, "github")
+"""The formats that may share a stream with other output; the rest are documents."""
 
 
-def render(report: Report, format: str, *, color: bool = False) -> str:
-    """The report as text that ends in a newline, or is empty."""
+def render(
+    report: Report,
+    format: str,
+    *,
+    color: bool = False,
+    fails: Callable[[Finding], bool] | None = None,
+) -> str:
+    """The report as text that ends in a newline, or is empty.
+
+    `fails` says which findings fail the run, for JUnit; by default errors and warnings do.
+    """
     if format not in FORMATS:
         raise ValueError(f"unknown output format {format!r}; choose from {', '.join(FORMATS)}")
-    text: str = importlib.import_module(f"{__name__}.{format}").render(report, color)
+    options = {"fails": fails} if fails and format == "junit" else {}
+    text: str = importlib.import_module(f"{__name__}.{format}").render(report, color, **options)
     return text

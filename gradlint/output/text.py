@@ -23,6 +23,11 @@ def harmless(text: str) -> str:
     )
 
 
+def encodable(text: str, encoding: str = "utf-8") -> str:
+    """Spell out what the encoding lacks, such as the stray bytes of a file name."""
+    return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
 def width(text: str) -> int:
     """The terminal columns that `harmless(text)` fills."""
     return sum(

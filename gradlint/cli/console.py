@@ -1,0 +1,28 @@
+"""Writing to stdout and stderr, whatever they turn out to be."""
+
+from __future__ import annotations
+
+import os
+import sys
+from typing import TextIO
+
+from gradlint.output.text import encodable
+
+
+def wants_color(stream: TextIO) -> bool:
+    return stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+
+
+def write(stream: TextIO, text: str) -> None:
+    """A reader that has left, as `head` does, changes neither the work nor the exit status."""
+    try:
+        stream.write(encodable(text, stream.encoding or "utf-8"))
+        stream.flush()
+    except BrokenPipeError:
+        # Or Python would complain at exit of what is still in the buffer.
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), stream.fileno())
+
+
+def say(line: str) -> None:
+    write(sys.stderr, f"{line}\n")
