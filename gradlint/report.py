@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
+from gradlint.atlas import Atlas
 from gradlint.findings import Finding, Severity
 
 JSON_VERSION = 1
@@ -22,6 +23,10 @@ class GradientError(AssertionError):
 class Report:
     findings: list[Finding] = field(default_factory=list)
     summary: dict[str, Any] = field(default_factory=dict)
+    atlases: tuple[Atlas, ...] = field(default=(), repr=False, compare=False)
+    """One for each traced process. For the visual report, and no part of the JSON document."""
+    shortfall: str | None = field(default=None, repr=False, compare=False)
+    """Why a trace vouches for nothing, or not for all, even if no finding fails."""
 
     def failing(self, fail_on: Severity | str = Severity.WARNING) -> list[Finding]:
         threshold = Severity(fail_on)
@@ -40,3 +45,9 @@ class Report:
 
         if failing := self.failing(fail_on):
             raise GradientError(render(Report(failing, self.summary), "full"), failing)
+
+    def _repr_html_(self) -> str:
+        """What a notebook shows: the visual report, in a frame of its own."""
+        from gradlint.output.html import framed
+
+        return framed(self)

@@ -19,6 +19,7 @@ from gradlint.runtime.record.call import Call
 from gradlint.runtime.record.watch import Flow, Watch
 from gradlint.runtime.selection import Selection
 from gradlint.runtime.sites import summarise
+from gradlint.runtime.survey import place_of, place_of_unowned
 from gradlint.runtime.verify.checker import Checker
 from gradlint.runtime.verify.verdict import Fault, Verdict
 
@@ -37,7 +38,8 @@ class Reviewer:
     def review(self, watch: Watch, blamed: dict[Call, Fault], *, keeps_graph: bool) -> None:
         """`blamed` holds the calls that the real backward has already shown to be at fault."""
         for name in watch.unowned:
-            self._ledger.count(Status.SKIPPED, 1, f"no call that the tracer saw made it ({name})")
+            reason = f"no call that the tracer saw made it ({name})"
+            self._ledger.count(place_of_unowned(name), Status.SKIPPED, 1, reason)
         # The largest replay comes last, when the other records have been freed.
         calls = sorted(watch.flows, key=lambda call: (not call.callee.is_custom, call.size))
         for call in progress(calls, f"gradlint: checking step {self._ledger.steps}"):
@@ -107,7 +109,7 @@ class Reviewer:
             ledger.repeated += flow.nodes
         elif flow.nodes:
             reason = f"{call.callee.name}: {verdict.reason}" if verdict.reason else ""
-            ledger.count(verdict.status, flow.nodes, reason)
+            ledger.count(place_of(call), verdict.status, flow.nodes, reason)
             if call.callee.is_custom and not call.callee.is_from_torch:
                 ledger.functions[qualified_names(call.callee)[0]][verdict.status] += flow.nodes
             if flow.creates_graph:
@@ -121,7 +123,10 @@ class Reviewer:
             reason = f"{call.callee.name}: its second derivative was not decided"
             is_decided = call.second_order_status in (Status.VERIFIED, Status.FAILED)
             ledger.count(
-                call.second_order_status, flow.second_order_nodes, "" if is_decided else reason
+                place_of(call, is_second_order=True),
+                call.second_order_status,
+                flow.second_order_nodes,
+                "" if is_decided else reason,
             )
 
     def report_provisionally(self, findings: Iterable[tuple[RuntimeRule, Finding]]) -> None:

@@ -25,6 +25,7 @@ from gradlint.runtime.record.scope import Scope
 from gradlint.runtime.record.watch import Watch
 from gradlint.runtime.review import Reviewer
 from gradlint.runtime.sites import summarise
+from gradlint.runtime.survey import survey
 from gradlint.runtime.verify.sandbox import neutral_settings
 
 _installed: list[Tracer] = []
@@ -154,12 +155,20 @@ class Tracer:
                 blamed = self._diagnosis.of_pass(
                     watch, request.tensors, request.grad_tensors, error
                 )
+                self._survey(watch, fills_grad=request.accumulate_grad and error is None)
                 watch.executions.clear()
                 self._reviewer.review(watch, blamed, keeps_graph=request.keep_graph)
                 self._diagnosis.judge_all_steps(may_go_on=self._monitor.may_go_on())
         except Exception as fault:
             self.own_fault(fault)
         self._monitor.changed()
+
+    def _survey(self, watch: Watch, *, fills_grad: bool) -> None:
+        models = self._recorder.sites.models
+        try:
+            survey(self._ledger.atlas, watch.executions, models, fills_grad=fills_grad)
+        except Exception as fault:  # A picture is not worth the review that comes next.
+            self.own_fault(fault)
 
     def call_raised(self, call: Call | None, error: Exception) -> None:
         self._diagnosis.of_forward_error(call, error)

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from gradlint.atlas import Atlas, Place
 from gradlint.findings import Finding, in_source_order
 from gradlint.report import Report
 
@@ -42,12 +43,14 @@ class Ledger:
     occurrences: collections.Counter[Key] = field(default_factory=collections.Counter)
     own_faults: collections.Counter[str] = field(default_factory=collections.Counter)
     """Errors in the tracer's bookkeeping, which were kept from the program."""
+    atlas: Atlas = field(default_factory=Atlas)
     rank: int | None = None
     torch_version: str | None = None
 
-    def count(self, status: Status, nodes: int, reason: str) -> None:
+    def count(self, place: Place, status: Status, nodes: int, reason: str) -> None:
         if nodes:
             self.nodes[status, reason] += nodes
+            self.atlas.count(place, status.value, nodes)
 
     def add(self, key: Key, finding: Finding, occurrences: int = 1) -> None:
         """The first finding for a cause stands, unless a later one is more severe."""
@@ -61,7 +64,8 @@ def merge(ledgers: Sequence[Ledger]) -> Report:
     """One report for all the processes of a run."""
     total = Ledger()
     ranks: dict[Key, set[int]] = collections.defaultdict(set)
-    for ledger in sorted(ledgers, key=lambda ledger: ledger.rank or 0):
+    ledgers = sorted(ledgers, key=lambda ledger: ledger.rank or 0)
+    for ledger in ledgers:
         total.steps = max(total.steps, ledger.steps)
         total.repeated += ledger.repeated
         total.nodes += ledger.nodes
@@ -79,7 +83,18 @@ def merge(ledgers: Sequence[Ledger]) -> Report:
     summary = _summary(total)
     if traced := {ledger.rank for ledger in ledgers if ledger.steps and ledger.rank is not None}:
         summary["ranks"] = sorted(traced)
-    return Report(in_source_order(findings), summary)
+    # The atlases are combined only when they are drawn, as a block merges after every change.
+    atlases = tuple(ledger.atlas for ledger in ledgers)
+    return Report(in_source_order(findings), summary, atlases, undecided(summary))
+
+
+def undecided(summary: dict[str, Any]) -> str | None:
+    """Why the trace decided nothing, if so."""
+    if not summary["steps"]:
+        return "the program ran no backward, so nothing was checked"
+    if not summary["verified"] + summary["failed"] + summary["surrogate"]:
+        return "no node could be decided"
+    return None
 
 
 def _with_spread(finding: Finding, occurrences: int, ranks: set[int]) -> Finding:

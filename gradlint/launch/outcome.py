@@ -7,7 +7,7 @@ import signal
 from collections.abc import Iterator
 
 from gradlint.findings import Finding, Location, Severity
-from gradlint.launch.ledger import Status, merge
+from gradlint.launch.ledger import Status, merge, undecided
 from gradlint.launch.supervisor import Ending, Outcome
 from gradlint.report import Report
 from gradlint.runtime.codes import replay_unfinished
@@ -23,6 +23,7 @@ def report_of(outcome: Outcome) -> Report:
     }
     calls = {tuple(state.replaying): None for state in outcome.states if state.replaying}
     report.findings += [_unfinished(outcome, *call) for call in calls]  # type: ignore[arg-type]
+    report.shortfall = shortfall(report, outcome)
     return report
 
 
@@ -51,18 +52,13 @@ def _death(status: int) -> str:
 
 def shortfall(report: Report, outcome: Outcome) -> str | None:
     """Why a run without a failing finding still vouches for nothing, or not for all."""
-    summary = report.summary
     if outcome.ending is Ending.INTERRUPTED:
         return "the run was interrupted"
     if outcome.ending is Ending.HUNG:
         return "the program was ended, because a replay hung"
     if outcome.status != 0:
         return f"the program {_death(outcome.status)}"
-    if not summary["steps"]:
-        return "the program ran no backward, so nothing was checked"
-    if not summary["verified"] + summary["failed"] + summary["surrogate"]:
-        return "no node could be decided"
-    return None
+    return undecided(report.summary)
 
 
 def summary_lines(report: Report) -> Iterator[str]:

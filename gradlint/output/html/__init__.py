@@ -1,0 +1,61 @@
+"""The visual report: one page that needs no script, and nothing from the network."""
+
+from __future__ import annotations
+
+from importlib.resources import files
+from xml.etree.ElementTree import Element
+
+from gradlint import __version__
+from gradlint.atlas import combined
+from gradlint.output.html.findings import findings_section
+from gradlint.output.html.gradients import gradients_section
+from gradlint.output.html.graph import graph_section
+from gradlint.output.html.markup import serialised, tag
+from gradlint.output.html.modules import modules_section
+from gradlint.output.html.summary import headline, summary_section
+from gradlint.report import Report
+
+_POLICY = "default-src 'none'; style-src 'unsafe-inline'"
+_FRAME_STYLE = "width:100%;height:720px;border:1px solid #8884;border-radius:8px;resize:vertical"
+
+
+def render(report: Report, color: bool = False) -> str:
+    return _page(report, None)
+
+
+def framed(report: Report) -> str:
+    """The page inside a frame, which keeps a notebook's styles and its own apart."""
+    # Without the base, a link to a section would load the notebook itself into the frame.
+    page = _page(report, tag("base", href="about:srcdoc"))
+    frame = tag("iframe", title="gradlint report", sandbox="", style=_FRAME_STYLE)
+    frame.set("srcdoc", page)
+    return serialised(frame)
+
+
+def _page(report: Report, base: Element | None) -> str:
+    sections = [findings_section(report.findings)] if report.findings else []
+    atlas = combined(report.atlases)
+    if atlas.verdicts:
+        sections += [modules_section(atlas), graph_section(atlas), gradients_section(atlas)]
+    style = tag("style")
+    style.text = files(__name__).joinpath("style.css").read_text("ascii")
+    head = [
+        tag("meta", charset="utf-8"),
+        tag("meta", http_equiv="Content-Security-Policy", content=_POLICY),
+        tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
+        base,
+        tag("title", "", f"gradlint: {headline(report)}"),
+        style,
+    ]
+    links = [tag("a", "", each.findtext("h2"), href=f"#{each.get('id')}") for each in sections]
+    body = [
+        tag(
+            "header",
+            "",
+            tag("b", "", "gradlint ", tag("small", "", __version__)),
+            tag("nav", "", links),
+        ),
+        tag("main", "", summary_section(report), sections),
+    ]
+    page = tag("html", "", tag("head", "", head), tag("body", "", body), lang="en")
+    return f"<!DOCTYPE html>\n{serialised(page)}\n"

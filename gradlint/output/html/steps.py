@@ -1,0 +1,133 @@
+"""Reduces the backward graph to a list of steps that is short enough to read."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import os
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from gradlint.atlas import Atlas
+from gradlint.output.html.folding import Branch, folded_tree
+
+MAX_STEPS = 120
+_FEW_STEPS = 30
+_LONGEST_CHAIN = 4
+
+Path = tuple[str, ...]
+
+
+@dataclass(eq=False)
+class Step:
+    module: Path
+    op: str
+    source: str
+    layers: tuple[Path, int] | None = None
+    """The outermost folded module around it, and how many layers that stands for."""
+    places: list[int] = field(default_factory=list)
+    verdicts: Counter[str] = field(default_factory=Counter)
+    failed_in: list[str] = field(default_factory=list)
+    size: int = 1
+    """How many steps were joined to make it."""
+
+
+def steps_of(atlas: Atlas) -> list[Step]:
+    """In the order of backward."""
+    steps = _folded_steps(atlas)
+    if len(steps) > _FEW_STEPS:
+        steps = [_joined(chain, is_chain=True) for chain in _chains(steps, atlas)]
+    # From the innermost modules outwards, each becomes a single step, until the graph fits.
+    for depth in range(max(len(step.module) for step in steps), 1, -1):
+        if len(steps) > MAX_STEPS:
+            steps = _joined_within(steps, depth)
+    if len(steps) > MAX_STEPS:
+        steps = _joined_in_runs(steps, math.ceil(len(steps) / MAX_STEPS))
+    return steps
+
+
+def _folded_steps(atlas: Atlas) -> list[Step]:
+    labels = dict(_labels(folded_tree(atlas, by_verdict=False), (), None))
+    places = list(atlas.places)
+    steps: dict[object, Step] = {}
+    for (number, status), nodes in sorted(atlas.verdicts.items()):
+        path, op, file, line = places[number]
+        module, layers = labels[path]
+        source = f"{os.path.basename(file)}:{line}" if file else ""
+        step = steps.setdefault((module, op, file, line), Step(module, _short(op), source, layers))
+        step.places.append(number)
+        step.verdicts[status] += nodes
+        if status == "failed" and layers:
+            step.failed_in.append(path)
+    return list(steps.values())
+
+
+def _short(op: str) -> str:
+    return op.removeprefix("torch.").removeprefix("nn.functional.").removeprefix("Tensor.")
+
+
+def _labels(
+    branch: Branch, module: Path, layers: tuple[Path, int] | None
+) -> Iterator[tuple[str, tuple[Path, tuple[Path, int] | None]]]:
+    layers = layers or ((module, branch.copies) if branch.copies > 1 else None)
+    for path in branch.paths:
+        yield path, (module, layers)
+    for child in branch.children.values():
+        yield from _labels(child, (*module, child.name), layers)
+
+
+def _chains(steps: list[Step], atlas: Atlas) -> list[list[Step]]:
+    """Runs of verified steps in one module that feed only each other: joining hides no edge."""
+    step_at = {place: step for step in steps for place in step.places}
+    receivers: dict[Step | None, set[Step | None]] = defaultdict(set)
+    senders: dict[Step | None, set[Step | None]] = defaultdict(set)
+    for sender, receiver in ((step_at.get(a), step_at.get(b)) for a, b in atlas.edges):
+        if sender is not receiver:
+            receivers[sender].add(receiver)
+            senders[receiver].add(sender)
+    chains = [steps[:1]]
+    for last, step in itertools.pairwise(steps):
+        is_link = receivers[last] == {step} and senders[step] == {last}
+        is_alike = last.module == step.module and {*last.verdicts, *step.verdicts} == {"verified"}
+        if is_link and is_alike and len(chains[-1]) < _LONGEST_CHAIN:
+            chains[-1].append(step)
+        else:
+            chains.append([step])
+    return chains
+
+
+def _joined_within(steps: list[Step], depth: int) -> list[Step]:
+    def key(step: Step) -> object:
+        stands_alone = step.verdicts["failed"] or len(step.module) < depth
+        return step if stands_alone else step.module[:depth]
+
+    return [_joined(list(run)) for _, run in itertools.groupby(steps, key)]
+
+
+def _joined_in_runs(steps: list[Step], length: int) -> list[Step]:
+    """Failures are joined only with each other, and only if they alone would fill the page."""
+    failures_fit = sum(bool(step.verdicts["failed"]) for step in steps) <= MAX_STEPS
+    joined = []
+    for has_failed, group in itertools.groupby(steps, lambda step: bool(step.verdicts["failed"])):
+        run, stride = list(group), 1 if has_failed and failures_fit else length
+        joined += [_joined(run[at : at + stride]) for at in range(0, len(run), stride)]
+    return joined
+
+
+def _joined(steps: list[Step], *, is_chain: bool = False) -> Step:
+    if len(steps) == 1:
+        return steps[0]
+    size = sum(step.size for step in steps)
+    levels = zip(*(step.module for step in steps), strict=False)
+    shared = itertools.takewhile(lambda names: len(set(names)) == 1, levels)
+    return Step(
+        tuple(names[0] for names in shared),
+        " → ".join(step.op for step in steps) if is_chain else f"{size} ops",
+        steps[0].source if is_chain else "",
+        steps[0].layers if len({step.layers for step in steps}) == 1 else None,
+        [place for step in steps for place in step.places],
+        sum((step.verdicts for step in steps), Counter()),
+        [path for step in steps for path in step.failed_in],
+        size,
+    )
