@@ -17,8 +17,10 @@ from torch.overrides import TorchFunctionMode
 
 _torch: Any = torch
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+_FUNCTION_APPLY = vars(torch.autograd.Function).get("apply")
 
 _REQUIRED = (
+    "_C._FunctionBase.apply",
     "_guards.TracingContext",
     "_C._get_dispatch_mode",
     "_C._are_functorch_transforms_active",
@@ -123,9 +125,25 @@ def is_accumulating() -> bool:
     return is_accumulator(_torch._C._current_autograd_node())
 
 
-def function_base() -> type:
-    """The class whose `apply` every custom Function ends up in."""
-    base: type = _torch.autograd.function._SingleLevelFunction
+def is_apply_native() -> bool:
+    """From torch 2.14, `Function.apply` is the C method itself, with no Python in between."""
+    return not isinstance(_FUNCTION_APPLY, classmethod)
+
+
+def apply_slot() -> tuple[type, str]:
+    """The lowest place at which every `apply` can be overridden."""
+    below = _torch.autograd.function._SingleLevelFunction
+    return (torch.autograd.Function if is_apply_native() else below), "apply"
+
+
+def native_apply(function: type) -> Callable[..., Any]:
+    bound: Callable[..., Any] = vars(_torch._C._FunctionBase)["apply"].__get__(None, function)
+    return bound
+
+
+def context_class() -> type:
+    """The base of every ctx, which `apply` instantiates just before it runs forward."""
+    base: type = _torch.autograd.function.BackwardCFunction
     return base
 
 

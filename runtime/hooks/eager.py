@@ -16,17 +16,14 @@ from gradlint.runtime.verify import interior
 
 
 def intercept_functions(patches: Patches, recorder: Recorder) -> None:
-    """Catch `apply` below `Function`, so that aliases bound earlier are caught too."""
-    base = internals.function_base()
-
     # Bounded, because some programs make a new class for every call.
     @functools.lru_cache(maxsize=1024)
     def callee_of(function: type) -> Callee:
-        return function_callee(function, super(base, function).apply)  # type: ignore[arg-type]
+        return function_callee(function, internals.native_apply(function))
 
     @internals.never_compiled
     def apply(function: type, *args: Any, **kwargs: Any) -> Any:
-        original = super(base, function).apply  # type: ignore[arg-type]
+        original = internals.native_apply(function)
         compiler = internals.set_compiler(None)
         try:
             if recorder.is_paused:
@@ -50,7 +47,7 @@ def intercept_functions(patches: Patches, recorder: Recorder) -> None:
     transformed = getattr(*internals.transformed_apply_slot())
     patches.set(*internals.transformed_apply_slot(), apply_transformed)
     refuse_instance = torch.autograd.Function.__call__
-    patches.set(base, "apply", classmethod(apply))
+    patches.set(*internals.apply_slot(), classmethod(apply))
     patches.set(torch.autograd.Function, "__call__", call_instance)
 
 
