@@ -50,7 +50,8 @@ class Reporting:
 
     def prepare(self) -> None:
         """Find out before a long run, not after it, that its results have nowhere to go."""
-        for path in filter(None, (self.output_file, self.new_baseline and self.new_baseline.path)):
+        baseline_file = self.new_baseline.path if self.new_baseline else None
+        for path in filter(None, (self.output_file, baseline_file)):
             with _writing(path):
                 folder = os.path.dirname(os.path.abspath(path))
                 if not os.path.exists(folder):
