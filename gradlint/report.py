@@ -25,8 +25,6 @@ class Report:
     summary: dict[str, Any] = field(default_factory=dict)
     atlases: tuple[Atlas, ...] = field(default=(), repr=False, compare=False)
     """One for each traced process. For the visual report, and no part of the JSON document."""
-    shortfall: str | None = field(default=None, repr=False, compare=False)
-    """Why a trace vouches for nothing, or not for all, even if no finding fails."""
 
     def failing(self, fail_on: Severity | str = Severity.WARNING) -> list[Finding]:
         threshold = Severity(fail_on)

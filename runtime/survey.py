@@ -88,7 +88,6 @@ def _layers(models: Sequence[Module], leaves: Leaves) -> Iterator[tuple[str, lis
                 yield path, list(own)
     loose = collections.defaultdict(list)
     for key, (leaf, (_, op, _, line)) in leaves.items():
-        # A checkpoint's detached inputs and a freed parameter's stand-in keep no gradient.
         if key not in seen and leaf.is_leaf and leaf.grad is not None:
             loose[f"leaf used by {op.rpartition('.')[2]} on line {line}"].append(leaf)
     yield from loose.items()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import enum
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -85,10 +85,10 @@ def merge(ledgers: Sequence[Ledger]) -> Report:
         summary["ranks"] = sorted(traced)
     # The atlases are combined only when they are drawn, as a block merges after every change.
     atlases = tuple(ledger.atlas for ledger in ledgers)
-    return Report(in_source_order(findings), summary, atlases, undecided(summary))
+    return Report(in_source_order(findings), summary, atlases)
 
 
-def undecided(summary: dict[str, Any]) -> str | None:
+def undecided(summary: Mapping[str, Any]) -> str | None:
     """Why the trace decided nothing, if so."""
     if not summary["steps"]:
         return "the program ran no backward, so nothing was checked"

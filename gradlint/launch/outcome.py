@@ -23,7 +23,6 @@ def report_of(outcome: Outcome) -> Report:
     }
     calls = {tuple(state.replaying): None for state in outcome.states if state.replaying}
     report.findings += [_unfinished(outcome, *call) for call in calls]  # type: ignore[arg-type]
-    report.shortfall = shortfall(report, outcome)
     return report
 
 

@@ -38,7 +38,8 @@ def _append(parent: Element, content: Content) -> None:
 
 def serialised(element: Element) -> str:
     """In ASCII, which survives any stream's encoding."""
-    return tostring(element, "us-ascii", method="html").decode()
+    encoded: bytes = tostring(element, "us-ascii", method="html")
+    return encoded.decode()
 
 
 def prose(text: str) -> Content:

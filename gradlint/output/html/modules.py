@@ -11,8 +11,8 @@ from gradlint.output.html.markup import Content, badge, meter, section, split, t
 
 _LEVELS_OPEN = 4
 _LEAD = (
-    "Each module shows the worst verdict within it. Numbered layers with the same ops and "
-    "verdicts are folded into one; a layer that differs stands alone."
+    "A module shows the worst verdict in it. Numbered layers with the same ops and "
+    "verdicts are folded; one that differs stands alone."
 )
 
 

@@ -106,13 +106,15 @@ def _joined_within(steps: list[Step], depth: int) -> list[Step]:
 
 
 def _joined_in_runs(steps: list[Step], length: int) -> list[Step]:
-    """Failures are joined only with each other, and only if they alone would fill the page."""
-    failures_fit = sum(bool(step.verdicts["failed"]) for step in steps) <= MAX_STEPS
-    joined = []
-    for has_failed, group in itertools.groupby(steps, lambda step: bool(step.verdicts["failed"])):
-        run, stride = list(group), 1 if has_failed and failures_fit else length
-        joined += [_joined(run[at : at + stride]) for at in range(0, len(run), stride)]
-    return joined
+    """Failures keep their own rows, unless they would fill the page."""
+    failures_fit = sum(bool(step.verdicts["failed"]) for step in steps) <= MAX_STEPS // 2
+
+    def key(entry: tuple[int, Step]) -> object:
+        position, step = entry
+        return step if failures_fit and step.verdicts["failed"] else position // length
+
+    runs = itertools.groupby(enumerate(steps), key)
+    return [_joined([step for _, step in run]) for _, run in runs]
 
 
 def _joined(steps: list[Step], *, is_chain: bool = False) -> Step:

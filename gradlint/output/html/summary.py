@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 from xml.etree.ElementTree import Element
 
+from gradlint.launch.ledger import undecided
 from gradlint.output.html.markup import MARKS, Content, badge, meter, prose, split, tag, worst
 from gradlint.output.text import counted, tally
 from gradlint.report import Report
@@ -24,18 +25,21 @@ _MEANINGS = {
 def headline(report: Report) -> str:
     if report.findings:
         return tally(report.findings)
-    return "Nothing is vouched for" if report.shortfall else "No problems found"
+    if _shortfall(report.summary):
+        return "The trace is incomplete"
+    return "No findings to show" if report.summary.get("failed") else "No problems found"
 
 
 def summary_section(report: Report) -> Element:
     summary = report.summary
-    status = "failed" if report.failing() else "inconclusive" if report.shortfall else "verified"
+    caveats = list(_caveats(report))
+    status = "failed" if report.failing() else "inconclusive" if caveats else "verified"
     return tag(
         "section",
         "",
         tag("h1", "", badge(status), headline(report)),
         tag("p", "lead", " · ".join(_facts(summary))),
-        (tag("p", "caveat", prose(text)) for text in _caveats(report)),
+        (tag("p", "caveat", prose(text)) for text in caveats),
         _verdicts(summary) if summary.get("nodes") else None,
         id="summary",
     )
@@ -57,9 +61,16 @@ def _facts(summary: Mapping[str, Any]) -> Iterator[str]:
         yield f"torch {summary['torch']}"
 
 
+def _shortfall(summary: Mapping[str, Any]) -> str | None:
+    """The command says how its program ended; a block has only its counts."""
+    return summary.get("incomplete") or (undecided(summary) if "nodes" in summary else None)
+
+
 def _caveats(report: Report) -> Iterator[str]:
-    if report.shortfall:
-        yield f"{report.shortfall[0].upper()}{report.shortfall[1:]}."
+    if shortfall := _shortfall(report.summary):
+        yield f"{shortfall[0].upper()}{shortfall[1:]}."
+    if report.summary.get("failed") and not report.failing():
+        yield f"{counted(report.summary['failed'], 'node')} failed, with no error or warning shown."
     for error, times in report.summary.get("tracer_errors", {}).items():
         yield f"The tracer failed {counted(times, 'time')}, and may have missed calls: {error}"
 
