@@ -52,7 +52,7 @@ def gradients_section(atlas: Atlas) -> Element:
     if not layers:
         return section("gradients", _TITLE, _ABSENT)
     exponents = [layer.exponent for layer in layers if layer.exponent is not None]
-    low = math.ceil(min(exponents, default=0)) - 1
+    low = math.floor(min(exponents, default=0)) - 1
     high = math.floor(max(exponents, default=0)) + 1
     rows = [_row(name, group, low, high) for name, group in _grouped(layers).items()]
     rest = rows[_ROWS_OPEN:]

@@ -18,7 +18,7 @@ _ROW, _LANE, _RADIUS = 26, 10, 9
 _MAX_LANES = 14
 _LEAD = (
     "The gradient flows down, from the loss. A row is every call of one op from one line; "
-    "a dashed edge leads back up, to a row that the gradient passes again."
+    "a dashed edge leads back up, to a row that runs again."
 )
 
 

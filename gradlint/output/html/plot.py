@@ -36,10 +36,10 @@ class _Scale:
         return _BOTTOM - (self.x(value) - _LEFT)
 
     def ticks(self) -> list[float]:
-        least = self._span / 4 * self._peak
+        least = self._span / 5 * self._peak
         power = 10.0 ** math.floor(math.log10(least)) if least else 0.0
-        step = next((power * m for m in (1, 2, 5, 10) if power * m >= least), 0.0)
-        multiples = {n * step for n in range(-4, 5)} - {0} | {0.0}
+        step = next((power * m for m in (1, 2, 3, 5, 10) if power * m >= least), 0.0)
+        multiples = {n * step for n in range(-5, 6)} - {0} | {0.0}
         return sorted(tick for tick in multiples if _LEFT <= self.x(tick) <= _LEFT + _SIDE)
 
 

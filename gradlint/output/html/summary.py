@@ -27,7 +27,8 @@ def headline(report: Report) -> str:
         return tally(report.findings)
     if _shortfall(report.summary):
         return "The trace is incomplete"
-    return "No findings to show" if report.summary.get("failed") else "No problems found"
+    hides_some = report.summary.get("failed") or report.summary.get("baselined")
+    return "No findings to show" if hides_some else "No problems found"
 
 
 def summary_section(report: Report) -> Element:
@@ -46,6 +47,8 @@ def summary_section(report: Report) -> Element:
 
 
 def _facts(summary: Mapping[str, Any]) -> Iterator[str]:
+    if summary.get("script"):
+        yield summary["script"]
     if "files" in summary:
         functions = counted(summary.get("functions", 0), "custom Function")
         yield f"Checked {functions} in {counted(summary['files'], 'file')}, without running them"
@@ -55,6 +58,8 @@ def _facts(summary: Mapping[str, Any]) -> Iterator[str]:
         yield f"{summary['repeated']} more repeated them"
     if summary.get("stopped"):
         yield "stopped by --steps"
+    if summary.get("baselined"):
+        yield f"left out {counted(summary['baselined'], 'finding')} known to the baseline"
     if summary.get("ranks"):
         yield counted(len(summary["ranks"]), "rank")
     if summary.get("torch"):
