@@ -1,10 +1,11 @@
 """One buffer through the static pass.
 
-Each analysis reads the configuration and the imported files anew, so there is no cache to go stale.
+Each analysis reads the configuration and the imported files anew, so nothing can go stale.
 """
 
 from __future__ import annotations
 
+import gc
 import importlib
 import os
 import re
@@ -14,6 +15,7 @@ from gradlint import config
 from gradlint.catalog import all_rules
 from gradlint.server.buffer import Buffer
 from gradlint.static.checker import Checker, FileResult
+from gradlint.static.derive import memo
 from gradlint.static.repair import repair
 
 _CODING_COMMENT = re.compile(r"\A(\ufeff?(?:[^\r\n]*(?:\r\n?|\n))??[ \t\f]*#[^\r\n]*?coding)([:=])")
@@ -50,10 +52,14 @@ class Analysis:
 
 
 def load_the_pass() -> None:
-    """Do the imports that the first Function would wait for."""
+    """Do the imports that the first Function would wait for, and prepare for many checks."""
+    memo.VERDICTS.capacity, memo.DERIVATIVES.capacity = 2000, 8000
     all_rules()
     for name in ("follow.explore", "derive.verdict", "source.discover", "fixes.rewriting"):
         importlib.import_module(f"gradlint.static.{name}")
+    # Or each full collection, in the middle of some check, would walk all of these modules.
+    gc.collect()
+    gc.freeze()
 
 
 def _encode(text: str) -> bytes:

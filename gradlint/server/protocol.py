@@ -21,7 +21,8 @@ def serve() -> int:
     """Returns the exit status, which LSP wants to be 1 unless the client asked for a shutdown."""
     # pygls warns of every optional notification that has no handler.
     logging.getLogger("pygls").setLevel(logging.ERROR)
-    server = LanguageServer("gradlint", __version__)
+    # With incremental sync, pygls would clamp each range in place to its own idea of the lines.
+    server = LanguageServer("gradlint", __version__, lsp.TextDocumentSyncKind.Full)
     session, status = Session(server), 1
     _follow_buffers(server, session)
     _follow_disk(server, session)

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+import pickle
 import random
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 from gradlint.static.derive.evaluate import Point
+from gradlint.static.derive.memo import DERIVATIVES, spelling
 from gradlint.static.derive.problem import Problem
 from gradlint.static.derive.tensor import Misfit, Tensor, as_tensor, sum_to
 from gradlint.static.derive.trials import DOMAINS, Trial, draw, sample
@@ -89,26 +91,42 @@ def _add_point(
     value: Tensor = leaves[problem.wanted]
     got = sum_to(as_tensor(point(problem.gradient)), value.shape).data
 
+    flat_weights = [number for weight in weights.values() for number in weight.data]
+    true, noise = DERIVATIVES.recall(
+        lambda: (
+            spelling([problem.wanted], problem.outputs.values(), leaves),
+            pickle.dumps((list(leaves.values()), flat_weights)),
+        ),
+        lambda: _differences(problem, point, value, flat_weights),
+    )
+    if not all(map(math.isfinite, got + true)):
+        raise _NotFinite
+    result.noise += noise
+    result.got += got
+    result.true += true
+    result.at += value.data
+    inputs = [leaves[leaf].data for leaf in problem.tensors]
+    result.is_identity &= all(output.data in inputs for output in outputs.values())
+
+
+def _differences(
+    problem: Problem, point: Point, value: Tensor, weights: list[float]
+) -> tuple[list[float], float]:
+    """The true gradient of the weighted outputs, and a bound on its rounding error."""
+
     def moved(element: int, step: float) -> list[float]:
         data = list(value.data)
         data[element] += step
         there = point.moved(problem.wanted, Tensor(value.shape, data))
         return [n for term in problem.outputs.values() for n in as_tensor(there(term)).data]
 
-    flat_weights = [number for weight in weights.values() for number in weight.data]
     true = []
     for element in range(len(value.data)):
         above, below = moved(element, _STEP), moved(element, -_STEP)
-        if not len(above) == len(below) == len(flat_weights):
+        if not len(above) == len(below) == len(weights):
             raise Misfit
-        change = sum(w * (a - b) for w, a, b in zip(flat_weights, above, below, strict=True))
+        change = sum(w * (a - b) for w, a, b in zip(weights, above, below, strict=True))
         true.append(change / (2 * _STEP))
-    if not all(map(math.isfinite, got + true)):
-        raise _NotFinite
-    if any(true):
-        result.noise += _ROUNDING * max(map(abs, above), default=0) * len(above) / _STEP
-    result.got += got
-    result.true += true
-    result.at += value.data
-    inputs = [leaves[leaf].data for leaf in problem.tensors]
-    result.is_identity &= all(output.data in inputs for output in outputs.values())
+    if not any(true):
+        return true, 0.0
+    return true, _ROUNDING * max(map(abs, above), default=0) * len(above) / _STEP

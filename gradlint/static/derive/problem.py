@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from gradlint.static.derive.evaluate import is_within_reach
+from gradlint.static.derive.memo import spelling
 from gradlint.static.model import FunctionModel, Path
 from gradlint.static.terms import Term, subterms
 
@@ -51,6 +52,14 @@ class Problem:
     """No other condition could make the path one that never runs."""
     forward: set[Term]
     backward: set[Term]
+
+    @property
+    def content(self) -> str:
+        """All that its verdict depends on, and nothing of where in the source it stands."""
+        tables = (self.names, self.fixed, self.conditions)
+        lists = (self.outputs.values(), self.incoming, self.tensors, self.data, self.options)
+        terms = spelling([self.wanted, self.gradient], *lists, *tables)
+        return repr((terms, list(self.outputs), [list(table.values()) for table in tables]))
 
     @property
     def is_quadratic_form(self) -> bool:

@@ -9,10 +9,12 @@ from __future__ import annotations
 import contextlib
 import enum
 from dataclasses import dataclass, replace
+from typing import Any
 
 from gradlint.intent import Intent
 from gradlint.static.derive.factors import Factor, explain
 from gradlint.static.derive.measure import Measurement, measure
+from gradlint.static.derive.memo import VERDICTS
 from gradlint.static.derive.problem import Problem, pose
 from gradlint.static.derive.surrogates import surrogate_kind
 from gradlint.static.derive.tensor import Misfit, OutOfReach
@@ -115,12 +117,22 @@ def _judge_paths(function: FunctionModel, paths: list[Path], slot: int) -> list[
             if key not in solved:
                 solved[key] = None
                 with contextlib.suppress(OutOfReach, RecursionError):
-                    solved[key] = _solve(problem, function.intent)
+                    solved[key] = _recall_or_solve(problem, function.intent)
             verdict = solved[key]
         verdicts.append(verdict)
         if verdict and verdict.outcome is Outcome.SURROGATE:
             break
     return verdicts
+
+
+def _recall_or_solve(problem: Problem, intent: Intent) -> Verdict | None:
+    def solve() -> dict[str, Any] | None:
+        # Without the problem, which points into the source and would keep its whole tree alive.
+        verdict = _solve(problem, intent)
+        return None if verdict is None else vars(verdict) | {"problem": None}
+
+    known = VERDICTS.recall(lambda: (problem.content, intent), solve)
+    return None if known is None else Verdict(**known | {"problem": problem})
 
 
 def _solve(problem: Problem, intent: Intent) -> Verdict | None:
