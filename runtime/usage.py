@@ -7,11 +7,13 @@ import functools
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from types import ModuleType
 from typing import Any
 
 from torch.autograd.function import BackwardCFunction, Function
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from gradlint.launch.import_hooks import when_imported
 from gradlint.runtime import internals
 from gradlint.runtime.diagnose.declared import qualified_names
 from gradlint.runtime.hooks.patches import Patches
@@ -41,11 +43,14 @@ def watch_usage() -> Iterator[Usage]:
         finally:
             gradchecks -= 1
 
+    def note(function: type) -> None:
+        if name := _own_name(function):
+            (usage.in_gradcheck if gradchecks else usage.elsewhere).add(name)
+
     def noting(backward: Callable[..., Any]) -> Callable[..., Any]:
         @internals.never_compiled
         def run(node: Any, *args: Any) -> Any:
-            if name := _own_name(node._forward_cls):
-                (usage.in_gradcheck if gradchecks else usage.elsewhere).add(name)
+            note(node._forward_cls)
             return backward(node, *args)
 
         return run
@@ -57,8 +62,31 @@ def watch_usage() -> Iterator[Usage]:
         patches.set(*internals.gradcheck_slot(), counted_gradcheck)
         for entry in {"apply", "apply_boxed"} & vars(BackwardCFunction).keys():
             patches.set(BackwardCFunction, entry, noting(getattr(BackwardCFunction, entry)))
+        _watch_stand_ins(patches, note)
         patches.callback(register_optimizer_step_post_hook(note_step).remove)
         yield usage
+
+
+def _watch_stand_ins(patches: Patches, note: Callable[[type], None]) -> None:
+    """`torch.func` and `torch.compile` run a Function's methods from nodes of their own."""
+    transformed = getattr(*internals.transformed_apply_slot())
+
+    def apply_transformed(function: type, *args: Any, **kwargs: Any) -> Any:
+        note(function)
+        return transformed(function, *args, **kwargs)
+
+    def watch_dynamo(dynamo: ModuleType) -> None:
+        owner = dynamo.variables.misc.AutogradFunctionVariable
+        call_apply = owner.call_apply
+
+        def compile_apply(variable: Any, *args: Any, **kwargs: Any) -> Any:
+            note(variable.fn_cls)
+            return call_apply(variable, *args, **kwargs)
+
+        patches.set(owner, "call_apply", compile_apply)
+
+    patches.set(*internals.transformed_apply_slot(), apply_transformed)
+    patches.callback(when_imported(internals.DYNAMO, watch_dynamo))
 
 
 def own_functions() -> set[str]:

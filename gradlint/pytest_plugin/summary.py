@@ -78,7 +78,7 @@ class Summary:
                 heading = _VERIFIED if is_verified else _NOT_VERIFIED
                 groups[heading].append(f"{name} ({_split(nodes)})")
             elif name in ran:
-                groups[_NOT_VERIFIED].append(f"{name} (its backward ran, but not as a traced node)")
+                groups[_NOT_VERIFIED].append(f"{name} (it ran, but not as a traced node)")
             else:
                 groups[_GRADCHECK if name in in_gradcheck else _NEVER].append(name)
         for heading, entries in groups.items():

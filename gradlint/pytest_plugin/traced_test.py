@@ -10,10 +10,12 @@ from gradlint.launch.block import trace_block
 from gradlint.launch.options import TraceOptions
 from gradlint.output import render
 from gradlint.report import Report
+from gradlint.runtime.hooks.mode_order import sink_recorder
 from gradlint.runtime.usage import watch_usage
 
 _AUTOGRAD_ERRORS = ("GL507", "GL512", "GL513")
 _BACKWARD_RAISES = "GL504"
+_ONCE = "once_differentiable"
 _EXPLICIT_CUTS = ("detach", "no_grad")
 
 
@@ -38,6 +40,7 @@ class TracedTest:
         with contextlib.ExitStack() as stack:
             self._usage = stack.enter_context(watch_usage())
             self._report = stack.enter_context(trace_block(options)) if options else Report()
+            sink_recorder()
             self.stop = stack.pop_all().close
 
     def failing(self) -> list[Finding]:
@@ -87,6 +90,10 @@ class TracedTest:
         """Tests provoke errors, and cut graphs to see that a gradient stays away."""
         if _was_raised(finding):
             return True
+        if _ONCE in finding.message:
+            # No second derivative was lost in silence, if autograd went on to refuse it.
+            refusals = [f for f in self._report.findings if _was_raised(f) and _ONCE in f.message]
+            return finding.subject in {refusal.subject for refusal in refusals}
         cut = finding.evidence.get("cut")
         return cut is not None and (cut in _EXPLICIT_CUTS or not self._usage.has_trained)
 

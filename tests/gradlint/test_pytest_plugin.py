@@ -31,6 +31,10 @@ class Refuses(Good):
         raise NotImplementedError("no gradient")
 
 
+class Once(Good):
+    backward = staticmethod(torch.autograd.function.once_differentiable(Good.backward))
+
+
 class Abstract(torch.autograd.Function): ...
 class Gradchecked(Good): ...
 class OptedOut(Bad): ...
@@ -92,6 +96,24 @@ def test_expected_errors():
     y.add_(1)
     with pytest.raises(RuntimeError):
         y.sum().backward()
+
+def test_second_derivative_is_refused():
+    x = torch.linspace(1, 2, 4, requires_grad=True)
+    (slope,) = torch.autograd.grad(Once.apply(x).pow(2).sum(), x, create_graph=True)
+    with pytest.raises(RuntimeError, match="once_differentiable"):
+        slope.sum().backward()
+
+@pytest.fixture(scope="class")
+def mode():
+    with torch.overrides.BaseTorchFunctionMode():
+        yield
+    stack = torch.overrides._get_current_function_mode_stack()
+    assert torch.overrides.BaseTorchFunctionMode not in map(type, stack)
+
+class TestUnderAMode:
+    @pytest.mark.parametrize("turn", range(2))
+    def test_under_a_mode(self, mode, turn):
+        run(Good)
 
 def test_own_trace():
     with gradlint.trace() as report:
@@ -177,7 +199,7 @@ def listed(output, heading):
 def test_faults_fail_their_tests_and_nothing_else_does(run_pytest, tmp_path, workers):
     options = ("--gradlint", "-n", workers, "--junitxml=out.xml")
     done = run_pytest(*options, ops=OPS, test_healthy=HEALTHY, test_faulty=FAULTY)
-    assert "7 failed, 10 passed, 1 skipped, 1 xfailed" in done.stdout, done.stdout + done.stderr
+    assert "7 failed, 13 passed, 1 skipped, 1 xfailed" in done.stdout, done.stdout + done.stderr
     problems = {
         case.get("name"): (problem.tag, problem.text)
         for case in ElementTree.parse(tmp_path / "out.xml").iter("testcase")
@@ -192,7 +214,7 @@ def test_faults_fail_their_tests_and_nothing_else_does(run_pytest, tmp_path, wor
         assert ("the test's own" in text) == name.endswith("_too")
     assert listed(done.stdout, "Functions verified") == ["ops.Good"]
     unverified = listed(done.stdout, "Functions not verified")
-    assert unverified == ["ops.Bad", "ops.OptedOut", "ops.Refuses"]
+    assert unverified == ["ops.Bad", "ops.Once", "ops.OptedOut", "ops.Refuses"]
     assert "ops.Refuses (1 raised)" in done.stdout
     assert listed(done.stdout, "Functions run only through gradcheck") == ["ops.Gradchecked"]
     assert listed(done.stdout, "Functions imported but never exercised") == ["ops.Unused"]

@@ -129,10 +129,10 @@ def _recall_or_solve(problem: Problem, intent: Intent) -> Verdict | None:
     def solve() -> dict[str, Any] | None:
         # Without the problem, which points into the source and would keep its whole tree alive.
         verdict = _solve(problem, intent)
-        return None if verdict is None else vars(verdict) | {"problem": None}
+        return verdict and {key: value for key, value in vars(verdict).items() if key != "problem"}
 
     known = VERDICTS.recall(lambda: (problem.content, intent), solve)
-    return None if known is None else Verdict(**known | {"problem": problem})
+    return None if known is None else Verdict(problem=problem, **known)
 
 
 def _solve(problem: Problem, intent: Intent) -> Verdict | None:
