@@ -114,6 +114,12 @@ class SiteFinder:
         below = itertools.takewhile(lambda entry: entry[0].f_code is not line.code, frames)
         return all(frame.f_code.co_name != "_engine_run_backward" for frame, _ in below)
 
+    @staticmethod
+    def is_inside_distribution() -> bool:
+        frames = (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe(1)))
+        own = itertools.takewhile(lambda c: origin_of(c.co_filename) is Origin.PLUMBING, frames)
+        return any(code.co_name == "sample" for code in own)
+
     def switching_line(self) -> Line | None:
         """The `with` or the decorator that is switching a mode, such as `no_grad`."""
         for frame, _ in traceback.walk_stack(sys._getframe(1)):

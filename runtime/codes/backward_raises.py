@@ -51,7 +51,7 @@ RULE = RuntimeRule(
     "backward-raises",
     Severity.ERROR,
     __doc__,
-    impact="Training stops at the first backward that gets here.",
-    help="Fix the error in backward.",
+    impact="training stops at the first backward that gets here",
+    help="fix the error in backward",
     causes=("GL2", "GL4", "GL3"),
 )

@@ -35,7 +35,7 @@ RULE = RuntimeRule(
     "checkpoint-mismatch",
     Severity.ERROR,
     __doc__,
-    impact="Every weight in and before the checkpoint is trained on a wrong gradient.",
-    help="Leave `preserve_rng_state` on, and pass whatever changes between calls as an argument.",
+    impact="every weight in and before the checkpoint is trained on a wrong gradient",
+    help="leave `preserve_rng_state` on, and pass whatever changes between calls as an argument",
     blames_line=True,
 )

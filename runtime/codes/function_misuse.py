@@ -53,7 +53,7 @@ RULE = RuntimeRule(
     "function-misuse",
     Severity.ERROR,
     __doc__,
-    impact="The forward pass raises, often far from the Function.",
-    help="Correct what the error names.",
+    impact="the forward pass raises, often far from the Function",
+    help="correct what the error names",
     causes=("GL2", "GL3", "GL4"),
 )

@@ -53,7 +53,7 @@ RULE = RuntimeRule(
     "gradient-overwritten",
     Severity.WARNING,
     __doc__,
-    impact="Another branch that shares this gradient is silently corrupted.",
-    help="Compute the result out of place, or clone the gradient first.",
+    impact="another branch that shares this gradient is silently corrupted",
+    help="compute the result out of place, or clone the gradient first",
     causes=("GL3",),
 )

@@ -31,6 +31,6 @@ RULE = RuntimeRule(
     "incorrect-builtin-gradient",
     Severity.ERROR,
     __doc__,
-    impact="Everything upstream is trained on a wrong gradient, and no error says so.",
-    help="Use another op or other arguments, and report it to PyTorch.",
+    impact="everything upstream is trained on a wrong gradient, and no error says so",
+    help="use another op or other arguments, and report it to PyTorch",
 )

@@ -56,7 +56,7 @@ RULE = RuntimeRule(
     "incorrect-gradient",
     Severity.ERROR,
     __doc__,
-    impact="Everything upstream is trained on a wrong gradient, and no error says so.",
-    help="Derive the backward again from the forward.",
+    impact="everything upstream is trained on a wrong gradient, and no error says so",
+    help="derive the backward again from the forward",
     causes=("GL1", "GL2"),
 )

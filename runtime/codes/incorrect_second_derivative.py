@@ -55,7 +55,7 @@ RULE = RuntimeRule(
     "incorrect-second-derivative",
     Severity.ERROR,
     __doc__,
-    impact="Gradient penalties, meta-learning and Hessian products silently lose terms.",
-    help="In backward, use differentiable torch ops on saved inputs and outputs only.",
+    impact="gradient penalties, meta-learning and Hessian products silently lose terms",
+    help="in backward, use differentiable torch ops on saved inputs and outputs only",
     causes=("GL1",),
 )

@@ -50,7 +50,7 @@ RULE = RuntimeRule(
     "input-overwritten",
     Severity.WARNING,
     __doc__,
-    impact="Any op that saved this tensor computes its gradient from the overwritten values.",
-    help="Work on a clone, or call `ctx.mark_dirty` and return the tensor.",
+    impact="any op that saved this tensor computes its gradient from the overwritten values",
+    help="work on a clone, or call `ctx.mark_dirty` and return the tensor",
     causes=("GL3",),
 )

@@ -48,8 +48,8 @@ RULE = RuntimeRule(
     "latent-fault",
     Severity.WARNING,
     __doc__,
-    impact="A change elsewhere in the model makes this backward crash, or silently go wrong.",
-    help="Call `.contiguous()` on the incoming gradient before relying on its layout, test "
-    "`ctx.needs_input_grad` at the right index, and leave saved state unchanged.",
+    impact="a change elsewhere in the model makes this backward crash, or silently go wrong",
+    help="call `.contiguous()` on the incoming gradient before relying on its layout, test "
+    "`ctx.needs_input_grad` at the right index, and leave saved state unchanged",
     causes=("GL1", "GL3"),
 )

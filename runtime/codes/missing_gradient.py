@@ -54,7 +54,7 @@ RULE = RuntimeRule(
     "missing-gradient",
     Severity.ERROR,
     __doc__,
-    impact="Whatever computes this input learns nothing from this path.",
-    help="Return its gradient, or detach it where the Function is called.",
+    impact="whatever computes this input learns nothing from this path",
+    help="return its gradient, or detach it where the Function is called",
     causes=("GL1", "GL4"),
 )

@@ -31,6 +31,6 @@ RULE = RuntimeRule(
     "non-finite-gradient",
     Severity.ERROR,
     __doc__,
-    impact="The next optimiser step writes it into the weights, and the run is lost.",
-    help="Keep the inputs away from the values at which this op or its derivative is not finite.",
+    impact="the next optimiser step writes it into the weights, and the run is lost",
+    help="keep the inputs away from the values at which this op or its derivative is not finite",
 )

@@ -52,7 +52,7 @@ RULE = RuntimeRule(
     "output-kept-alive",
     Severity.WARNING,
     __doc__,
-    impact="Activations outlive their step, so memory grows until the run may run out of it.",
-    help="Keep it with `ctx.save_for_backward`.",
+    impact="activations outlive their step, so memory grows until the run may run out of it",
+    help="keep it with `ctx.save_for_backward`",
     causes=("GL2",),
 )

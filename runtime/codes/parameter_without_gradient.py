@@ -1,12 +1,14 @@
 """A parameter shapes the loss, but no gradient reaches it.
 
 The finding is at the line that cut the graph: `detach`, `item`, `numpy`, `.data`, a rewrap,
-`no_grad`, a reentrant checkpoint, or an op without a derivative. All traced steps are judged
-together.
+`no_grad`, `sample`, a reentrant checkpoint, or an op without a derivative. All traced steps are
+judged together.
 
 If the program has optimisers, only the parameters that they hold count, so teachers and target
-networks are left alone; under `no_grad`, only those ever count. When the run was stopped and
-the parameter's own optimiser has had no turn yet, this is a note.
+networks are left alone; under `no_grad`, only those ever count. Nor does a parameter count that
+the program updates by hand, as a running average. It is a note when the run was stopped and the
+parameter's own optimiser has had no turn yet, and when a program without optimisers detaches a
+copy of a trained model, or a model in eval mode.
 
 Bad:
 
@@ -37,6 +39,6 @@ RULE = RuntimeRule(
     "parameter-without-gradient",
     Severity.WARNING,
     __doc__,
-    impact="These parameters never train, though the loss may fall as the others do.",
-    help="Keep the computation in the graph.",
+    impact="these parameters never train, though the loss may fall as the others do",
+    help="keep the computation in the graph",
 )

@@ -13,6 +13,6 @@ RULE = RuntimeRule(
     "replay-unfinished",
     Severity.NOTE,
     __doc__,
-    impact="The calls that were still waiting have not been checked.",
-    help="Make the kernel check its inputs, or declare `# gradlint: no-replay` on the class.",
+    impact="the calls that were still waiting have not been checked",
+    help="make the kernel check its inputs, or declare `# gradlint: no-replay` on the class",
 )

@@ -34,7 +34,7 @@ RULE = RuntimeRule(
     "saved-tensor-overwritten",
     Severity.ERROR,
     __doc__,
-    impact="Backward raises, or computes the gradient from the changed values.",
-    help="Make the change out of place, on a clone, or after backward.",
+    impact="backward raises, or computes the gradient from the changed values",
+    help="make the change out of place, on a clone, or after backward",
     blames_line=True,
 )

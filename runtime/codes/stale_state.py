@@ -53,7 +53,7 @@ RULE = RuntimeRule(
     "stale-state",
     Severity.ERROR,
     __doc__,
-    impact="The gradient is computed from the wrong values, although `gradcheck` passes.",
-    help="Keep all that backward needs on ctx, and tensors in `ctx.save_for_backward`.",
+    impact="the gradient is computed from the wrong values, although `gradcheck` passes",
+    help="keep all that backward needs on ctx, and tensors in `ctx.save_for_backward`",
     causes=("GL2", "GL3"),
 )

@@ -1,8 +1,9 @@
 """A backward is not the derivative, in a way that is usually deliberate.
 
 These shapes are recognised: a step function or quantiser, a clamp with a pass-through or smooth
-backward, an identity forward, and an epsilon guard in the backward alone. Declaring `#
-gradlint: surrogate` or `# gradlint: scale=` removes the note.
+backward, an identity forward, an epsilon guard in the backward alone, and a backward that is
+right for the moves that keep its input symmetric or normalised. Declaring `# gradlint: surrogate`
+or `# gradlint: scale=` removes the note.
 
 Bad:
 
@@ -49,8 +50,8 @@ RULE = RuntimeRule(
     "surrogate-gradient",
     Severity.NOTE,
     __doc__,
-    impact="Training follows this gradient and not the loss's own.",
-    help="If that is intended, declare `# gradlint: surrogate` on the class.",
+    impact="training follows this gradient and not the loss's own",
+    help="if that is intended, declare `# gradlint: surrogate` on the class",
 )
 
 KINDS = {
@@ -58,4 +59,5 @@ KINDS = {
     "step": "forward is a step function or quantiser",
     "clamp": "backward passes gradient where forward's clamp is flat",
     "epsilon": "backward guards with an epsilon that forward lacks",
+    "constrained": "backward is right only while that input stays symmetric or normalised",
 }

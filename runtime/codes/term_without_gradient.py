@@ -1,7 +1,8 @@
 """A term of the loss can send no gradient.
 
-It is computed from a parameter through `argmax`, `round`, a comparison or `item`, so it changes
-the value of the loss and nothing else. A term that is detached explicitly is not reported.
+It is computed from a parameter through `argmax`, `round`, a comparison, `item`, NumPy, or
+`autograd.grad` without `create_graph=True`, so it changes the value of the loss and nothing else.
+A term that is detached explicitly is not reported.
 
 Bad:
 
@@ -36,6 +37,6 @@ RULE = RuntimeRule(
     "term-without-gradient",
     Severity.WARNING,
     __doc__,
-    impact="The model is not trained on this term, whatever weight it is given.",
-    help="Use a smooth stand-in.",
+    impact="the model is not trained on this term, whatever weight it is given",
+    help="use a smooth stand-in",
 )

@@ -52,8 +52,8 @@ RULE = RuntimeRule(
     "unused-output-fault",
     Severity.ERROR,
     __doc__,
-    impact="The first model that leaves this output out of its loss crashes, or silently loses"
-    " gradient.",
-    help="Treat a None incoming gradient as zeros, for each output.",
+    impact="the first model that leaves this output out of its loss crashes, or silently loses"
+    " gradient",
+    help="treat a None incoming gradient as zeros, for each output",
     causes=("GL4",),
 )

@@ -33,6 +33,6 @@ RULE = RuntimeRule(
     "unused-parameter",
     Severity.NOTE,
     __doc__,
-    impact="It stays at its initial value.",
-    help="Use it, remove it, or freeze it with `requires_grad_(False)`.",
+    impact="it stays at its initial value",
+    help="use it, remove it, or freeze it with `requires_grad_(False)`",
 )

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
+from gradlint.runtime import internals
 from gradlint.runtime.record import ownership
 from gradlint.runtime.record.call import Call
 from gradlint.runtime.record.callee import Kind
@@ -26,7 +27,8 @@ def birthplaces(executions: Sequence[Execution]) -> list[Call]:
             senders[receiver].append(execution)
     # One that a mask wipes out before it reaches a leaf does no harm.
     ran = {execution.node for execution in executions}
-    pending = [each for node in senders if node not in ran for each in senders[node]]
+    leaves = [node for node in senders if node not in ran and not _is_cleaned(node)]
+    pending = [each for node in leaves for each in senders[node]]
     seen = set(pending)
     born: dict[Call, None] = {}
     producers = _producers(executions) if pending else {}
@@ -39,6 +41,15 @@ def birthplaces(executions: Sequence[Execution]) -> list[Call]:
         elif owner is not None and owner.call.callee.kind is not Kind.CHECKPOINT:
             born[_origin_in_forward(owner.call, producers)] = None
     return list(born)
+
+
+def _is_cleaned(node: Node) -> bool:
+    """Whether this is a leaf whose `.grad` is finite after all, as a hook can see to."""
+    if not internals.is_accumulator(node):
+        return False
+    leaf = internals.accumulated_leaf(node)
+    has_hooks = bool(getattr(leaf, "_backward_hooks", None))
+    return has_hooks and leaf.grad is not None and bool(leaf.grad.to_dense().isfinite().all())
 
 
 def _broken_edges(executions: Sequence[Execution]) -> list[tuple[Execution, int]]:

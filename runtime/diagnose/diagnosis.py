@@ -32,6 +32,8 @@ class Diagnosis:
         self._lineages = recorder.cutter.lineages
         self._judge = Judge(self._lineages)
         self._has_loss_scaler = False
+        self._may_go_on = False
+        recorder.cutter.on_update = self._reconsider
 
     def note_loss_scaling(self) -> None:
         self._has_loss_scaler = True
@@ -73,7 +75,7 @@ class Diagnosis:
             return {} if fault is None else {owner.call: fault}
         losses = [root for root in roots if isinstance(root, Tensor) and not root.requires_grad]
         if losses and not any(self._lineages.of(loss).last_cuts for loss in losses):
-            cure = "Compute the loss with torch ops, from parameters that are not all frozen."
+            cure = "compute the loss with torch ops, from parameters that are not all frozen"
             message = "backward raises, as the loss requires no gradient"
             evidence = {"exception": summarise(error)}
             self._reviewer.report(Fault(backward_raises.RULE, message, evidence, help=cure), here)
@@ -100,17 +102,23 @@ class Diagnosis:
         if others or origin_of(inner.path) is Origin.USER:
             shared = ", which another branch has yet to read" * bool(others)
             message = f"a hook changes its gradient in place with `{op.name}`{shared}"
-            cure = "Return a new tensor from the hook."
+            cure = "return a new tensor from the hook"
             severity = None if others else Severity.NOTE
             self._reviewer.report(
                 Fault(gradient_overwritten.RULE, message, {}, cure, severity), here
             )
 
     def judge_all_steps(self, *, may_go_on: bool) -> None:
+        self._may_go_on = may_go_on
         self._lineages.forget_discarded()
         models = self._recorder.sites.models
         found = missing_gradients(self._judge, self._lineages, models, may_go_on=may_go_on)
         self._reviewer.report_provisionally(found)
+
+    def _reconsider(self) -> None:
+        """The averaging of a target network comes after the backward, perhaps after the last."""
+        if self._judge.has_outdated_verdict():
+            self.judge_all_steps(may_go_on=self._may_go_on)
 
     def _here(self, callee: Callee) -> Call:
         """Stands for a call that made no node, so that a fault in it can be placed."""

@@ -6,19 +6,21 @@ import re
 from collections.abc import Mapping
 
 import torch
+from torch.utils.checkpoint import CheckpointError
 
 from gradlint.runtime.codes import backward_raises, function_misuse, saved_tensor_overwritten
 from gradlint.runtime.record.call import Call
 from gradlint.runtime.record.callee import Kind
 from gradlint.runtime.record.memory import Write
 from gradlint.runtime.sites import Line, lines_of, summarise
+from gradlint.runtime.verify.stale import recomputation_fault
 from gradlint.runtime.verify.verdict import Fault
 
 
 def explain_backward_error(call: Call, error: Exception, backward: Line | None) -> Fault | None:
     """None for an error that says nothing about the gradient."""
     text, name = str(error), call.callee.name
-    evidence = {"exception": summarise(error)}
+    evidence: dict[str, object] = {"exception": summarise(error)}
     if isinstance(error, (MemoryError, torch.OutOfMemoryError)) or "returned nan values" in text:
         return None
     if "modified by an inplace operation" in text and (write := _culprit_write(call, text)):
@@ -31,13 +33,15 @@ def explain_backward_error(call: Call, error: Exception, backward: Line | None) 
             culprit=write.inside,
             related=((call.site.line, "saved for backward here"),),
         )
+    if isinstance(error, CheckpointError) and call.site.checkpoint is not None:
+        return recomputation_fault(call, "it saves other tensors, so backward raises", evidence)
     if "backward through the graph a second time" in text:
         return Fault(
             backward_raises.RULE,
             f"backward reaches this `{name}` again after an earlier backward freed its graph",
             evidence,
-            help="Detach state that is carried from one step to the next, compute the value anew "
-            "in each step, or sum the losses and call `backward` once.",
+            help="detach state that is carried from one step to the next, compute the value anew "
+            "in each step, or sum the losses and call `backward` once",
             related=((backward, "this backward raises"),),
         )
     if not call.callee.is_custom:
@@ -47,9 +51,9 @@ def explain_backward_error(call: Call, error: Exception, backward: Line | None) 
             backward_raises.RULE,
             f"`{name}` {problem} in torch {torch.__version__}: {summarise(error)}",
             evidence,
-            help="Use an op that has one, or detach the input if it needs no gradient."
+            help="use an op that has one, or detach the input if it needs no gradient"
             if lacks_derivative
-            else "Change the arguments that the error names, or use another op.",
+            else "change the arguments that the error names, or use another op",
         )
     lines = lines_of(error)
     is_missing = "must implement either" in text or "no autograd formula" in text
@@ -57,7 +61,7 @@ def explain_backward_error(call: Call, error: Exception, backward: Line | None) 
         backward_raises.RULE,
         f"`{name}` has no backward" if is_missing else f"backward raises {summarise(error)}",
         evidence,
-        help="Implement `backward`, or detach the inputs if no gradient should pass through."
+        help="implement `backward`, or detach the inputs if no gradient should pass through"
         if is_missing or isinstance(error, NotImplementedError)
         else None,
         line=lines[0] if lines else None,
@@ -90,7 +94,7 @@ def explain_view_error(
         function_misuse.RULE,
         "forward returns its input or a view, so a later in-place change raises",
         {"exception": summarise(error), "phase": "forward"},
-        help="Return a clone, or make the later change out of place.",
+        help="return a clone, or make the later change out of place",
         related=((line, "autograd raises here"),),
     )
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 from collections.abc import Iterator, Sequence
 
@@ -15,25 +16,29 @@ from gradlint.runtime.codes import (
     term_without_gradient,
     unused_parameter,
 )
-from gradlint.runtime.diagnose.source import location_of
+from gradlint.runtime.diagnose.source import definition_of, inference_block_around, location_of
 from gradlint.runtime.diagnose.starvation import Judge, Starvation
 from gradlint.runtime.record.lineage import How, Lineages
 from gradlint.runtime.sites import Line
 
 _NAMES_SHOWN = 3
 _NAMES_KEPT = 100
-_SMOOTH = "Use a smooth stand-in, such as softmax or sigmoid, or a straight-through estimator."
+_SMOOTH = "use a smooth stand-in, such as softmax or sigmoid, or a straight-through estimator"
 _CURES = {
-    How.DETACH: "Remove the `detach`, or freeze the parameters with `requires_grad_(False)`.",
-    How.DATA: "Use the tensor itself, not its `.data`.",
-    How.ESCAPE: "Keep the value a tensor, and compute with torch ops.",
-    How.REWRAP: "Use the computed tensor as it is; for a weight, pass it to a functional op.",
-    How.NO_GRAD: "Run this with gradients on, or take the parameters out of the optimiser.",
+    How.DETACH: "remove the `detach`, or freeze the parameters with `requires_grad_(False)`",
+    How.DATA: "use the tensor itself, not its `.data`",
+    How.ESCAPE: "keep the value a tensor, and compute with torch ops",
+    How.REWRAP: "use the computed tensor as it is; for a weight, pass it to a functional op",
+    How.NO_GRAD: "run this with gradients on, or take the parameters out of the optimiser",
+    How.SAMPLE: "use `rsample`, or add a score-function term with `log_prob`",
+    How.NO_GRAPH: "pass `create_graph=True`",
+    How.ASSIGNED: "pass the computed weight to a functional op, or use `functional_call`",
     How.DISCRETE: _SMOOTH,
     How.FLAT: _SMOOTH,
-    How.NO_DERIVATIVE: "Express it with differentiable ops, or write a custom Function.",
-    How.CHECKPOINT: "Pass `use_reentrant=False`, or make an input require a gradient.",
-    How.CAPTURED: "Pass the parameter to `apply`, and return its gradient from backward.",
+    How.NO_DERIVATIVE: "express it with differentiable ops, or write a custom Function",
+    How.CHECKPOINT: "pass `use_reentrant=False`, or make an input require a gradient",
+    How.NESTED: "pass each tensor as an argument of its own, and return a gradient for each",
+    How.CAPTURED: "pass the parameter to `apply`, and return its gradient from backward",
 }
 
 
@@ -45,8 +50,11 @@ def missing_gradients(
     if any(id(each) not in names for starved in starvations for each in starved.parameters):
         # A module whose weights are used without calling it is known only to the heap.
         others = [each for each in gc.get_objects() if issubclass(type(each), Module)]
-        names = {id(p): name for each in others for name, p in _own_parameters(each)} | names
+        found = [pair for each in others for pair in _parameters_of(each)]
+        names = {id(p): name for name, p in sorted(found, key=lambda pair: len(pair[0]))} | names
+    in_eval = {id(p) for model in models if not model.training for p in model.parameters()}
     for starvation in starvations:
+        starvation.is_excused |= judge.is_teacher(starvation, in_eval)
         yield _of_starvation(starvation, names, lineages)
     explained = {id(each) for starvation in starvations for each in starvation.parameters}
     trained = {id(each) for bit, each in lineages.parameters.items() if judge.is_trained(bit)}
@@ -78,10 +86,18 @@ def _of_starvation(
         rule, message = term_without_gradient.RULE, "a term of the loss sends no gradient"
     if starvation.sum_line is not cut.line and (where := location_of(starvation.sum_line)):
         related.append(Related(where, "added to the loss here"))
+    location, cure = location_of(cut.line), _CURES[cut.how]
+    if cut.how is How.NO_GRAD and location is not None:
+        location = inference_block_around(location)
+    if cut.culprit is not None and cut.how is How.NO_DERIVATIVE:
+        cure = "return it as a tensor of its own, not marked non-differentiable, with a gradient"
+    if (definition := definition_of(cut.culprit)) is not None and definition.is_editable:
+        related += [Related(location, "called here")] if location else []
+        location = definition.header()
     return rule, rule.finding(
         f"{message}: {cut.describe()}",
         subject=subject,
-        location=location_of(cut.line),
+        location=location,
         related=related,
         evidence={
             "parameters": listed[:_NAMES_KEPT],
@@ -89,7 +105,7 @@ def _of_starvation(
             "op": cut.operation,
         },
         impact=rule.impact,
-        help=_CURES[cut.how],
+        help=cure,
         severity=severity,
     )
 
@@ -107,9 +123,10 @@ def _finding(
     )
 
 
-def _own_parameters(module: Module) -> Iterator[tuple[str, Parameter]]:
-    if "_parameters" in vars(module):
-        yield from module.named_parameters(recurse=False)
+def _parameters_of(module: Module) -> Iterator[tuple[str, Parameter]]:
+    # The heap may hold a module that is only half built.
+    with contextlib.suppress(AttributeError):
+        yield from module.named_parameters()
 
 
 def _unnamed(parameter: Parameter, lineages: Lineages) -> str:

@@ -18,26 +18,26 @@ from gradlint.runtime.verify.sandbox import leaving_no_trace
 from gradlint.runtime.verify.verdict import Fault
 
 _WHERE_TRAP = (
-    "Masking the result with `where` or an index does not help, since 0 times NaN or Inf is NaN. "
-    "Replace the bad values in the input, before this op."
+    "masking the result with `where` or an index does not help, since 0 times NaN or Inf is NaN; "
+    "replace the bad values in the input, before this op"
 )
-_OVERFLOW = "Compute this op in float32 or bfloat16, or rescale its input."
-_MASKED_ROW = "A row with every key masked has no softmax. Leave one key visible, or skip the row."
-_AT_ZERO = "Its derivative is infinite at 0. Add an epsilon, or clamp the input away from 0."
+_OVERFLOW = "compute this op in float32 or bfloat16, or rescale its input"
+_MASKED_ROW = "a row with every key masked has no softmax; leave one key visible, or skip the row"
+_AT_ZERO = "its derivative is infinite at 0; add an epsilon, or clamp the input away from 0"
 _CURES = {
     **dict.fromkeys(("sqrt", "rsqrt", "pow", "std", "norm", "vector_norm", "hypot"), _AT_ZERO),
     **dict.fromkeys(
         ("log", "log2", "log10", "log1p", "xlogy"),
-        "Clamp the input above 0, or use a fused op such as `log_softmax` or `logsigmoid`.",
+        "clamp the input above 0, or use a fused op such as `log_softmax` or `logsigmoid`",
     ),
-    **dict.fromkeys(("div", "truediv", "rdiv", "reciprocal"), "Keep the divisor away from 0."),
+    **dict.fromkeys(("div", "truediv", "rdiv", "reciprocal"), "keep the divisor away from 0"),
     **dict.fromkeys(
-        ("acos", "asin", "atanh", "acosh"), "Clamp the input to just inside its domain."
+        ("acos", "asin", "atanh", "acosh"), "clamp the input to just inside its domain"
     ),
     **dict.fromkeys(
         ("svd", "eigh", "eig"),
-        "Its backward divides by the gaps between the values, and two are equal. "
-        "Perturb the matrix, or use an iteration such as Newton-Schulz.",
+        "its backward divides by the gaps between the values, and two are equal; "
+        "perturb the matrix, or use an iteration such as Newton-Schulz",
     ),
     **dict.fromkeys(
         (
@@ -49,7 +49,7 @@ _CURES = {
         ),
         _MASKED_ROW,
     ),
-    "exp": "It overflows. Subtract the maximum first, or use `logsumexp` or `softplus`.",
+    "exp": "it overflows; subtract the maximum first, or use `logsumexp` or `softplus`",
 }
 
 
@@ -60,8 +60,14 @@ def explain_birth(call: Call, flow: Flow | None, *, is_loss_scaled: bool) -> Fau
         [output.value() for output in call.outputs if not output.like.is_meta]
     )
     is_overflow = _is_finite_in_float64(call)
-    if is_loss_scaled and in_forward is None and (is_overflow or call.callee.runs_foreign_code):
+    may_overflow = call.callee.runs_foreign_code and call.coarsest_dtype is torch.float16
+    if is_loss_scaled and in_forward is None and (is_overflow or may_overflow):
         return None
+    # No node sent this call a bad gradient, so one that it received was spoilt on the way.
+    if call.hooked_at is not None and in_forward is None and _first_broken(incoming):
+        message = "this hook turns a finite gradient into NaN or Inf"
+        advice = "guard what it divides by, since a gradient can be all zeros"
+        return Fault(non_finite_gradient.RULE, message, help=advice, line=call.hooked_at)
     sent = [part.value() for parts in flow.outgoing.values() for part in parts] if flow else []
     broken = in_forward or _first_broken(sent) or _first_broken(_replayed(call, None))
     kind = "NaN" if broken is None or broken[0][broken[1]].isnan() else "Inf"
@@ -89,7 +95,7 @@ def explain_birth(call: Call, flow: Flow | None, *, is_loss_scaled: bool) -> Fau
         v.shape == broken[0].shape and v.layout == torch.strided and v[broken[1]] == 0
         for v in incoming
     )
-    cure = _CURES.get(name) if not given else "Replace the missing values before this op."
+    cure = _CURES.get(name) if not given else "replace the missing values before this op"
     if is_overflow and call.coarsest_dtype is torch.float16:
         message, cure = f"{message}: float16 overflows", _OVERFLOW
     elif is_masked_later and cure is not _MASKED_ROW and not call.callee.is_custom:

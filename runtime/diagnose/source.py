@@ -54,6 +54,18 @@ def syntax_tree(path: str) -> ast.Module:
         return ast.Module([], [])
 
 
+def inference_block_around(location: Location) -> Location:
+    """The `with` or decorator of `inference_mode`, whose switch no torch function mode is shown."""
+    for node in ast.walk(syntax_tree(location.path)):
+        switches = [*getattr(node, "decorator_list", ())]
+        switches += [item.context_expr for item in getattr(node, "items", ())]
+        for switch in switches:
+            is_around = switch.lineno <= location.line <= getattr(node, "end_lineno", 0)
+            if is_around and "inference_mode" in ast.unparse(switch):
+                return whole_line(location.path, switch.lineno) or location
+    return location
+
+
 @dataclass(frozen=True)
 class Definition:
     """Where a custom Function, or a custom op's backward, is written."""

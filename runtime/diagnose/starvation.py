@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import gc
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -16,7 +16,7 @@ from gradlint.runtime.record.call import Call
 from gradlint.runtime.record.lineage import NO_LINEAGE, Cut, How, Lineage, Lineages, bits, joined
 from gradlint.runtime.sites import Line
 
-_DELIBERATE = (How.DETACH, How.NO_GRAD)
+_DELIBERATE = (How.DETACH, How.NO_GRAD, How.SAMPLE)
 
 
 @dataclass
@@ -28,7 +28,7 @@ class Starvation:
     """Those that got no gradient at all. If none, the cut costs only a term of the loss."""
     sum_line: Line | None = None
     is_excused: bool = False
-    """A later step could still train the parameters."""
+    """A later step could still train the parameters, or they look like a teacher's."""
     raises: bool = False
 
 
@@ -43,6 +43,7 @@ class Judge:
         self._graph_lines: set[Line] = set()
         self._optimisers: list[set[int]] = []
         self._looked_for = 0
+        self._starved: list[int] = []
         self._route = functools.cache(lambda line, _: EscapeRoute(line, self._graph_lines))
 
     def saw_loss(self, lineage: Lineage, *, raised: bool) -> None:
@@ -71,7 +72,9 @@ class Judge:
     def starvations(self, *, may_go_on: bool) -> list[Starvation]:
         """`may_go_on` says that the program was stopped, and had more steps to run."""
         found: dict[Cut, Starvation] = {}
+        self._starved = []
         for cut, mask in self._cuts_that_starve():
+            self._starved.append(mask)
             parameters = [self._lineages.parameters[bit] for bit in bits(mask)]
             starvation = found.setdefault(cut, Starvation(cut))
             starvation.parameters += parameters
@@ -84,6 +87,22 @@ class Judge:
             found.setdefault(cut, Starvation(cut)).raises = True
             break
         return list(found.values())
+
+    def is_teacher(self, starvation: Starvation, in_eval: Collection[int]) -> bool:
+        """With no optimiser to tell, a detached model is one if it is a copy or in eval mode."""
+        parameters = starvation.parameters
+        if starvation.cut.how is not How.DETACH or any(self._optimisers) or not parameters:
+            return False
+        trained = [each for bit, each in self._lineages.parameters.items() if self.is_trained(bit)]
+        largest = max(parameters, key=torch.Tensor.numel)
+        is_copy = largest.dim() > 1 and any(
+            each.device == largest.device and torch.equal(each, largest) for each in trained
+        )
+        return is_copy or (bool(trained) and all(id(each) in in_eval for each in parameters))
+
+    def has_outdated_verdict(self) -> bool:
+        """Whether all the parameters of a starvation have since been updated by hand."""
+        return any(not mask & ~self._lineages.updated_by_hand for mask in self._starved)
 
     def _untrained(self) -> int:
         flat = any(cut.how is How.FLAT for cut in self._lineages.cuts)
@@ -114,14 +133,14 @@ class Judge:
         return self._route(line, len(self._graph_lines))
 
     def _meant_to_train(self, mask: int, cut: Cut) -> int:
-        """Leaves out teachers and target networks, which no optimiser holds."""
+        """Leaves out running averages, and the teachers and targets that no optimiser holds."""
         if mask & ~self._looked_for:
             self._looked_for |= mask
             self._optimisers = _optimisers()
         held = self._mask_of(set().union(*self._optimisers))
         # An optimiser that holds no parameter that ran works on copies, and tells nothing.
         if held or cut.how is How.NO_GRAD:
-            return mask & held
+            mask &= held
         return mask & ~self._lineages.updated_by_hand
 
     def _mask_of(self, ids: set[int]) -> int:
@@ -139,16 +158,21 @@ class Judge:
         for line, lineage in terms.items():
             killers = [cuts[bit] for bit in bits(lineage.last_cuts)]
             if killers and not any(cut.how in _DELIBERATE for cut in killers):
-                if not (killers[0].how is How.DATA and killers[0].source_was_trained):
+                # `x + (x.round() - x).data` is the old spelling of a straight-through estimator.
+                is_rounded = any(cuts[bit].how is How.FLAT for bit in bits(lineage.cuts))
+                is_meant = killers[0].source_was_trained or is_rounded
+                if not (killers[0].how is How.DATA and is_meant):
                     yield killers[0], line
             elif line is not None and not killers:
                 yield from ((cut, line) for cut in self._escapes_added_at(line))
 
     def _escapes_added_at(self, line: Line) -> Iterator[Cut]:
-        for (escape, _), lineage in self._lineages.escapes.items():
+        for (escape, operation), lineage in self._lineages.escapes.items():
             for cut in (self._lineages.cuts[bit] for bit in bits(lineage.last_cuts)):
-                is_only_use = not cut.source_was_trained and cut.how is not How.NO_GRAD
-                if is_only_use and self._escape(escape).is_added_at(line):
+                # A number that also trains is being logged; an array may be computed with.
+                is_logged = cut.source_was_trained and operation != "Tensor.numpy"
+                is_meant = is_logged or cut.how in (How.NO_GRAD, How.SAMPLE)
+                if not is_meant and self._escape(escape).is_added_at(line):
                     yield cut
 
 

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterable, Iterator
 
 from torch.autograd.graph import Node
 
 from gradlint.runtime.record import ownership
-from gradlint.runtime.record.call import Call
+from gradlint.runtime.record.call import Call, Input
 from gradlint.runtime.record.lineage import NO_LINEAGE, Lineage
+from gradlint.runtime.record.memory import ValuesLost
 
 _SUMS = frozenset({"add", "sub", "rsub", "radd", "iadd", "isub", "stack", "cat"})
 _REGROUPINGS = frozenset(
@@ -34,11 +36,21 @@ def dead_terms(roots: Iterable[Node | None]) -> Iterator[tuple[Call, Lineage]]:
             continue
         if name in _SUMS and call not in seen_calls and _is_per_sample(call):
             seen_calls.add(call)
-            yield from ((call, item.lineage) for item in call.inputs if not item.lineage.live)
-            if any(isinstance(argument, float) for argument in call.args):
+            yield from ((call, item.lineage) for item in call.inputs if _is_dead(item))
+            if any(isinstance(argument, float) and argument for argument in call.args):
                 yield call, NO_LINEAGE
         if name in _SUMS or name in _REGROUPINGS or (name in _SCALINGS and _scales(call)):
             pending += [following for following, _ in node.next_functions]
+
+
+def _is_dead(item: Input) -> bool:
+    """Of the constants, the zero that a sum starts from and a batch of targets are no terms."""
+    if item.lineage != NO_LINEAGE:
+        return not item.lineage.live
+    like = item.snapshot.like
+    with contextlib.suppress(ValuesLost):
+        return like.numel() == 1 and not like.is_meta and bool(item.snapshot.value())
+    return False
 
 
 def _is_per_sample(call: Call) -> bool:

@@ -13,7 +13,7 @@ from gradlint.runtime.record.callee import Callee
 from gradlint.runtime.record.lineage import NO_LINEAGE, Lineage
 from gradlint.runtime.record.memory import Snapshot
 from gradlint.runtime.record.objects import ObjectState
-from gradlint.runtime.sites import Site
+from gradlint.runtime.sites import Line, Site
 
 if TYPE_CHECKING:
     from gradlint.launch.ledger import Status
@@ -65,6 +65,10 @@ class Call:
     lineage: Lineage = NO_LINEAGE
     cuts_of_outputs: int = 0
     """The cuts that were applied to this call's results, as bits."""
+    inner_dtypes: set[torch.dtype] | None = None
+    """The half precisions that a custom Function was seen to compute in."""
+    hooked_at: Line | None = None
+    """The line that registered a hook on one of its outputs."""
     seconds: float = 0.0
     obstacle: str | None = None
     """Why the call cannot be replayed."""
@@ -98,6 +102,7 @@ class Call:
         tensors = [item.snapshot.like for item in self.inputs] + [o.like for o in self.outputs]
         dtypes = [t.dtype.to_real() for t in tensors if t.is_floating_point() or t.is_complex()]
         dtypes += [dtype for dtype in self.autocast.dtypes.values() if dtype is not None]
+        dtypes += self.inner_dtypes or ()
         return max(dtypes, key=lambda dtype: torch.finfo(dtype).eps, default=torch.float32)
 
     def input_name(self, index: int) -> str:

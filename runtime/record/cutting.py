@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -19,7 +19,8 @@ from gradlint.runtime.trees import tensors_in
 
 _ESCAPES = frozenset({"item", "tolist", "numpy", "__array__", "__float__", "__int__"})
 _REWRAPS = frozenset({"tensor", "as_tensor", "asarray", "new_tensor"})
-_FLAT = frozenset({"round", "floor", "ceil", "trunc", "fix", "sign", "sgn"})
+_FLAT = frozenset({"round", "floor", "ceil", "trunc", "fix", "sign", "sgn", "bernoulli", "poisson"})
+_AVERAGING = frozenset({"add_", "__iadd__", "lerp_", "index_add_", "scatter_add_", "addcmul_"})
 _FILLS = frozenset({"zero_", "fill_", "normal_", "uniform_"})
 _READ_FIRST_ONLY = frozenset({"to", "type_as", "view_as", "expand_as", "reshape_as"})
 
@@ -40,7 +41,11 @@ class Cutter:
         self.lineages = Lineages(_lineage_of_node)
         self.disabled_at: Line | None = None
         """The `with` or decorator that last turned gradients off."""
+        self.is_sampling = False
+        """Whether that was a distribution's `sample`."""
         self.is_training = False
+        self.on_update: Callable[[], None] = lambda: None
+        """Told when the program updates a parameter by hand for the first time."""
         self._sites = sites
 
     def before(self, callee: Callee, tensors: Sequence[Tensor]) -> list[Lineage]:
@@ -53,6 +58,15 @@ class Cutter:
         elif name in _READ_FIRST_ONLY:
             tensors = tensors[:1]
         return [self.lineages.of(tensor) for tensor in tensors]
+
+    def of_function_arguments(self, callee: Callee, arguments: Sequence[Any]) -> list[Lineage]:
+        """Autograd does not look for a Function's inputs inside a list or a dict."""
+        read = [self.lineages.of(each) for each in arguments if isinstance(each, Tensor)]
+        containers = [each for each in arguments if not isinstance(each, Tensor)]
+        nested = joined(map(self.lineages.of, tensors_in(containers)))
+        if nested.live and torch.is_grad_enabled():
+            nested = self.lineages.cut(nested, How.NESTED, callee.name, self._sites.current().line)
+        return [*read, nested]
 
     def after(
         self,
@@ -68,6 +82,8 @@ class Cutter:
         lineage = joined(read)
         if captured:
             lineage = joined([lineage, self._of_captured(callee, captured, call is not None)])
+        if callee.short_name == "register_hook" and (at := ownership.owner_of(tensors[0].grad_fn)):
+            at.call.hooked_at = self._sites.current().line
         if callee.short_name in _ESCAPES:
             self._escape(callee, tensors, lineage)
             return
@@ -87,8 +103,8 @@ class Cutter:
             if not r.requires_grad or (r.is_leaf and callee.short_name in _REWRAPS)
         ]
         outside = [r for r in outside if not isinstance(r, torch.nn.Parameter)]
-        if callee.short_name.endswith("_") and tensors and call is None:
-            self._note_update(tensors[0], read[:1])
+        if callee.short_name in ("broadcast_tensors", "meshgrid") and call is not None:
+            return  # Each result comes from one argument, so a constant one has lost nothing.
         if outside and lineage.live:
             lineage = self._cut(lineage, self._how(callee, outside[0]), callee, tensors)
         if outside and (
@@ -96,12 +112,44 @@ class Cutter:
         ):
             self.lineages.mark(outside, lineage)
 
-    def _note_update(self, target: Tensor, first: Sequence[Lineage]) -> None:
-        """An in-place change to a parameter or its `.data`, once training is under way."""
-        if self.is_training and first:
-            is_parameter = isinstance(target, torch.nn.Parameter)
-            mask = first[0].live if is_parameter else first[0].lost
-            self.lineages.updated_by_hand |= mask if mask.bit_count() == 1 else 0
+    def note_update(
+        self, callee: Callee, tensors: Sequence[Tensor], written: Sequence[Tensor]
+    ) -> None:
+        """A write to a parameter or its `.data` that brings in another tensor's values."""
+        name, lineages = callee.short_name.removeprefix("_foreach_"), self.lineages
+        targets = tensors[:1] if name == "data=" else written
+        if not targets or len(tensors) <= len(targets):
+            return
+        is_assignment = name in ("data=", "copy_", "__setitem__")
+        for bit in filter(None, map(lineages.parameter_behind, targets)):
+            source = lineages.of(tensors[-1])
+            is_computed = is_assignment and tensors[-1].grad_fn is not None
+            if is_computed and source.live & ~bit and self._sites.is_outside_constructors():
+                line = self._sites.current().line
+                lineages.assigned[bit] = lineages.cut(source, How.ASSIGNED, callee.name, line)
+            # Before training, an assignment is an initialisation.
+            is_update = name in _AVERAGING or (is_assignment and self.is_training)
+            # One that has a gradient is being stepped by an optimiser.
+            is_update &= lineages.parameters[bit.bit_length() - 1].grad is None
+            if is_update and not lineages.updated_by_hand & bit:
+                lineages.updated_by_hand |= bit
+                self.on_update()
+
+    def note_gradients(self, outputs: Sequence[Tensor], gradients: Sequence[Tensor]) -> None:
+        """`autograd.grad` without `create_graph` returns constants."""
+        lineage = joined(map(self.lineages.of, outputs))
+        if lineage.live:
+            line = self._sites.current().line
+            lineage = self.lineages.cut(lineage, How.NO_GRAPH, "torch.autograd.grad", line)
+            self.lineages.mark(gradients, lineage)
+
+    def note_variable(self, variable: Tensor, data: object) -> None:
+        """The old `Variable(tensor)` starts a new leaf."""
+        computed = [tensor for tensor in tensors_in(data) if tensor.grad_fn is not None]
+        lineage = joined(map(self.lineages.of, computed))
+        if lineage.live:
+            line = self._sites.current().line
+            self.lineages.mark([variable], self.lineages.cut(lineage, How.REWRAP, "Variable", line))
 
     def _of_captured(self, callee: Callee, captured: Sequence[Tensor], made_nodes: bool) -> Lineage:
         lineage = joined(map(self.lineages.of, captured))
@@ -111,13 +159,13 @@ class Cutter:
         if made_nodes and (callee.kind is Kind.CHECKPOINT or "checkpoint" in callee.name.lower()):
             return lineage
         how = How.CHECKPOINT if callee.kind is Kind.CHECKPOINT else How.CAPTURED
-        return self.lineages.cut(lineage, how, callee.name, self._sites.current().line)
+        return self._cut(lineage, how, callee, ())
 
-    @staticmethod
-    def _how(callee: Callee, result: Tensor) -> How:
+    def _how(self, callee: Callee, result: Tensor) -> How:
         name = callee.short_name
         if not torch.is_grad_enabled():
-            return How.NO_GRAD
+            is_sample = self.is_sampling and not torch.is_inference_mode_enabled()
+            return How.SAMPLE if is_sample else How.NO_GRAD
         if name in ("detach", "detach_"):
             return How.DETACH
         if name == "data":
@@ -134,7 +182,9 @@ class Cutter:
             how is How.NO_GRAD and self.disabled_at and not torch.is_inference_mode_enabled()
         )
         line = self.disabled_at if is_placed else self._sites.current().line
-        lineage = self.lineages.cut(lineage, how, callee.name, line)
+        is_own_doing = callee.is_custom and how in (How.NO_DERIVATIVE, How.CAPTURED)
+        culprit = callee.definition if is_own_doing else None
+        lineage = self.lineages.cut(lineage, how, callee.name, line, culprit)
         if how is not How.NO_GRAD and tensors and (owner := ownership.owner_of(tensors[0].grad_fn)):
             owner.call.cuts_of_outputs |= lineage.last_cuts
         return lineage

@@ -55,10 +55,14 @@ class How(enum.Enum):
     ESCAPE = "`{op}` takes the value out of the graph"
     REWRAP = "`{op}` starts a new leaf"
     NO_GRAD = "gradients are disabled here"
+    SAMPLE = "a distribution's `sample` is not differentiable"
+    NO_GRAPH = "`{op}` returns constants without `create_graph=True`"
+    ASSIGNED = "only the values are copied into this parameter"
     DISCRETE = "`{op}` gives a discrete result"
     NO_DERIVATIVE = "`{op}` has no derivative"
     FLAT = "the derivative of `{op}` is zero"
     CHECKPOINT = "no input of this reentrant checkpoint requires a gradient"
+    NESTED = "autograd does not see the tensors inside a container passed to `{op}`"
     CAPTURED = "`{op}` reads it without being passed it"
 
 
@@ -67,6 +71,8 @@ class Cut:
     how: How
     operation: str
     line: Line | None
+    culprit: object = None
+    """The custom Function whose definition makes the cut."""
     parameters: int = 0
     source_was_trained: bool = False
     """The value that was cut also reached a loss whole, as a logged loss does."""
@@ -86,6 +92,8 @@ class Lineages:
         """The line that made each parameter, by its id."""
         self.updated_by_hand = 0
         """The parameters that the program wrote to after they ran, as it does to an EMA model."""
+        self.assigned: dict[int, Lineage] = {}
+        """What was copied into a parameter past autograd, by the parameter's mask."""
         self._lineage_of_node = lineage_of_node
         self._bits: dict[int, int] = {}
         self._next_bit = 0
@@ -115,7 +123,19 @@ class Lineages:
         if id(parameter) not in self._bits:
             self._bits[id(parameter)], self.parameters[self._next_bit] = self._next_bit, parameter
             self._next_bit += 1
-        return Lineage(live=1 << self._bits[id(parameter)])
+        bit = 1 << self._bits[id(parameter)]
+        if bit in self.assigned:
+            return self.assigned[bit]._replace(live=bit, last_cuts=0)
+        return Lineage(live=bit)
+
+    def parameter_behind(self, tensor: Tensor) -> int:
+        """The mask of the parameter that this tensor is, or is the `.data` of; else zero."""
+        if isinstance(tensor, Parameter):
+            return self.of(tensor).live & self.bit_of(tensor)
+        storage = storage_of(tensor) if self._of_storage else None
+        lost = 0 if storage is None else self._of_storage.get(storage, NO_LINEAGE).lost
+        owner = self.parameters.get(lost.bit_length() - 1) if lost.bit_count() == 1 else None
+        return lost if owner is not None and storage_of(owner) is storage else 0
 
     def of_node(self, root: Node) -> Lineage:
         if (known := self._lineage_of_node(root)) is not None:
@@ -134,10 +154,12 @@ class Lineages:
         lineage = internals.metadata_of(root)[UNOWNED_KEY] = joined(found)
         return lineage
 
-    def cut(self, lineage: Lineage, how: How, operation: str, line: Line | None) -> Lineage:
+    def cut(
+        self, lineage: Lineage, how: How, operation: str, line: Line | None, culprit: object = None
+    ) -> Lineage:
         if (how, line) not in self._cut_bits:
             self._cut_bits[how, line] = len(self.cuts)
-            self.cuts.append(Cut(how, operation, line))
+            self.cuts.append(Cut(how, operation, line, culprit))
         bit = self._cut_bits[how, line]
         self.cuts[bit].parameters |= lineage.live
         return Lineage(0, lineage.lost | lineage.live, lineage.cuts | 1 << bit, 1 << bit)

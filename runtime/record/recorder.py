@@ -78,14 +78,24 @@ class Recorder(TorchFunctionMode):
         callee = self._callees.get(func)
         if callee is None:
             callee = self._callees[func] = torch_callee(func)
+        if func is torch.autograd.grad:
+            return self._take_gradients(args, kwargs)
         if callee.short_name in _QUERIES:
             return func(*args, **kwargs)
         if callee.short_name == "_set_grad_enabled":
             if self.thread.scope is None and torch.is_grad_enabled():
                 with self.bookkeeping():
                     self.cutter.disabled_at = self.sites.switching_line()
+                    self.cutter.is_sampling = self.sites.is_inside_distribution()
             return func(*args, **kwargs)
         return self.observe(callee, args, kwargs)
+
+    def _take_gradients(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        gradients = torch.autograd.grad(*args, **kwargs)
+        if self.thread.scope is None and not kwargs.get("create_graph"):
+            with self.bookkeeping():
+                self.cutter.note_gradients(tensors_in(args[:1]), tensors_in(gradients))
+        return gradients
 
     def is_listening(self) -> bool:
         """False in a replay, inside another call, and inside compiled code."""
@@ -151,6 +161,9 @@ class Recorder(TorchFunctionMode):
         tensors = tensors_in((args, kwargs))
         written = effects.written_by(callee, args, kwargs)
         recording = None
+        if kwargs.get("max_norm") is not None and callee.short_name.startswith("embedding"):
+            # It renormalises the weight first, so its own record must show the result.
+            self.before_writing(tensors[1:2], f"{callee.name}(max_norm=...)", certain=True)
         if self._may_make_nodes(callee, tensors):
             self.adopt_stale_views(tensors)
             recording = Recording(self.memory, callee, self.sites.current(), args, kwargs, written)
@@ -159,7 +172,10 @@ class Recorder(TorchFunctionMode):
         self._before_effects(callee, tensors, written)
         # A write to a view makes its base the result, so the base's lineage must go on.
         bases = [base for base in map(internals.base_of, written) if base is not None]
-        read = self.cutter.before(callee, tensors) + [self.cutter.lineages.of(b) for b in bases]
+        if callee.kind is Kind.FUNCTION:
+            read = self.cutter.of_function_arguments(callee, [*args, *kwargs.values()])
+        else:
+            read = self.cutter.before(callee, tensors) + list(map(self.cutter.lineages.of, bases))
         return _Sighting(tensors, written, read, recording)
 
     def _finish(
@@ -178,6 +194,7 @@ class Recorder(TorchFunctionMode):
         if seen.recording is not None and callee.kind is Kind.REGION:
             captured += [each for each in seen.recording.tensors if each.requires_grad]
         results = [*tensors_in(result), *seen.written]
+        self.cutter.note_update(callee, seen.tensors, seen.written)
         self.cutter.after(callee, kwargs, seen.tensors, seen.read, results, call, captured)
 
     def _before_effects(
@@ -225,7 +242,7 @@ class Recorder(TorchFunctionMode):
                 yield
         except Exception as error:
             # Reading a spoilt view's node raises what the program's own op is about to raise.
-            if "is a view" not in str(error):
+            if not any(words in str(error) for words in ("is a view", "A view was created")):
                 self._listener.own_fault(error)
 
     @contextlib.contextmanager

@@ -21,6 +21,7 @@ from gradlint.runtime.sites import Site
 from gradlint.runtime.trees import replace_leaves, tensors_in
 
 _MAX_CAPTURED = 4096
+_LARGEST_SHARED = 1 << 20
 
 
 class Recording:
@@ -57,6 +58,8 @@ class Recording:
         self.call.objects, self.call.obstacle = objects, self._obstacle
         if self._obstacle is None and (callee.is_custom or callee.kind is Kind.REGION):
             self._expose(self.tensors)
+        elif self._obstacle is None:
+            self._guard_shared_memory()
         self.first_node = internals.next_sequence_number()
         self._started = time.perf_counter()
 
@@ -101,6 +104,17 @@ class Recording:
             storage = storage_of(tensor)
             if storage is not None and not isinstance(tensor, torch.nn.Parameter):
                 self._memory.before_write(storage, lambda: write)
+
+    def _guard_shared_memory(self) -> None:
+        """NumPy may refill the array behind a constant input without torch knowing."""
+        for tensor in self.tensors:
+            storage = None if tensor.requires_grad else storage_of(tensor)
+            if storage is None or storage.resizable() or isinstance(tensor, torch.nn.Parameter):
+                continue
+            if storage.nbytes() <= _LARGEST_SHARED:
+                self._memory.before_write(
+                    storage, lambda: Write(self.call.site, "its NumPy array", certain=False)
+                )
 
     def add_captured(self, tensor: Tensor) -> None:
         """Note a tensor that a region reads without being passed it, such as a weight."""

@@ -57,6 +57,10 @@ class Scope:
         if self._made_inside is None:
             self._made_inside = weakref.WeakSet()
         given = [storage_of(tensor) for tensor in arguments]
-        for storage in map(storage_of, tensors_in(result)):
+        results = tensors_in(result)
+        halves = {tensor.dtype for tensor in results} & {torch.float16, torch.bfloat16}
+        if halves and self.call.callee.is_custom:
+            self.call.inner_dtypes = halves | (self.call.inner_dtypes or set())
+        for storage in map(storage_of, results):
             if storage is not None and not any(storage is other for other in given):
                 self._made_inside.add(storage)

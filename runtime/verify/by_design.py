@@ -114,11 +114,11 @@ _CONVENTIONS = {
     **dict.fromkeys(("to", "type", "type_as"), Convention(excuse="a cast that loses precision")),
     "ctc_loss": Convention(
         constrain=_normalised,
-        advice="Its backward is only right for the output of `log_softmax`. Normalise the "
-        "scores with it, and add any other term to the loss separately.",
+        advice="its backward is only right for the output of `log_softmax`; normalise the "
+        "scores with it, and add any other term to the loss separately",
     ),
     "normal": Convention(
-        advice="Sample as `mean + std * torch.randn_like(mean)`, or with `Normal.rsample()`."
+        advice="sample as `mean + std * torch.randn_like(mean)`, or with `Normal.rsample()`"
     ),
     **dict.fromkeys(("_standard_gamma", "_sample_dirichlet", "_Dirichlet"), _SAMPLING),
     **dict.fromkeys(("gumbel_softmax", "fused_moving_avg_obs_fake_quant"), _STRAIGHT_THROUGH),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import itertools
 from collections.abc import Callable, Sequence
@@ -10,15 +11,13 @@ import torch
 
 from gradlint.intent import Intent
 from gradlint.launch.ledger import Status
-from gradlint.runtime.codes import incorrect_second_derivative, latent_fault, stale_state
+from gradlint.runtime.codes import stale_state
 from gradlint.runtime.record.call import Call
 from gradlint.runtime.record.callee import Callee, Kind
 from gradlint.runtime.record.memory import ValuesLost
 from gradlint.runtime.record.watch import Flow
 from gradlint.runtime.verify import mismatch, stale
-from gradlint.runtime.verify.closeness import distance, magnitude, rounding_tolerance
 from gradlint.runtime.verify.direct import agrees_directly
-from gradlint.runtime.verify.flow import FlowResult, Match, check_flow
 from gradlint.runtime.verify.formula import (
     UNDECIDED,
     Outcome,
@@ -29,14 +28,15 @@ from gradlint.runtime.verify.formula import (
 from gradlint.runtime.verify.interior import functions_inside
 from gradlint.runtime.verify.precision import Irreproducible, replays_of
 from gradlint.runtime.verify.probes import Probes
+from gradlint.runtime.verify.real_step import judge_real_step
 from gradlint.runtime.verify.replay import Replay, ReplayError
 from gradlint.runtime.verify.sandbox import ReplayRefused, leaving_no_trace
-from gradlint.runtime.verify.second_order import Backward
+from gradlint.runtime.verify.second_order import judge_second_order
 from gradlint.runtime.verify.surrogates import responds_at_all
 from gradlint.runtime.verify.verdict import Fault, Verdict
-from gradlint.runtime.verify.wording import percent
 
 _LARGE_CALL = 1 << 17
+_TRAINING_DRIFT = 2**-4
 
 
 class Checker:
@@ -63,7 +63,7 @@ class Checker:
             return Verdict(Status.SKIPPED, "it is declared `no-replay`")
         try:
             if call.callee.kind is Kind.CHECKPOINT:
-                return self._check_recomputation()
+                return stale.judge_recomputation(call, self._flow)
             with leaving_no_trace(call):
                 if self._may_go_direct() and agrees_directly(
                     Replay(call, torch.float64, self._on_run), self._flow
@@ -76,25 +76,11 @@ class Checker:
             return Verdict(Status.SKIPPED, "too little memory to replay it")
 
     def _may_go_direct(self) -> bool:
-        """Small calls get the full check once for each line and shape, since it costs them little."""
+        """Small calls get the full check once for each line and shape: it costs them little."""
         call = self._call
         is_large = len(call.outputs) == 1 and call.size >= _LARGE_CALL
         is_routine = is_large or self._precedent is not None
         return call.callee.kind is Kind.BUILTIN and is_routine and not self._second_order
-
-    def _check_recomputation(self) -> Verdict:
-        call, recomputed = self._call, self._flow.recomputed or []
-        tolerance = 4 * rounding_tolerance(call)
-        for again in recomputed:
-            alike = [o.value() for o in call.outputs if o.like.shape == again.shape]
-            gap = min((distance(again, o) / (magnitude(o) or 1.0) for o in alike), default=1.0)
-            if gap > tolerance:
-                symptom = f"its output is off by {percent(gap)}"
-                fault = stale.recomputation_fault(call, symptom, {"relative_gap": gap})
-                return Verdict(Status.FAILED, faults=[fault])
-        if not recomputed:
-            return Verdict(Status.INCONCLUSIVE, "its recomputation was not seen")
-        return Verdict(Status.VERIFIED)
 
     def _check_in_some_precision(self) -> Verdict:
         first: Verdict | None = None
@@ -126,20 +112,22 @@ class Checker:
             for fault in probes.writes():
                 verdict.add(fault)
         if not verdict.has_failed():
-            self._judge_flow(
-                replay, check_flow(replay, self._flow, is_faithful=is_faithful), verdict
+            judge_real_step(
+                replay, self._flow, verdict, self._judge_formula, is_faithful=is_faithful
             )
         if probes is not None and is_first and not verdict.has_failed():
             latent = [probes.unused_outputs()]
             if call.callee.is_custom and not call.callee.is_from_torch:
-                latent += [probes.layouts(), probes.frozen_inputs(), probes.second_backward()]
+                is_surrogate = verdict.status is Status.SURROGATE
+                again = probes.second_backward(may_adapt=is_surrogate)
+                latent += [probes.layouts(), probes.frozen_inputs(), again]
             verdict.add(next(itertools.chain(*latent), None))
         if (
             self._second_order
             and verdict.status is Status.VERIFIED
             and call.callee.kind is not Kind.REGION
         ):
-            self._judge_second_order(replay, verdict)
+            judge_second_order(replay, self._flow, self._intent, verdict)
         return verdict
 
     def _judge_formula(self, replay: Replay) -> Verdict:
@@ -164,6 +152,31 @@ class Checker:
         elif intent.scale is not None and _rules_out(outcomes, intent.scale):
             fault = mismatch.broken_promise(call, outcomes[0].indices[0], 1.0, intent.scale)
             return Verdict(Status.FAILED, faults=[fault])
+        elif call.callee.is_custom and precedent is None:
+            return self._judge_once_trained(replay)
+        return Verdict(Status.VERIFIED)
+
+    def _judge_once_trained(self, replay: Replay) -> Verdict:
+        """A gain of all ones, or a bias of all zeros, hides a backward that forgets it."""
+        uniform = {
+            index: replay.direction(index, seed=11).abs().to(point.dtype)
+            for index, point in replay.points.items()
+            if self._call.inputs[index].is_parameter
+            and (bool((point == 1).all()) or not point.any())
+        }
+        if not uniform or replay.precision is not torch.float64:
+            return Verdict(Status.VERIFIED)
+        trained = replay.at(replay.moved(uniform, _TRAINING_DRIFT))
+        with contextlib.suppress(ReplayError):
+            outcomes = check_formula(trained, thorough=False)
+            if any(outcome.result is Result.DISAGREES for outcome in outcomes):
+                verdict = mismatch.interpret(trained, outcomes, self._intent)
+                names = " and ".join(f"`{self._call.input_name(index)}`" for index in uniform)
+                verdict.faults = [
+                    dataclasses.replace(f, message=f"once training moves {names}, {f.message}")
+                    for f in verdict.faults
+                ]
+                return verdict
         return Verdict(Status.VERIFIED)
 
     def _judge_region(self, replay: Replay) -> Verdict:
@@ -196,83 +209,13 @@ class Checker:
             fault = Fault(
                 stale_state.RULE,
                 "backward draws other random numbers than forward did; with forward's it is right",
-                help="Save the mask or noise in forward, or save the generator's state and "
-                "restore it inside `torch.random.fork_rng()`.",
+                help="save the mask or noise in forward, or save the generator's state and "
+                "restore it inside `torch.random.fork_rng()`",
             )
             return Verdict(Status.FAILED, faults=[fault])
         if self._intent.surrogate:
             return Verdict(Status.SURROGATE, "a declared surrogate")
         return Verdict(Status.INCONCLUSIVE, "its backward is random", is_final=True)
-
-    def _judge_flow(self, replay: Replay, result: FlowResult, verdict: Verdict) -> None:
-        call = self._call
-        if result.match is Match.NOT_FINITE:
-            verdict.saw_real_gradient = False
-        elif result.match is Match.STALE:
-            is_surrogate = verdict.status is Status.SURROGATE
-            verdict.add(stale.cause_of(call, result, is_surrogate=is_surrogate))
-            verdict.doubt("the real step's gradient differs from the replay's, for no known cause")
-        elif result.match is Match.LAYOUT:
-            name = call.input_name(result.index)
-            strides = [list(snapshot.like.stride()) for snapshot in self._flow.incoming.values()]
-            message = (
-                f"backward misreads a strided incoming gradient: the gradient of `{name}` was off "
-                f"by {percent(result.relative_gap)}"
-            )
-            evidence = {"input": name, "relative_gap": result.relative_gap, "strides": strides}
-            verdict.add(Fault(latent_fault.RULE, message, evidence, input_index=result.index))
-        elif result.match is Match.PRECISION and verdict.status is Status.VERIFIED:
-            self._judge_narrow_kernel(result, verdict)
-
-    def _judge_narrow_kernel(self, result: FlowResult, verdict: Verdict) -> None:
-        """The real dtype gives another gradient than float64. Is that more than its rounding?"""
-        if result.relative_gap <= max(2e-3, 3 * rounding_tolerance(self._call)):
-            return
-        exact = self._judge_formula(Replay(self._call, None, self._on_run))
-        # Where the true gradient cancels to nothing, rounding is all that is left of it.
-        is_dust = any(fault.evidence.get("pattern") == "spurious" for fault in exact.faults)
-        if exact.has_failed() and not is_dust and result.relative_gap > 0.05:
-            for fault in exact.faults:
-                verdict.add(fault)
-        elif exact.status is not Status.VERIFIED:
-            verdict.doubt("its formula is right, but rounding dominated the real gradient")
-
-    def _judge_second_order(self, replay: Replay, verdict: Verdict) -> None:
-        verdict.second_order = Status.INCONCLUSIVE
-        try:
-            backward = Backward(replay, with_incoming=True)
-            if is_once := backward.refuses_differentiation():
-                if not self._flow.creates_graph:
-                    return
-                backward = Backward(replay, with_incoming=False)
-            outcomes = check_formula(backward, thorough=self._call.callee.is_custom)
-            wrong = [
-                outcome
-                for outcome in outcomes
-                if outcome.result is Result.DISAGREES
-                and not mismatch.is_approximate(self._call, outcome, self._intent)
-            ]
-        except ReplayError:
-            return
-        if wrong:
-            verdict.second_order = Status.FAILED
-            verdict.add(self._second_order_fault(wrong[0], is_once))
-        elif not any(outcome.result in UNDECIDED for outcome in outcomes):
-            verdict.second_order = Status.VERIFIED
-
-    def _second_order_fault(self, outcome: Outcome, is_once: bool) -> Fault:
-        comparison, (index,) = outcome.comparison, outcome.indices
-        assert comparison is not None
-        name = f"`{self._call.input_name(index)}`" if index >= 0 else "the incoming gradient"
-        gap = comparison.relative_gap
-        problem = f"is off by {percent(gap)}" if any(comparison.claimed) else "is dropped"
-        message = f"the second derivative with respect to {name} {problem}"
-        if is_once:
-            message += ": backward is `once_differentiable`, yet runs under `create_graph=True`"
-        if self._call.callee.is_from_torch:
-            message += f" in PyTorch's `{self._call.callee.name}` (torch {torch.__version__})"
-        evidence = {"input": name.strip("`"), "relative_gap": gap}
-        return Fault(incorrect_second_derivative.RULE, message, evidence)
 
 
 def _rules_out(outcomes: Sequence[Outcome], scale: float) -> bool:

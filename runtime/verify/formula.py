@@ -10,7 +10,7 @@ import torch
 
 from gradlint.runtime.verify.comparison import Comparison, aligned_factor, compare
 from gradlint.runtime.verify.differences import Step, measure_quickly, measure_thoroughly
-from gradlint.runtime.verify.replay import ShapeChanged
+from gradlint.runtime.verify.replay import ReplayError
 from gradlint.runtime.verify.subject import Subject
 from gradlint.runtime.verify.vectors import as_real, norm
 
@@ -108,7 +108,7 @@ def _agree_quickly(
     """The inputs whose gradient is plainly right."""
     try:
         comparison = compare(subject, measure_quickly(subject, indices, _QUICK_STEP), probes=1)
-    except ShapeChanged:
+    except ReplayError:
         return None
     if comparison.measurement.compared < MIN_COMPARED:
         return _agree_quickly(_nearby(subject), indices, may_move=False) if may_move else None
@@ -164,7 +164,7 @@ def _is_linear(subject: Subject, index: int, comparison: Comparison) -> bool:
             for sign in (1, -1):
                 moved = subject.moved({index: direction}, sign * step.size)
                 residual.add_(subject.values(moved) - subject.centre(), alpha=sign * share)
-    except ShapeChanged:
+    except ReplayError:
         return False
     residual = residual.div_(2 * step.size).nan_to_num_(0, 0, 0)
     spread = norm(residual if weights is None else residual * weights)
@@ -222,16 +222,17 @@ def _compare_at(subject: Subject, index: int, step: Step) -> Comparison | None:
     if step.floor == 0 and not subject.points[index].all():
         return None  # A purely relative step would not move the zeros.
     try:
-        comparison = compare(subject, measure_thoroughly(subject, [index], step), _PROBES)
-        gradient = comparison.pulled[0][index]
-        if not comparison.is_finite and gradient is not None and index not in subject.held_still:
-            # One NaN, which the real backward may never produce, must not hide all the rest.
-            is_broken = ~gradient.to_dense().isfinite()
-            if 0 < int(is_broken.sum()) < MIN_COMPARED * is_broken.numel():
-                subject.held_still[index] = is_broken
-                return _compare_at(subject, index, step)
-    except ShapeChanged:
-        return None
+        measurement = measure_thoroughly(subject, [index], step)
+    except ReplayError:
+        return None  # The step leaves the forward's domain, or changes the shape of its output.
+    comparison = compare(subject, measurement, _PROBES)
+    gradient = comparison.pulled[0][index]
+    if not comparison.is_finite and gradient is not None and index not in subject.held_still:
+        # One NaN, which the real backward may never produce, must not hide all the rest.
+        is_broken = ~gradient.to_dense().isfinite()
+        if 0 < int(is_broken.sum()) < MIN_COMPARED * is_broken.numel():
+            subject.held_still[index] = is_broken
+            return _compare_at(subject, index, step)
     return comparison
 
 

@@ -37,6 +37,7 @@ def laid_out(values: Tensor, like: Tensor, *, with_context: bool = False) -> Ten
     addresses memory by itself.
     """
     if like.layout != torch.strided:
+        like = like.coalesce() if like.layout == torch.sparse_coo else like
         return values.sparse_mask(like) if values.layout == torch.strided else values.clone()
     shape, strides, offset = like.shape, like.stride(), int(like.storage_offset())
     stored = like.untyped_storage().nbytes() // like.element_size()

@@ -17,10 +17,14 @@ from gradlint.runtime.verify.comparison import Comparison
 from gradlint.runtime.verify.formula import Outcome, Result
 from gradlint.runtime.verify.patterns import elements_of
 from gradlint.runtime.verify.replay import Replay
-from gradlint.runtime.verify.surrogates import surrogate_kind
+from gradlint.runtime.verify.surrogates import is_beyond_excuse, surrogate_kind
 from gradlint.runtime.verify.verdict import Fault, Verdict
 
 APPROXIMATE_BELOW = 1e-3
+_SOLVER_BELOW = 1e-2
+_LEAST_ITERATIONS = 5
+_ROUNDED_CONSTANT = 5e-5
+"""What a constant given to five digits, such as 1.1284, may be off by."""
 
 
 def interpret(replay: Replay, outcomes: Sequence[Outcome], intent: Intent) -> Verdict:
@@ -35,19 +39,12 @@ def interpret(replay: Replay, outcomes: Sequence[Outcome], intent: Intent) -> Ve
     if not wrong:
         return Verdict(Status.SURROGATE, "an approximate gradient")
     if call.callee.is_custom and (kind := surrogate_kind(replay, outcomes)):
-        # Whatever else is deliberate, a weight that is passed in is meant to train.
-        starved = [outcome for outcome in wrong if kind != "identity" and _starves(call, outcome)]
-        if not starved:
+        mistaken = [outcome for outcome in wrong if is_beyond_excuse(replay, outcome, kind)]
+        if not mistaken:
             note = wording.surrogate_note(call, kind, wrong)
             return Verdict(Status.SURROGATE, surrogate_gradient.KINDS[kind], [note])
-        wrong = starved
+        wrong = mistaken
     return Verdict(Status.FAILED, faults=[wording.wrong_gradient(replay, wrong)])
-
-
-def _starves(call: Call, outcome: Outcome) -> bool:
-    (index,) = outcome.indices
-    gets_none = outcome.comparison is not None and outcome.comparison.pulled[0][index] is None
-    return gets_none and call.inputs[index].is_parameter
 
 
 def _hold_to_scale(call: Call, wrong: Sequence[Outcome], declared: float) -> Verdict:
@@ -70,7 +67,7 @@ def broken_promise(call: Call, index: int, factor: float | None, declared: float
         f"backward returns {found} the true gradient of `{name}`, "
         f"but `scale={wording.number(declared)}` is declared",
         {"input": name, "pattern": "factor", "factor": factor, "declared": declared},
-        help="Correct the backward or the declaration.",
+        help="correct the backward or the declaration",
         input_index=index,
     )
 
@@ -81,13 +78,23 @@ def is_approximate(call: Call, outcome: Outcome, intent: Intent) -> bool:
     assert comparison is not None
     stated = max(intent.rtol or 0.0, _solver_tolerance(call))
     gap = comparison.relative_gap if outcome.factor is None else abs(outcome.factor - 1)
-    if gap <= stated:
+    if gap <= stated or (outcome.factor is not None and gap <= _ROUNDED_CONSTANT):
         return True
     limit = max(APPROXIMATE_BELOW, 4 * torch.finfo(call.coarsest_dtype).eps)
+    if limit < gap <= _SOLVER_BELOW and _iterates_to_convergence(outcome):
+        limit = _SOLVER_BELOW
     is_scaled = outcome.factor is not None and outcome.subject.points[index].numel() > 1
     if gap > limit or (is_scaled and not call.callee.is_from_torch):
         return False
     return _is_diffuse(outcome, comparison, limit)
+
+
+def _iterates_to_convergence(outcome: Outcome) -> bool:
+    """Whether forward keeps testing a tensor's value, as a loop with a stopping rule does."""
+    if not isinstance(outcome.subject, Replay):
+        return False
+    operations = outcome.subject.run().operations
+    return max(operations[name] for name in ("__bool__", "item")) >= _LEAST_ITERATIONS
 
 
 def _solver_tolerance(call: Call) -> float:

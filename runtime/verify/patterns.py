@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from gradlint.runtime.verify.closeness import magnitude
 from gradlint.runtime.verify.comparison import Comparison, compare
 from gradlint.runtime.verify.formula import Outcome
 from gradlint.runtime.verify.subject import Pulled, Subject
@@ -33,6 +34,7 @@ class Pattern:
     name: str
     factor: float | None = None
     other_input: int | None = None
+    output: int | None = None
 
 
 def pattern_of(outcome: Outcome, comparison: Comparison) -> Pattern:
@@ -49,6 +51,8 @@ def pattern_of(outcome: Outcome, comparison: Comparison) -> Pattern:
         return Pattern("zero")
     if comparison.is_flat:
         return Pattern("spurious")
+    if (output := _ignored_output(subject, index, comparison)) is not None:
+        return Pattern("ignores-output", output=output)
     if outcome.factor is not None and point.numel() > 1:
         return _scaled(outcome.factor)
     if torch.equal(first.to_dense(), second.to_dense()):
@@ -61,6 +65,26 @@ def pattern_of(outcome: Outcome, comparison: Comparison) -> Pattern:
     if not compare(subject, comparison.measurement, probes=2, shape=torch.abs).disagrees:
         return Pattern("sign-of-incoming")
     return Pattern("formula")
+
+
+def _ignored_output(subject: Subject, index: int, comparison: Comparison) -> int | None:
+    """The first of the outputs whose gradient backward drops, if it is right for the others."""
+    sizes = subject.output_sizes()
+    if not 1 < len(sizes) <= _SAMPLES:
+        return None
+    incoming = comparison.cotangents[0]
+    owners = torch.repeat_interleave(torch.tensor(sizes, device=incoming.device))
+    slopes = comparison.measurement.slopes[0].split(sizes)
+    ignored = [
+        n
+        for n, slope in enumerate(slopes)
+        if slope.any() and not magnitude(subject.pull(incoming * (owners == n))[index])
+    ]
+    if not ignored:
+        return None
+    is_read = ~torch.isin(owners, owners.new_tensor(ignored))
+    others = compare(subject, comparison.measurement, probes=2, shape=is_read.mul)
+    return None if others.disagrees else ignored[0]
 
 
 def _scaled(factor: float) -> Pattern:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -132,7 +133,8 @@ class Probes:
     def _is_variadic(self, index: int) -> bool:
         return Slot(index) in self._call.args[len(self._call.callee.parameter_names) :]
 
-    def second_backward(self) -> Iterator[Fault]:
+    def second_backward(self, *, may_adapt: bool) -> Iterator[Fault]:
+        """`may_adapt` allows a backward that follows a schedule or running statistics."""
         run = self._replay.run()
         when = "it runs a second time, as under `retain_graph=True`"
         try:
@@ -142,7 +144,23 @@ class Probes:
             # Freeing its state early is a common way to save memory, and cannot go unnoticed.
             yield self._raised(latent_fault.RULE, when, error, Severity.NOTE)
         else:
-            yield from self._try(latent_fault.RULE, when, lambda: again, self._baseline)
+            for fault in self._try(latent_fault.RULE, when, lambda: again, self._baseline):
+                is_meant = may_adapt or self._updates_a_memory()
+                yield dataclasses.replace(fault, severity=Severity.NOTE) if is_meant else fault
+
+    def _updates_a_memory(self) -> bool:
+        """Whether backward stores something of the inputs in a buffer, as a feature bank does."""
+        replay = self._replay
+        moved = replay.moved({i: replay.direction(i, seed=12) for i in replay.points}, 2**-4)
+        try:
+            here, there = replay.run(), replay.run(moved)
+            buffers = [i for i in here.inputs if i not in replay.points and i in there.inputs]
+            buffers = [i for i in buffers if same_values(here.inputs[i], there.inputs[i])]
+            here.pull(self._fresh())
+            there.pull(self._fresh())
+        except ReplayError:
+            return False
+        return any(not same_values(here.inputs[i], there.inputs[i]) for i in buffers)
 
     def _pulling(self, cotangents: Sequence[Tensor | None]) -> Callable[[], Pulled]:
         return lambda: self._pull(cotangents)

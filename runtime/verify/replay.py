@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 
 import torch
@@ -43,6 +44,8 @@ class Replay(Subject):
         self.convention = by_design.convention_for(call)
         self.drops_guards: Collection[str] = ()
         """Where to ignore epsilon guards: in "forward", in "backward", or in both."""
+        self.drops_rounding = False
+        """Compute as if nothing were rounded, as a straight-through backward pretends."""
         self.rewinds_random = False
         """Give backward the random state that forward began with."""
         self.needs_context = call.callee.runs_foreign_code or "strided" in call.callee.name
@@ -122,7 +125,9 @@ class Run:
         call = replay.call
         self._call, self._on_run = call, replay.on_run
         self._drops_guards, self._wide = replay.drops_guards, replay.wide
-        self._rewinds_random = replay.rewinds_random
+        self._rewinds_random, self._drops_rounding = replay.rewinds_random, replay.drops_rounding
+        self.operations: Counter[str] = Counter()
+        """How often foreign code has called each torch function in this run."""
         self._inputs = _PrivateInputs(replay, moved, frozen)
         with torch.enable_grad():
             arguments = (call.args, call.kwargs)
@@ -185,6 +190,7 @@ class Run:
         if self._call.callee.runs_foreign_code:
             sandbox = Sandbox(self._inputs.private_copy, self._wide, deadline)
             sandbox.drops_guards = phase in self._drops_guards
+            sandbox.drops_rounding, sandbox.operations = self._drops_rounding, self.operations
             guard = sandbox.applied()
         elif self._call.callee.short_name in NARROWING_CASTS and phase == "forward":
             guard = Sandbox(lambda tensor: tensor, self._wide, deadline).applied()

@@ -6,6 +6,7 @@ import contextlib
 import io
 import time
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -20,10 +21,10 @@ from gradlint.runtime.trees import replace_leaves
 LARGEST_GUARD = 1e-2
 
 NARROWING_CASTS = frozenset({"float", "half", "bfloat16", "cfloat", "chalf"})
-_GUARDING = frozenset(
-    {"add", "add_", "__add__", "__radd__", "__iadd__"}
-    | {"clamp", "clamp_", "clamp_min", "clamp_min_", "clip"}
-)
+_CLAMPS = frozenset({"clamp", "clamp_", "clamp_min", "clamp_min_", "clamp_max", "clip"})
+_BOUNDS = _CLAMPS | {"maximum", "max"}
+_GUARDING = _BOUNDS | {"add", "add_", "__add__", "__radd__", "__iadd__", "gt", "ge", "lt", "le"}
+ROUNDING = frozenset({"round", "floor", "ceil", "trunc", "sign", "sgn"})
 
 
 class ReplayRefused(BaseException):
@@ -46,6 +47,9 @@ class Sandbox(TorchFunctionMode):
         self.private_copy = private_copy
         self.drops_guards = False
         """Treat the tiny constants that guard against zero as if they were zero."""
+        self.drops_rounding = False
+        self.operations: Counter[str] = Counter()
+        """How often each torch function was called."""
         self._wide = wide
         self._deadline = deadline
 
@@ -58,8 +62,15 @@ class Sandbox(TorchFunctionMode):
         if name == "__hash__":
             return func(*args)
         args, kwargs = replace_leaves((tuple(args), kwargs or {}), Tensor, self.private_copy)
+        self.operations[name.rstrip("_") if name[:1] != "_" else name] += 1
+        if self.drops_rounding and name.rstrip("_") in ROUNDING and args:
+            return args[0] if name.endswith("_") else args[0].clone()
         if self.drops_guards and name in _GUARDING:
             args, kwargs = replace_leaves((args, kwargs), float, _without_guard)
+            if name in _BOUNDS:
+                args = (*args[:1], *replace_leaves(args[1:], Tensor, _without_tensor_guard))
+            if name in _CLAMPS:
+                args, kwargs = replace_leaves((args, kwargs), float, _without_margin)
         if self._wide is not None:
             if name in NARROWING_CASTS:
                 narrow = torch.complex64 if name.startswith("c") else torch.float16
@@ -85,6 +96,16 @@ class Sandbox(TorchFunctionMode):
 
 def _without_guard(value: float) -> float:
     return 0.0 if 0 < value <= LARGEST_GUARD else value
+
+
+def _without_tensor_guard(bound: Tensor) -> Tensor:
+    is_guard = bound.numel() == 1 and 0 < float(bound) <= 1.001 * LARGEST_GUARD
+    return torch.zeros_like(bound) if is_guard else bound
+
+
+def _without_margin(bound: float) -> float:
+    """A clamp to just inside [-1, 1] guards `acos` and its kin."""
+    return float(round(bound)) if 1 - LARGEST_GUARD <= abs(bound) < 1 else bound
 
 
 def _refuse_collective(operation: str) -> BaseException:

@@ -5,10 +5,19 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from gradlint.intent import Intent
+from gradlint.launch.ledger import Status
 from gradlint.runtime import internals
+from gradlint.runtime.codes import incorrect_second_derivative
+from gradlint.runtime.record.call import Call
+from gradlint.runtime.record.watch import Flow
+from gradlint.runtime.verify import mismatch
+from gradlint.runtime.verify.formula import UNDECIDED, Outcome, Result, check_formula
 from gradlint.runtime.verify.replay import Replay, ReplayError, Run
 from gradlint.runtime.verify.subject import Points, Pulled, Subject
 from gradlint.runtime.verify.vectors import flatten, random_vector, real_size, unflatten
+from gradlint.runtime.verify.verdict import Fault, Verdict
+from gradlint.runtime.verify.wording import percent
 
 
 class Backward(Subject):
@@ -72,3 +81,43 @@ class Backward(Subject):
         except ReplayError:
             return False
         return any(g.grad_fn and g.grad_fn.name().endswith("Error") for g in gradients)
+
+
+def judge_second_order(replay: Replay, flow: Flow, intent: Intent, verdict: Verdict) -> None:
+    call = replay.call
+    verdict.second_order = Status.INCONCLUSIVE
+    try:
+        backward = Backward(replay, with_incoming=True)
+        if is_once := backward.refuses_differentiation():
+            if not flow.creates_graph:
+                return
+            backward = Backward(replay, with_incoming=False)
+        outcomes = check_formula(backward, thorough=call.callee.is_custom)
+        wrong = [
+            outcome
+            for outcome in outcomes
+            if outcome.result is Result.DISAGREES
+            and not mismatch.is_approximate(call, outcome, intent)
+        ]
+    except ReplayError:
+        return
+    if wrong:
+        verdict.second_order = Status.FAILED
+        verdict.add(_fault(call, wrong[0], is_once))
+    elif not any(outcome.result in UNDECIDED for outcome in outcomes):
+        verdict.second_order = Status.VERIFIED
+
+
+def _fault(call: Call, outcome: Outcome, is_once: bool) -> Fault:
+    comparison, (index,) = outcome.comparison, outcome.indices
+    assert comparison is not None
+    name = f"`{call.input_name(index)}`" if index >= 0 else "the incoming gradient"
+    gap = comparison.relative_gap
+    problem = f"is off by {percent(gap)}" if any(comparison.claimed) else "is dropped"
+    message = f"the second derivative with respect to {name} {problem}"
+    if is_once:
+        message += ": backward is `once_differentiable`, yet runs under `create_graph=True`"
+    if call.callee.is_from_torch:
+        message += f" in PyTorch's `{call.callee.name}` (torch {torch.__version__})"
+    evidence = {"input": name.strip("`"), "relative_gap": gap}
+    return Fault(incorrect_second_derivative.RULE, message, evidence)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from gradlint.findings import Severity
+from gradlint.launch.ledger import Status
 from gradlint.runtime.codes import (
     checkpoint_mismatch,
     input_overwritten,
@@ -11,8 +12,10 @@ from gradlint.runtime.codes import (
 )
 from gradlint.runtime.record.call import Call
 from gradlint.runtime.record.memory import Snapshot, Write
+from gradlint.runtime.record.watch import Flow
+from gradlint.runtime.verify.closeness import distance, magnitude, rounding_tolerance
 from gradlint.runtime.verify.flow import FlowResult
-from gradlint.runtime.verify.verdict import Fault
+from gradlint.runtime.verify.verdict import Fault, Verdict
 from gradlint.runtime.verify.wording import percent
 
 _BEYOND_DOUBT = 1e-2
@@ -30,8 +33,8 @@ def cause_of(call: Call, result: FlowResult, *, is_surrogate: bool) -> Fault | N
                 f"`{call.input_name(index)}` is kept as `ctx.{attribute}` and was changed before "
                 f"backward read it: {symptom}",
                 evidence | {"kept_as": attribute},
-                help="Keep it with `ctx.save_for_backward`, which notices the change, and do not "
-                "change it in place afterwards.",
+                help="keep it with `ctx.save_for_backward`, which notices the change, and do not "
+                "change it in place afterwards",
                 related=((write.site.line, "changed here"),),
             )
     snapshots = [item.snapshot for item in call.inputs] + call.outputs
@@ -95,3 +98,18 @@ def recomputation_fault(call: Call, symptom: str, evidence: dict[str, object]) -
         evidence,
         line=call.site.checkpoint or call.site.line,
     )
+
+
+def judge_recomputation(call: Call, flow: Flow) -> Verdict:
+    recomputed = flow.recomputed or []
+    tolerance = 4 * rounding_tolerance(call)
+    for again in recomputed:
+        alike = [o.value() for o in call.outputs if o.like.shape == again.shape]
+        gap = min((distance(again, o) / (magnitude(o) or 1.0) for o in alike), default=1.0)
+        if gap > tolerance:
+            symptom = f"its output is off by {percent(gap)}"
+            fault = recomputation_fault(call, symptom, {"relative_gap": gap})
+            return Verdict(Status.FAILED, faults=[fault])
+    if not recomputed:
+        return Verdict(Status.INCONCLUSIVE, "its recomputation was not seen")
+    return Verdict(Status.VERIFIED)

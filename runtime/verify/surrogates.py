@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -11,31 +11,76 @@ from torch import Tensor
 from gradlint.runtime.verify.closeness import distance
 from gradlint.runtime.verify.comparison import Comparison, rms
 from gradlint.runtime.verify.formula import Outcome, Result, judge
+from gradlint.runtime.verify.manifolds import holds_on_manifold
 from gradlint.runtime.verify.replay import Replay, ReplayError
+from gradlint.runtime.verify.sandbox import ROUNDING
 from gradlint.runtime.verify.subject import Subject
-from gradlint.runtime.verify.vectors import as_real, flatten, norm
+from gradlint.runtime.verify.vectors import as_real, flatten, norm, shaped_like
 
 _BISECTIONS = 14
 
 
 def surrogate_kind(replay: Replay, outcomes: Sequence[Outcome]) -> str | None:
-    """`identity`, `step`, `clamp` or `epsilon`; None for a mismatch that looks like a mistake."""
+    """A key of `surrogate_gradient.KINDS`; None for a mismatch that looks like a mistake."""
     wrong = [
         (outcome, outcome.comparison)
         for outcome in outcomes
         if outcome.result is Result.DISAGREES and outcome.comparison is not None
     ]
-    with contextlib.suppress(ReplayError):
-        if _is_identity(replay):
-            return "identity"
-        is_constant = all(o.comparison is not None and o.comparison.is_flat for o in outcomes)
-        if is_constant or any(_is_quantised(*entry) for entry in wrong):
-            return "step"
-        if any(_is_clamp(*entry) for entry in wrong):
-            return "clamp"
-        if all(_is_guarded(replay, *entry) for entry in wrong):
-            return "epsilon"
+    is_constant = all(o.comparison is not None and o.comparison.is_flat for o in outcomes)
+    tests: dict[str, Callable[[], bool]] = {
+        "identity": lambda: _is_identity(replay),
+        "step": lambda: is_constant or any(_is_quantised(replay, *entry) for entry in wrong),
+        "clamp": lambda: any(_is_clamp(*entry) or _is_projection(*entry) for entry in wrong),
+        "epsilon": lambda: all(_is_guarded(replay, *entry) for entry in wrong),
+        "constrained": lambda: all(holds_on_manifold(replay, outcome) for outcome, _ in wrong),
+    }
+    for kind, test in tests.items():
+        # A test may move an input out of the forward's domain.
+        with contextlib.suppress(ReplayError):
+            if test():
+                return kind
     return None
+
+
+def is_beyond_excuse(replay: Replay, outcome: Outcome, kind: str) -> bool:
+    """A mismatch that the surrogate's kind does not account for."""
+    comparison, (index,) = outcome.comparison, outcome.indices
+    if kind == "identity" or comparison is None:
+        return False
+    first, second = (pulled[index] for pulled in comparison.pulled[:2])
+    if first is None or second is None:
+        # Whatever else is deliberate, a weight that is passed in is meant to train.
+        return replay.call.inputs[index].is_parameter and not _is_codebook(replay, index)
+    if kind != "step":
+        return False
+    if any(comparison.claimed) and torch.equal(first.to_dense(), second.to_dense()):
+        return sum(replay.output_sizes()) > 1  # It ignores the incoming gradient.
+    if outcome.factor is not None and 0 < outcome.factor < 1:
+        return False  # A quantiser's own scale is often made to learn more slowly.
+    with contextlib.suppress(ReplayError):
+        return not comparison.is_flat and _is_untouched_by_rounding(replay, outcome)
+    return False
+
+
+def _is_codebook(replay: Replay, index: int) -> bool:
+    """The output is picked from this weight, which a loss term or an average of its own trains."""
+    codes, outputs = replay.points[index], replay.run().outputs
+    return codes.dim() > 1 and bool(torch.isin(as_real(outputs[0]), as_real(codes)).all())
+
+
+def _rounds(replay: Replay) -> bool:
+    return not ROUNDING.isdisjoint(replay.run().operations)
+
+
+def _is_untouched_by_rounding(replay: Replay, outcome: Outcome) -> bool:
+    """The forward is smooth in this input, and its gradient is not that of the unrounded one."""
+    (index,) = outcome.indices
+    if not _rounds(replay) or any(_jumps(outcome.subject, index, reach) for reach in (1, 30)):
+        return False
+    unrounded = replay.at(outcome.subject.points)
+    unrounded.drops_rounding = True
+    return judge(unrounded, index).result is Result.DISAGREES
 
 
 def _is_identity(replay: Replay) -> bool:
@@ -54,32 +99,61 @@ def _is_identity(replay: Replay) -> bool:
     )
 
 
-def _is_quantised(outcome: Outcome, comparison: Comparison) -> bool:
-    """The forward moves in jumps, and the backward claims the slope that they lack."""
-    lacks_slope = comparison.size < 0.6 * rms(comparison.claimed) and outcome.factor is None
-    return lacks_slope and _jumps(outcome.subject, outcome.indices[0])
+def _is_quantised(replay: Replay, outcome: Outcome, comparison: Comparison) -> bool:
+    """The forward moves in jumps, and the backward claims the slope that they lack.
+
+    A quantiser that takes its scale from the data has a slope too, by way of that scale.
+    """
+    lacks_slope = comparison.size < 0.6 * rms(comparison.claimed)
+    is_candidate = outcome.factor is None and (
+        lacks_slope or _passes_through(outcome, comparison) or _rounds(replay)
+    )
+    return is_candidate and _jumps(outcome.subject, outcome.indices[0])
 
 
-def _jumps(subject: Subject, index: int) -> bool:
+def _passes_through(outcome: Outcome, comparison: Comparison) -> bool:
+    """Whether each element's gradient is the incoming one, or zero."""
+    gradient, incoming = comparison.pulled[0][outcome.indices[0]], comparison.cotangents[0]
+    if gradient is None or len(claim := as_real(gradient)) != len(incoming):
+        return False
+    is_passed = torch.isclose(claim, incoming, rtol=0.01, atol=0)
+    return bool(claim.any()) and bool((is_passed | (claim == 0)).all())
+
+
+def _is_projection(outcome: Outcome, comparison: Comparison) -> bool:
+    """A clamp of the norm: it leaves small inputs, and its own results, as they are."""
+    subject, (index,) = outcome.subject, outcome.indices
+    point = subject.points[index]
+    if not _passes_through(outcome, comparison):
+        return False
+    claim = as_real(comparison.pulled[0][index])  # type: ignore[arg-type]
+    if claim.count_nonzero() < comparison.cotangents[0].count_nonzero():
+        return False
+    fixed = (point * 1e-6, shaped_like(subject.centre(), point))
+    return all(torch.allclose(subject.values({index: x}), as_real(x), 1e-4, 0) for x in fixed)
+
+
+def _jumps(subject: Subject, index: int, reach: float = 1.0) -> bool:
     direction = {index: subject.direction(index, seed=8)}
 
     def values(length: float) -> Tensor:
-        return subject.values(subject.moved(direction, length)).nan_to_num(0, 0, 0)
+        return subject.values(subject.moved(direction, reach * length)).nan_to_num(0, 0, 0)
 
     low, high = -0.71, 0.83
-    at_low, at_high = values(low), values(high)
-    changes = []
+    line = [values(length) for length in (low, (low + high) / 2, high)]
+    bends = []
     for _ in range(_BISECTIONS):
-        middle = (low + high) / 2
-        at_middle = values(middle)
-        left, right = (float((at_middle - end).abs().max()) for end in (at_low, at_high))
-        if left >= right:
-            high, at_high = middle, at_middle
-        else:
-            low, at_low = middle, at_middle
-        changes.append(max(left, right))
-    # Halving the interval halves a continuous change, and leaves a jump as it is.
-    return changes[-1] > 0.5 * changes[-5] > 0
+        # Follow the half that bends most: a steep slope must not draw the search from a jump.
+        quarter = (high - low) / 4
+        line = [line[0], values(low + quarter), line[1], values(high - quarter), line[2]]
+        halves = [float((line[n] - 2 * line[n + 1] + line[n + 2]).abs().max()) for n in (0, 2)]
+        start = 0 if halves[0] >= halves[1] else 2
+        low, line = low + start * quarter, line[start : start + 3]
+        high = low + 2 * quarter
+        bends.append(max(halves))
+    # Halving the interval at least halves a continuous bend, and leaves a jump as it is.
+    noise = min(64 * torch.finfo(subject.precision).eps, 0.02) * float(line[1].abs().max())
+    return bends[-1] > max(0.5 * max(bends[-6:-3]), noise)
 
 
 def _is_clamp(outcome: Outcome, comparison: Comparison) -> bool:
@@ -100,7 +174,9 @@ def _is_clamp(outcome: Outcome, comparison: Comparison) -> bool:
         passes_through = torch.allclose(ratio, torch.ones_like(ratio), rtol=0.02)
         is_linear = _is_constant(true[is_active])
         is_smoothed = is_linear and bool((ratio > 0).all()) and not _is_constant(ratio)
-        if not (passes_through or is_smoothed):
+        # With several inputs and a varying slope it is a fused op, which has forgotten its mask.
+        is_fused = not is_linear and len(subject.points) > 1
+        if is_fused or not (passes_through or is_smoothed):
             return False
     return _can_leave(subject, index, is_flat)
 

@@ -21,7 +21,7 @@ from gradlint.runtime.verify.replay import Replay
 from gradlint.runtime.verify.verdict import Fault
 
 _PLOTTED = 48
-_DECLARE = "If it is deliberate, declare `# gradlint: surrogate` on the class."
+_DECLARE = "if it is deliberate, declare `# gradlint: surrogate` on the class"
 _DESCRIPTIONS = {
     "none": "returns None for `{name}`, although the output depends on it",
     "zero": "returns a zero gradient for `{name}`, although the output depends on it",
@@ -30,16 +30,18 @@ _DESCRIPTIONS = {
     "factor": "returns {factor} times the true gradient of `{name}`",
     "sign": "returns the gradient of `{name}` with the wrong sign",
     "ignores-incoming": "ignores the incoming gradient in the gradient of `{name}`",
+    "ignores-output": "drops what output {output} adds to the gradient of `{name}`",
     "transposed": "returns the transpose of the true gradient of `{name}`",
     "sign-of-incoming": "gets the gradient of `{name}` wrong where the incoming one is negative",
     "formula": "returns a wrong gradient for `{name}`, off by {gap}",
 }
 _CURES = {
-    "swapped": "Return the gradients in the order of forward's inputs.",
-    "factor": "Divide the gradient by {factor}, or declare `# gradlint: scale={factor}`.",
-    "sign": "Negate the gradient, or declare `# gradlint: scale=-1`.",
-    "ignores-incoming": "Multiply by the incoming gradient: it is 1 only for an unscaled loss.",
-    "transposed": "Transpose the gradient.",
+    "swapped": "return the gradients in the order of forward's inputs",
+    "factor": "divide the gradient by {factor}, or declare `# gradlint: scale={factor}`",
+    "sign": "negate the gradient, or declare `# gradlint: scale=-1`",
+    "ignores-incoming": "multiply by the incoming gradient: it is 1 only for an unscaled loss",
+    "ignores-output": "use that output's gradient, or pass it to `ctx.mark_non_differentiable`",
+    "transposed": "transpose the gradient",
 }
 
 
@@ -64,6 +66,7 @@ def wrong_gradient(replay: Replay, wrong: Sequence[Outcome]) -> Fault:
         "name": call.input_name(index),
         "other": "" if pattern.other_input is None else call.input_name(pattern.other_input),
         "factor": number(pattern.factor or 0.0),
+        "output": str(0 if pattern.output is None else call.output_positions[pattern.output]),
         "gap": percent(comparison.relative_gap),
     }
     message = _DESCRIPTIONS[pattern.name].format(**words)
@@ -71,7 +74,7 @@ def wrong_gradient(replay: Replay, wrong: Sequence[Outcome]) -> Fault:
     if elements and pattern.name in ("formula", "spurious", "sign-of-incoming"):
         worst = elements[0]
         where = f"at {list(worst.index)} " if worst.index else ""
-        message += f": {where}it gives {worst.claimed:.4g} for a true {worst.measured:.4g}"
+        message += f": {where}it gives {worst.claimed + 0:.4g} for a true {worst.measured + 0:.4g}"
     others = [call.input_name(other.indices[0]) for other in wrong[1:]]
     if more := [f"`{name}`" for name in others if name != words["other"]][:4]:
         message += f" (also wrong: {', '.join(more)})"
@@ -84,7 +87,7 @@ def wrong_gradient(replay: Replay, wrong: Sequence[Outcome]) -> Fault:
             help=replay.convention.advice,
         )
     rule = missing_gradient.RULE if pattern.name == "none" else incorrect_gradient.RULE
-    cure = _CURES.get(pattern.name, f"{rule.help} {_DECLARE}").format(**words)
+    cure = _CURES.get(pattern.name, f"{rule.help}; {_DECLARE}").format(**words)
     actor = "backward" if call.callee.is_custom else f"the backward of {call.callee.name}"
     return Fault(rule, f"{actor} {message}", evidence, help=cure, input_index=index)
 
@@ -122,5 +125,5 @@ def surrogate_note(call: Call, kind: str, wrong: Sequence[Outcome]) -> Fault:
     if factor is not None:
         message += f", here by a factor of {number(factor)}"
         evidence["factor"], declaration = factor, f"scale={number(factor)}"
-    cure = f"If that is intended, declare `# gradlint: {declaration}` on the class."
+    cure = f"if that is intended, declare `# gradlint: {declaration}` on the class"
     return Fault(surrogate_gradient.RULE, message, evidence, help=cure, input_index=index)

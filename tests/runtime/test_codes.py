@@ -33,3 +33,11 @@ def test_the_good_example_is_decided_and_silent(code, tmp_path):
     report = trace_example(EXAMPLES[code][1], tmp_path / "good.py")
     assert report.findings == []
     assert report.summary["verified"] + report.summary["surrogate"] == report.summary["nodes"] > 0
+
+
+@pytest.mark.parametrize("code", EXAMPLES)
+def test_impact_and_help_are_lower_case_fragments(code):
+    rule = all_rules()[code]
+    for text in (rule.impact, rule.help):
+        assert text[0].islower()
+        assert not re.search(r"\.( |$)", text)

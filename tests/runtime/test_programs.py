@@ -8,6 +8,7 @@ import warnings
 from pathlib import Path
 
 import pytest
+import torch
 
 import gradlint
 
@@ -27,6 +28,7 @@ def markers(program):
 
 
 def trace(program):
+    torch.manual_seed(0)
     with gradlint.trace() as report, contextlib.suppress(RuntimeError), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         program()
@@ -50,3 +52,8 @@ def test_a_nan_comes_with_its_values_and_its_cure():
 def test_a_starved_parameter_is_named():
     (finding,) = trace(PROGRAMS["missing_gradients-through_data"]).findings
     assert finding.evidence["parameters"] == ["weight"]
+
+
+def test_an_ignored_output_is_named():
+    (finding,) = trace(PROGRAMS["surrogates-second_output_ignored"]).findings
+    assert finding.message == "backward drops what output 1 adds to the gradient of `x`"
