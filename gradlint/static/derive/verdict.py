@@ -128,8 +128,9 @@ def _judge_paths(function: FunctionModel, paths: list[Path], slot: int) -> list[
 def _recall_or_solve(problem: Problem, intent: Intent) -> Verdict | None:
     def solve() -> dict[str, Any] | None:
         # Without the problem, which points into the source and would keep its whole tree alive.
-        verdict = _solve(problem, intent)
-        return verdict and {key: value for key, value in vars(verdict).items() if key != "problem"}
+        if (verdict := _solve(problem, intent)) is None:
+            return None
+        return {key: value for key, value in vars(verdict).items() if key != "problem"}
 
     known = VERDICTS.recall(lambda: (problem.content, intent), solve)
     return None if known is None else Verdict(problem=problem, **known)
