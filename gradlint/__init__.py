@@ -1,4 +1,7 @@
-"""Finds wrong and missing gradients in PyTorch code."""
+"""Finds wrong and missing gradients in PyTorch code.
+
+PYTEST_DONT_REWRITE: under `gradlint trace -m pytest`, this is imported before pytest could.
+"""
 
 from __future__ import annotations
 

@@ -147,6 +147,12 @@ def context_class() -> type:
     return base
 
 
+def backward_slots() -> list[tuple[type, str]]:
+    """The methods through which the engine runs any custom backward."""
+    base = context_class()
+    return [(base, name) for name in ("apply", "apply_boxed") if name in vars(base)]
+
+
 def engine_slot() -> tuple[Any, str]:
     """The attribute through which every backward pass reaches the engine."""
     return torch.autograd.Variable, "_execution_engine"
@@ -345,6 +351,13 @@ def frame_switch_slot() -> tuple[Any, str]:
 
 def is_compile_wrapper(frame: FrameType) -> bool:
     return frame.f_code.co_name == "compile_wrapper"
+
+
+def traced_apply_slot() -> tuple[Any, str]:
+    """Where dynamo meets a custom Function, whose class is then the variable's `fn_cls`."""
+    return importlib.import_module(
+        "torch._dynamo.variables.misc"
+    ).AutogradFunctionVariable, "call_apply"
 
 
 def graph_compiler_slot() -> tuple[Any, str]:

@@ -140,6 +140,7 @@ class Reviewer:
             for rule, finding in findings
             if not self.declarations.silence(rule, finding, None)
         }
+        self._monitor.changed()
 
     def report(self, fault: Fault, call: Call, flow: Flow | None = None) -> None:
         finding, key = place(fault, call, self._ledger.steps)

@@ -16,7 +16,7 @@ from gradlint.launch.monitor import Monitor
 from gradlint.launch.options import TraceOptions, UnsupportedTorch
 from gradlint.runtime import internals
 from gradlint.runtime.diagnose.diagnosis import Diagnosis
-from gradlint.runtime.hooks import compiled, eager, extensions, regions
+from gradlint.runtime.hooks import compiled, eager, extensions, regions, variables
 from gradlint.runtime.hooks.patches import Patches
 from gradlint.runtime.record.call import Call
 from gradlint.runtime.record.callee import Callee
@@ -85,6 +85,7 @@ class Tracer:
         eager.intercept_loss_scaling(patches, self._diagnosis.note_loss_scaling)
         eager.hide_from_fast_paths(patches, recorder)
         eager.intercept_storage_resizing(patches, recorder)
+        variables.intercept_variables(patches, recorder)
         eager.leave_gradcheck_alone(patches, recorder)
         compiled.intercept_compilation(patches, recorder)
         regions.intercept_transforms(patches, recorder)
@@ -105,6 +106,7 @@ class Tracer:
         if recorder.thread.scope is not None:
             with internals.with_mode(recorder):
                 return run(*args, **kwargs)
+        recorder.finish_postponed()
         request = _Request(*args, **kwargs)
         if self._watch is not None:
             return self._run_watched(self._watch, request, lambda: run(*args, **kwargs))

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any
 
-from torch.autograd.function import BackwardCFunction, Function
+from torch.autograd.function import Function
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from gradlint.launch.import_hooks import when_imported
@@ -50,7 +50,7 @@ def watch_usage() -> Iterator[Usage]:
     def noting(backward: Callable[..., Any]) -> Callable[..., Any]:
         @internals.never_compiled
         def run(node: Any, *args: Any) -> Any:
-            note(node._forward_cls)
+            note(internals.function_of(node) or Function)
             return backward(node, *args)
 
         return run
@@ -60,8 +60,8 @@ def watch_usage() -> Iterator[Usage]:
 
     with Patches() as patches:
         patches.set(*internals.gradcheck_slot(), counted_gradcheck)
-        for entry in {"apply", "apply_boxed"} & vars(BackwardCFunction).keys():
-            patches.set(BackwardCFunction, entry, noting(getattr(BackwardCFunction, entry)))
+        for slot in internals.backward_slots():
+            patches.set(*slot, noting(getattr(*slot)))
         _watch_stand_ins(patches, note)
         patches.callback(register_optimizer_step_post_hook(note_step).remove)
         yield usage
@@ -75,15 +75,14 @@ def _watch_stand_ins(patches: Patches, note: Callable[[type], None]) -> None:
         note(function)
         return transformed(function, *args, **kwargs)
 
-    def watch_dynamo(dynamo: ModuleType) -> None:
-        owner = dynamo.variables.misc.AutogradFunctionVariable
-        call_apply = owner.call_apply
+    def watch_dynamo(_: ModuleType) -> None:
+        call_apply = getattr(*internals.traced_apply_slot())
 
         def compile_apply(variable: Any, *args: Any, **kwargs: Any) -> Any:
             note(variable.fn_cls)
             return call_apply(variable, *args, **kwargs)
 
-        patches.set(owner, "call_apply", compile_apply)
+        patches.set(*internals.traced_apply_slot(), compile_apply)
 
     patches.set(*internals.transformed_apply_slot(), apply_transformed)
     patches.callback(when_imported(internals.DYNAMO, watch_dynamo))

@@ -5,15 +5,14 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import click
 
 from gradlint.cli import Failure, console
 from gradlint.cli.options import reporting_options
-from gradlint.cli.reporting import Reporting, Selection
-from gradlint.config import Settings, settings_for
+from gradlint.cli.reporting import Reporting
+from gradlint.config import settings_for
 from gradlint.findings import Finding, display_path, in_source_order
 from gradlint.output.text import counted, tally
 from gradlint.report import Report
@@ -24,14 +23,6 @@ from gradlint.static.files import Discovery
 
 if TYPE_CHECKING:
     from gradlint.static.repair import Repair
-
-
-@dataclass(frozen=True, kw_only=True)
-class _SelectedJob(Job):
-    selection: Selection
-
-    def settings(self, path: str) -> Settings:
-        return self.selection.over(settings_for(path))
 
 
 @click.command()
@@ -74,7 +65,7 @@ def check(
     if diff and reporting.new_baseline:
         raise Failure("`--diff` changes nothing, so it cannot be combined with `--write-baseline`")
     reporting.prepare()
-    job = _SelectedJob(selection=reporting.selection)
+    job = Job(reporting.selection.over)
     patterns = tuple(pattern for listed in exclude for pattern in listed.split(",") if pattern)
     if "-" in paths:
         if fix or diff or len(paths) > 1:

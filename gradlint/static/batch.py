@@ -6,7 +6,7 @@ import gc
 import importlib
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from gradlint.catalog import STATIC_RULES, rule_modules
@@ -41,11 +41,11 @@ _worker = _Worker()
 
 @dataclass(frozen=True)
 class Job:
-    select: tuple[str, ...] | None = None
-    ignore: tuple[str, ...] = ()
+    override: Callable[[Settings], Settings]
+    """Applies the command line to a file's own settings."""
 
     def settings(self, path: str) -> Settings:
-        return settings_for(path).overridden(self.select, self.ignore)
+        return self.override(settings_for(path))
 
     def __call__(self, path: str) -> FileResult:
         return _worker.check(path, self.settings(path))

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from gradlint.runtime import internals
+from gradlint.runtime.hooks.early_aliases import intercept_early_aliases
 from gradlint.runtime.hooks.patches import Patches
 from gradlint.runtime.record.callee import Callee, function_callee
 from gradlint.runtime.record.recorder import Recorder
@@ -49,6 +50,8 @@ def intercept_functions(patches: Patches, recorder: Recorder) -> None:
     refuse_instance = torch.autograd.Function.__call__
     patches.set(*internals.apply_slot(), classmethod(apply))
     patches.set(torch.autograd.Function, "__call__", call_instance)
+    if internals.is_apply_native():
+        intercept_early_aliases(patches, recorder, callee_of)
 
 
 @internals.never_compiled

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import Node
 from torch.overrides import TorchFunctionMode
 
 from gradlint.runtime import internals
@@ -54,6 +56,7 @@ class _Sighting(NamedTuple):
 class _ThreadState(threading.local):
     scope: Scope | None = None
     """The opaque call that this thread is inside."""
+    postponed: Callable[[], None] | None = None
 
 
 class Recorder(TorchFunctionMode):
@@ -107,16 +110,19 @@ class Recorder(TorchFunctionMode):
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
         run: Callable[..., Any] | None = None,
+        node: Node | None = None,
     ) -> Any:
         """Run a call of the program, and record it if it adds to the graph.
 
-        `run` does the real call, where that differs from a replay.
+        `run` does the real call, where that differs from a replay. `node` is given when `run` is
+        only a Function's forward, whose results get that node after it has returned.
         """
         run = run or callee.run
         if self.is_paused or internals.is_being_traced():
             return run(*args, **kwargs)
         if (scope := self.thread.scope) is not None:
             return self._observe_inside(scope, callee, args, kwargs, run)
+        self.finish_postponed()
         sighting = None
         with self.bookkeeping():
             sighting = self._begin(callee, args, kwargs)
@@ -132,9 +138,21 @@ class Recorder(TorchFunctionMode):
         finally:
             self.thread.scope = None
         if sighting is not None:
-            with self.bookkeeping():
-                self._finish(callee, kwargs, sighting, scope, result)
+            self.thread.postponed = functools.partial(
+                self._finish, callee, kwargs, sighting, scope, result
+            )
+            if node is not None and recording is not None:
+                recording.first_node = internals.sequence_number(node)
+            else:
+                self.finish_postponed()
         return result
+
+    def finish_postponed(self) -> None:
+        """Complete the last call's record, before anything else can use or change its results."""
+        finish, self.thread.postponed = self.thread.postponed, None
+        if finish is not None:
+            with self.bookkeeping():
+                finish()
 
     def _observe_inside(
         self,

@@ -78,3 +78,16 @@ def test_without_torch_one_line_says_what_to_install():
     done = subprocess.run(command, capture_output=True, text=True)
     assert (done.returncode, done.stderr.count("\n")) == (2, 1)
     assert "pip install torch" in done.stderr
+
+
+def test_an_average_updated_after_the_last_backward_is_no_alarm(run_trace):
+    run = run_trace(
+        """
+        import torch
+        student, teacher, x = torch.nn.Linear(3, 3), torch.nn.Linear(3, 3), torch.randn(2, 3)
+        (student(x) - teacher(x).detach()).square().sum().backward()
+        for slow, fast in zip(teacher.parameters(), student.parameters()):
+            slow.data.mul_(0.9).add_(fast.data, alpha=0.1)
+        """
+    )
+    assert (run.status, run.failing) == (0, [])
