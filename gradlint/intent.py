@@ -140,15 +140,6 @@ class Comments:
                     directive.covers = range(definition.header.start, definition.end + 1)
 
 
-def comments_of(path: str) -> Comments:
-    """The directives of a file; none if it cannot be read."""
-    try:
-        with tokenize.open(path) as file:
-            return Comments(file.read())
-    except (OSError, SyntaxError, ValueError):
-        return Comments("")
-
-
 def codes_for(selectors: list[str]) -> tuple[str, ...]:
     """Expand codes, prefixes and names. Raises ValueError for one that covers no rule."""
     for selector in selectors:

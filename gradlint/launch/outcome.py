@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from gradlint.findings import Finding, Location, Severity
 from gradlint.launch.ledger import Status, merge, undecided
 from gradlint.launch.supervisor import Ending, Outcome
+from gradlint.output.text import counted
 from gradlint.report import Report
 from gradlint.runtime.codes import replay_unfinished
 
@@ -63,7 +64,7 @@ def shortfall(report: Report, outcome: Outcome) -> str | None:
 def summary_lines(report: Report) -> Iterator[str]:
     summary = report.summary
     if summary.get("stopped"):
-        passes = _plural(summary["steps"], "backward pass", "es")
+        passes = f"{summary['steps']} backward pass{'es' * (summary['steps'] != 1)}"
         yield f"Stopped the program after {passes}; `--steps all` lets it finish."
     unverified = [r for r in summary["reasons"] if r["status"] != Status.SURROGATE]
     for entry in unverified[:_REASONS_SHOWN]:
@@ -71,19 +72,15 @@ def summary_lines(report: Report) -> Iterator[str]:
     if hidden := sum(entry["nodes"] for entry in unverified[_REASONS_SHOWN:]):
         yield f"{hidden} more not verified; the JSON report gives every reason"
     for error, times in summary["tracer_errors"].items():
-        yield f"The tracer failed {_plural(times, 'time')}, and may have missed calls: {error}"
+        yield f"The tracer failed {counted(times, 'time')}, and may have missed calls: {error}"
     split = [
         f"{summary[status.value]} {status.value}" for status in Status if summary[status.value]
     ]
     repeats = f" ({summary['repeated']} more repeated them)" if summary["repeated"] else ""
     counts = [sum(f.severity is severity for f in report.findings) for severity in Severity]
-    found = [_plural(n, severity.value) for n, severity in zip(counts, Severity, strict=True) if n]
+    found = [counted(n, severity.value) for n, severity in zip(counts, Severity, strict=True) if n]
     yield (
-        f"Traced {_plural(summary['nodes'], 'node')} in {_plural(summary['steps'], 'step')}"
+        f"Traced {counted(summary['nodes'], 'node')} in {counted(summary['steps'], 'step')}"
         f"{repeats}{': ' if split else ''}{', '.join(split)}. "
         f"Found {', '.join(found) or 'no problems'}."
     )
-
-
-def _plural(count: int, noun: str, ending: str = "s") -> str:
-    return f"{count} {noun}{'' if count == 1 else ending}"

@@ -1,6 +1,6 @@
 import pytest
 
-from gradlint.intent import Comments, Intent, comments_of
+from gradlint.intent import Comments, Intent
 
 DECLARATION = "# gradlint: scale=1e-4, no-replay because of the kernel"
 
@@ -40,7 +40,3 @@ def test_malformed_directives_say_why(text):
     (directive,) = Comments(f"x = 1  # gradlint: {text}\n").directives
     assert directive.problem
     assert directive.intent == Intent()
-
-
-def test_an_unreadable_file_has_no_comments(tmp_path):
-    assert comments_of(str(tmp_path / "missing.py")).directives == []
