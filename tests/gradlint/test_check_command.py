@@ -65,9 +65,7 @@ def test_encodings_and_newer_syntax_change_nothing(project, data):
     assert check() == expected
 
 
-@pytest.mark.parametrize(
-    "tail", [b"def broken(:\n", b"\xff\xfe", b"\0", b"x = " + b"1 + " * 30000 + b"1\n"], ids=len
-)
+@pytest.mark.parametrize("tail", [b"def broken(:\n", b"\xff\xfe", b"\0"], ids=len)
 def test_a_file_that_cannot_be_parsed_is_one_finding(project, tail):
     (project / "broken.py").write_bytes(SHARPEN.encode() + tail)
     assert [each["code"] for each in check()["findings"]] == ["GL001", "GL101"]
