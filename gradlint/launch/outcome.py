@@ -6,10 +6,10 @@ import linecache
 import signal
 from collections.abc import Iterator
 
-from gradlint.findings import Finding, Location, Severity
+from gradlint.findings import Finding, Location
 from gradlint.launch.ledger import Status, merge, undecided
 from gradlint.launch.supervisor import Ending, Outcome
-from gradlint.output.text import counted
+from gradlint.output.text import counted, tally
 from gradlint.report import Report
 from gradlint.runtime.codes import replay_unfinished
 
@@ -77,10 +77,8 @@ def summary_lines(report: Report) -> Iterator[str]:
         f"{summary[status.value]} {status.value}" for status in Status if summary[status.value]
     ]
     repeats = f" ({summary['repeated']} more repeated them)" if summary["repeated"] else ""
-    counts = [sum(f.severity is severity for f in report.findings) for severity in Severity]
-    found = [counted(n, severity.value) for n, severity in zip(counts, Severity, strict=True) if n]
     yield (
         f"Traced {counted(summary['nodes'], 'node')} in {counted(summary['steps'], 'step')}"
         f"{repeats}{': ' if split else ''}{', '.join(split)}. "
-        f"Found {', '.join(found) or 'no problems'}."
+        f"Found {tally(report.findings) if report.findings else 'no problems'}."
     )
