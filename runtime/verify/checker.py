@@ -22,8 +22,8 @@ from gradlint.runtime.verify.formula import (
     UNDECIDED,
     Outcome,
     Result,
-    agrees_throughout,
     check_formula,
+    judge_throughout,
 )
 from gradlint.runtime.verify.interior import functions_inside
 from gradlint.runtime.verify.precision import Irreproducible, replays_of
@@ -147,13 +147,18 @@ class Checker:
                 return Verdict(Status.SURROGATE, replay.convention.excuse)
             return Verdict(Status.INCONCLUSIVE, undecided[0])
         if results == {Result.BOTH_ZERO}:
-            if call.callee.runs_foreign_code and not responds_at_all(replay):
-                return Verdict(Status.INCONCLUSIVE, "no change to its inputs reaches its output")
-        elif intent.scale is not None and _rules_out(outcomes, intent.scale):
+            return self._judge_zeros(replay)
+        if intent.scale is not None and _rules_out(outcomes, intent.scale):
             fault = mismatch.broken_promise(call, outcomes[0].indices[0], 1.0, intent.scale)
             return Verdict(Status.FAILED, faults=[fault])
-        elif call.callee.is_custom and precedent is None:
+        if call.callee.is_custom and precedent is None:
             return self._judge_once_trained(replay)
+        return Verdict(Status.VERIFIED)
+
+    def _judge_zeros(self, replay: Replay) -> Verdict:
+        """Zero against zero proves something only if a perturbation can reach the output."""
+        if self._call.callee.runs_foreign_code and not responds_at_all(replay):
+            return Verdict(Status.INCONCLUSIVE, "no change to its inputs reaches its output")
         return Verdict(Status.VERIFIED)
 
     def _judge_once_trained(self, replay: Replay) -> Verdict:
@@ -180,8 +185,11 @@ class Checker:
         return Verdict(Status.VERIFIED)
 
     def _judge_region(self, replay: Replay) -> Verdict:
-        if agrees_throughout(replay):
+        result = judge_throughout(replay)
+        if result is Result.AGREES:
             return Verdict(Status.VERIFIED)
+        if result is Result.BOTH_ZERO:
+            return self._judge_zeros(replay)
         reason = "it differs from finite differences as a whole, as any stop-gradient inside would"
         verdict = Verdict(Status.INCONCLUSIVE, reason, is_final=True)
         for inner in functions_inside(replay):

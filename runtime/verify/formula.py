@@ -94,12 +94,19 @@ def check_formula(subject: Subject, *, thorough: bool) -> list[Outcome]:
     return outcomes
 
 
-def agrees_throughout(subject: Subject) -> bool:
-    """Whether every input agrees. Gives up at the first that does not: a region has hundreds."""
+def judge_throughout(subject: Subject) -> Result:
+    """One result for all inputs. Stops at the first that fails to agree: a region has hundreds."""
     indices = [index for index, point in subject.points.items() if point.numel()]
     agreed = _agree_quickly(subject, indices) if subject.precision is torch.float64 else None
-    results = (judge(subject, i).result for i in indices if not (agreed and i in agreed.indices))
-    return all(result in (Result.AGREES, Result.BOTH_ZERO) for result in results)
+    overall = Result.AGREES if agreed else Result.BOTH_ZERO
+    for result in (
+        judge(subject, i).result for i in indices if not (agreed and i in agreed.indices)
+    ):
+        if result is Result.AGREES:
+            overall = result
+        elif result is not Result.BOTH_ZERO:
+            return result
+    return overall
 
 
 def _agree_quickly(

@@ -211,3 +211,9 @@ def test_a_cpp_extension_is_checked(tmp_path, trace_call):
     assert trace_call(lambda x: extension.scale(x, 2.0), torch.randn(3)).summary["verified"] == 1
     (finding,) = trace_call(lambda x: extension.scale(x, 3.0), torch.randn(3)).findings
     assert (finding.subject, finding.evidence["factor"]) == ("scaling.scale", pytest.approx(1.5))
+
+
+def test_a_region_that_no_perturbation_reaches_is_not_verified(trace_call):
+    report = trace_call(torch.func.vmap(lambda x: x * 0), torch.randn(3, 4))
+    assert (report.findings, report.summary["verified"]) == ([], 0)
+    assert "no change to its inputs" in report.summary["reasons"][0]["reason"]
