@@ -3,12 +3,12 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN := $(abspath $(VENV))/bin
 
-.PHONY: demo test lint types docs
+.PHONY: demo test lint types layers docs
 
 demo: $(VENV)/.installed
 	$(BIN)/python fixtures/demo/run.py
 
-test: lint types
+test: lint types layers
 	$(BIN)/python -m pytest -q -n auto
 
 docs: $(VENV)/.installed
@@ -18,12 +18,16 @@ lint: $(VENV)/.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 
-# mypy cannot follow the mapping of rules/ and runtime/ into the package, so it is given links.
+# These tools cannot follow the mapping of rules/ and runtime/ into the package, so they get a copy.
+AS_INSTALLED = folder=$$(mktemp -d) && trap 'rm -r "$$folder"' EXIT && cp -Rp gradlint "$$folder" \
+	&& cp -Rp rules runtime "$$folder/gradlint" && cd "$$folder"
+
 types: $(VENV)/.installed
-	@folder=$$(mktemp -d) && trap 'rm -r "$$folder"' EXIT && mkdir "$$folder/gradlint" \
-	&& ln -s "$(CURDIR)"/gradlint/* "$(CURDIR)/rules" "$(CURDIR)/runtime" "$$folder/gradlint" \
-	&& cd "$$folder" \
+	@$(AS_INSTALLED) \
 	&& $(BIN)/mypy --config-file "$(CURDIR)/pyproject.toml" --cache-dir "$(CURDIR)/.mypy_cache" -p gradlint
+
+layers: $(VENV)/.installed
+	@$(AS_INSTALLED) && $(BIN)/lint-imports --config "$(CURDIR)/pyproject.toml" --no-cache
 
 $(VENV)/.installed: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)

@@ -57,7 +57,7 @@ class Directive:
 
 
 @dataclass
-class _Definition:
+class _Block:
     is_class: bool
     indent: int
     header: range
@@ -70,7 +70,7 @@ class Comments:
 
     def __init__(self, source: str) -> None:
         self.directives: list[Directive] = []
-        self._definitions: list[_Definition] = []
+        self._definitions: list[_Block] = []
         if _DIRECTIVE.search(source) or re.search("noqa.*GL", source):
             # Broken source keeps the directives that come before the fault.
             with contextlib.suppress(tokenize.TokenError, SyntaxError):
@@ -99,7 +99,7 @@ class Comments:
     def _read(self, source: str) -> None:
         statement: list[tokenize.TokenInfo] = []
         inline: list[Directive] = []
-        open_definitions: list[_Definition] = []
+        open_definitions: list[_Block] = []
         decorated_from: int | None = None
         for token in tokenize.generate_tokens(io.StringIO(source, newline=None).readline):
             if token.type == tokenize.COMMENT:
@@ -112,7 +112,7 @@ class Comments:
                 open_definitions = [d for d in open_definitions if d.indent < indent]
                 if words[0] in ("class", "def") or words == ["async", "def"]:
                     header = range(decorated_from or first, last + 1)
-                    open_definitions.append(_Definition(words[0] == "class", indent, header, last))
+                    open_definitions.append(_Block(words[0] == "class", indent, header, last))
                     self._definitions.append(open_definitions[-1])
                 decorated_from = (decorated_from or first) if words[0] == "@" else None
                 for definition in open_definitions:
@@ -149,7 +149,7 @@ def codes_for(selectors: list[str]) -> tuple[str, ...]:
     return tuple(rule.code for rule in rules if any(selects(each, rule) for each in selectors))
 
 
-def _belongs_to(directive: Directive, definition: _Definition) -> bool:
+def _belongs_to(directive: Directive, definition: _Block) -> bool:
     header = definition.header
     if directive.line in header:
         return True

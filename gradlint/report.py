@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from gradlint.atlas import Atlas
 from gradlint.findings import Finding, Severity
+from gradlint.results.graph import GraphSummary
 
 JSON_VERSION = 1
 
@@ -23,8 +23,13 @@ class GradientError(AssertionError):
 class Report:
     findings: list[Finding] = field(default_factory=list)
     summary: dict[str, Any] = field(default_factory=dict)
-    atlases: tuple[Atlas, ...] = field(default=(), repr=False, compare=False)
+    graphs: tuple[GraphSummary, ...] = field(default=(), repr=False, compare=False)
     """One for each traced process. For the visual report, and no part of the JSON document."""
+
+    @property
+    def atlases(self) -> tuple[GraphSummary, ...]:
+        """The released name of `graphs`."""
+        return self.graphs
 
     def failing(self, fail_on: Severity | str = Severity.WARNING) -> list[Finding]:
         threshold = Severity(fail_on)

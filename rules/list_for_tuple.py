@@ -38,8 +38,8 @@ from collections.abc import Iterator
 
 from gradlint.catalog import Rule
 from gradlint.findings import Finding, Severity
-from gradlint.static.model import FunctionModel, Result
-from gradlint.static.source.module import Site
+from gradlint.static.model import FunctionModel, Returned
+from gradlint.static.source.module import SyntaxSite
 from gradlint.static.values import Items
 
 RULE = Rule("GL407", "list-for-tuple", Severity.ERROR, __doc__)
@@ -58,7 +58,7 @@ def check(function: FunctionModel) -> Iterator[Finding]:
         yield _report(function, site, "forward", impact, Severity.WARNING)
 
 
-def _lists(results: list[Result | None]) -> set[Site]:
+def _lists(results: list[Returned | None]) -> set[SyntaxSite]:
     return {
         result.site
         for result in results
@@ -67,7 +67,7 @@ def _lists(results: list[Result | None]) -> set[Site]:
 
 
 def _report(
-    function: FunctionModel, site: Site, method: str, impact: str, severity: Severity
+    function: FunctionModel, site: SyntaxSite, method: str, impact: str, severity: Severity
 ) -> Finding:
     return RULE.finding(
         f"{method} returns a list or a generator, not a tuple",

@@ -42,8 +42,8 @@ from collections.abc import Iterator
 
 from gradlint.catalog import Rule
 from gradlint.findings import Finding, Related, Severity
-from gradlint.static.model import FunctionModel, Result
-from gradlint.static.source.module import Site
+from gradlint.static.model import FunctionModel, Returned
+from gradlint.static.source.module import SyntaxSite
 
 RULE = Rule("GL105", "misplaced-gradient", Severity.ERROR, __doc__)
 
@@ -64,7 +64,7 @@ def check(function: FunctionModel) -> Iterator[Finding]:
 
 
 def _report(
-    function: FunctionModel, site: Site, slot: int, owner: int, severity: Severity | None
+    function: FunctionModel, site: SyntaxSite, slot: int, owner: int, severity: Severity | None
 ) -> Finding:
     name = function.inputs[owner].name
     return RULE.finding(
@@ -79,7 +79,7 @@ def _report(
     )
 
 
-def _misnamed(function: FunctionModel, result: Result) -> Iterator[tuple[int, int]]:
+def _misnamed(function: FunctionModel, result: Returned) -> Iterator[tuple[int, int]]:
     """Each slot whose name fits another input, whose own slot holds None or is misnamed too."""
     slots = result.slots or []
     if not result.site or len(getattr(result.site.node, "elements", ())) != len(slots):
@@ -94,7 +94,7 @@ def _misnamed(function: FunctionModel, result: Result) -> Iterator[tuple[int, in
             yield slot, owner
 
 
-def _owner(site: Site, inputs: list[str], slot: int) -> int | None:
+def _owner(site: SyntaxSite, inputs: list[str], slot: int) -> int | None:
     """The input that the name in `dx` or `dx.to(dtype)` stands for."""
     node: object = site.node
     while not isinstance(node, str | None):

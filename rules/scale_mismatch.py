@@ -44,7 +44,7 @@ from gradlint.catalog import Rule
 from gradlint.findings import Finding, Related, Severity
 
 if TYPE_CHECKING:
-    from gradlint.static.derive.verdict import Verdict
+    from gradlint.static.derive.verdict import Derivation
     from gradlint.static.model import FunctionModel
 
 RULE = Rule("GL101", "scale-mismatch", Severity.ERROR, __doc__)
@@ -84,7 +84,7 @@ def check(function: FunctionModel) -> Iterator[Finding]:
         )
 
 
-def _causes(verdict: Verdict, ratio: float) -> Iterator[Related]:
+def _causes(verdict: Derivation, ratio: float) -> Iterator[Related]:
     """The multiplications by a literal that account for the whole ratio."""
     problem = verdict.problem
     for term, site in problem.path.products.items():

@@ -54,7 +54,7 @@ from gradlint.static.events import (
     Phase,
 )
 from gradlint.static.model import FunctionModel, Path
-from gradlint.static.source.module import Site
+from gradlint.static.source.module import SyntaxSite
 from gradlint.static.terms import subterms
 from gradlint.static.values import Value
 
@@ -65,7 +65,7 @@ def check(function: FunctionModel) -> Iterator[Finding]:
     paths = [path for path in function.paths if path.all(KeepUndefined)]
     results = [path.gradients for path in paths if path.gradients]
     used = {index for result in results for index in result.term.depends_on("grad")}
-    reported: set[int | Site] = set()
+    reported: set[int | SyntaxSite] = set()
     for path in paths:
         for index, site, problem, impact in (*_uses(path, used), *_drops(path, used)):
             if reported.isdisjoint((index, site)):
@@ -83,7 +83,7 @@ def check(function: FunctionModel) -> Iterator[Finding]:
                 )
 
 
-def _uses(path: Path, used: set[int]) -> Iterator[tuple[int, Site, str, str]]:
+def _uses(path: Path, used: set[int]) -> Iterator[tuple[int, SyntaxSite, str, str]]:
     """Computing with a gradient that may be None while another one keeps backward running."""
     for use in path.all(NoneUse, Phase.BACKWARD):
         if use.value not in path.incoming or _is_tested_somehow(path, use.value):
@@ -95,7 +95,7 @@ def _uses(path: Path, used: set[int]) -> Iterator[tuple[int, Site, str, str]]:
             yield index, use.site, f"{which} may be None here", "backward raises"
 
 
-def _drops(path: Path, used: set[int]) -> Iterator[tuple[int, Site, str, str]]:
+def _drops(path: Path, used: set[int]) -> Iterator[tuple[int, SyntaxSite, str, str]]:
     """Giving up because one gradient is None, while another may still be there."""
     result = path.gradients
     undefined = [index for index, value in enumerate(path.incoming) if path.is_none(value)]

@@ -40,6 +40,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
+from gradlint import ops
 from gradlint.catalog import Rule
 from gradlint.findings import Finding, Severity
 from gradlint.static.model import FunctionModel, Path
@@ -50,7 +51,8 @@ from gradlint.static.values import Sharing, Value
 RULE = Rule("GL107", "wrong-second-derivative", Severity.WARNING, __doc__, opt_in=True)
 
 _FLAT = METADATA_OPS | {
-    *("gt", "ge", "lt", "le", "eq", "ne", "bool", "sign", "round", "floor", "ceil", "trunc"),
+    *("gt", "ge", "lt", "le", "eq", "ne", "bool"),
+    *ops.STEPS,
     *("argmax", "argmin", "argsort", "opaque", "attribute"),
 }
 

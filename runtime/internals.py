@@ -14,10 +14,14 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 from torch.overrides import TorchFunctionMode
+from torch.utils.hooks import RemovableHandle
 
 _torch: Any = torch
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _FUNCTION_APPLY = vars(torch.autograd.Function).get("apply")
+
+GRAD_MODE_SWITCH = "_set_grad_enabled"
+"""What a torch function mode is shown of `no_grad` and its kin."""
 
 _REQUIRED = (
     "_C._FunctionBase.apply",
@@ -87,6 +91,20 @@ def accumulated_leaf(accumulator: Any) -> Tensor:
 def metadata_of(node: Any) -> dict[str, Any]:
     metadata: dict[str, Any] = node.metadata
     return metadata
+
+
+def hooks_beside(handle: RemovableHandle) -> dict[int, Callable[..., Any]]:
+    """The table that holds this hook, and the others of its kind on the same node."""
+    hooks: dict[int, Callable[..., Any]] = handle.hooks_dict_ref() or {}
+    return hooks
+
+
+def has_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks)
+
+
+def is_engine_entry(frame: FrameType) -> bool:
+    return frame.f_code.co_name == "_engine_run_backward"
 
 
 def function_of(node: Node) -> type | None:
@@ -162,7 +180,7 @@ def module_call_code() -> Any:
     return torch.nn.Module._call_impl.__code__
 
 
-def pull_back(
+def vjp(
     outputs: Sequence[Tensor],
     cotangents: Sequence[Tensor],
     inputs: Sequence[Tensor],

@@ -19,10 +19,9 @@ from torch import Tensor
 
 import gradlint
 from gradlint.report import Report
+from gradlint.runtime.replay.layout import as_intermediate, laid_out
+from gradlint.runtime.session.reproducers import FORMAT_VERSION
 from gradlint.runtime.trees import replace_leaves, tensors_in
-from gradlint.runtime.verify.layout import as_intermediate, laid_out
-
-FORMAT_VERSION = 1
 
 Function = Callable[..., Any]
 

@@ -112,7 +112,7 @@ class SiteFinder:
         """False for the line that called `backward`, which is all that torch's own hooks have."""
         frames = traceback.walk_stack(sys._getframe(1))
         below = itertools.takewhile(lambda entry: entry[0].f_code is not line.code, frames)
-        return all(frame.f_code.co_name != "_engine_run_backward" for frame, _ in below)
+        return not any(internals.is_engine_entry(frame) for frame, _ in below)
 
     @staticmethod
     def is_inside_distribution() -> bool:

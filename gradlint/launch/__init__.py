@@ -1,1 +1,1 @@
-"""The part of `trace` that needs no torch: its options, its processes and its books."""
+"""The part of `trace` that needs no torch: its options and its processes."""

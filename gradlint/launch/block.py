@@ -5,32 +5,33 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
-from gradlint.launch.ledger import Ledger, merge
 from gradlint.launch.monitor import Monitor
 from gradlint.launch.options import TORCH_MISSING, TraceOptions, has_torch
 from gradlint.report import Report
+from gradlint.results.merging import merge
+from gradlint.results.process import Results
 
 
 class _ReportKeeper(Monitor):
     """Keeps the report current, so that it can be read inside the block too."""
 
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
-        self.report = merge([ledger])
+    def __init__(self, results: Results) -> None:
+        self._results = results
+        self.report = merge([results])
 
     def changed(self) -> None:
-        vars(self.report).update(vars(merge([self._ledger])))
+        vars(self.report).update(vars(merge([self._results])))
 
 
 @contextlib.contextmanager
 def trace_block(options: TraceOptions) -> Iterator[Report]:
     if not has_torch():
         raise ModuleNotFoundError(TORCH_MISSING, name="torch")
-    from gradlint.runtime.tracer import Tracer
+    from gradlint.runtime.session.tracer import Tracer
 
-    ledger = Ledger()
-    keeper = _ReportKeeper(ledger)
-    tracer = Tracer(options, ledger, keeper)
+    results = Results()
+    keeper = _ReportKeeper(results)
+    tracer = Tracer(options, results, keeper)
     tracer.start()
     try:
         yield keeper.report

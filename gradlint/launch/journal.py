@@ -8,8 +8,8 @@ import pickle
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from gradlint.launch.ledger import Ledger
 from gradlint.launch.options import TraceOptions
+from gradlint.results.process import Results
 
 FOLDER_VARIABLE = "GRADLINT_TRACE_FOLDER"
 _STATE_BYTES = 4096
@@ -44,13 +44,13 @@ class Journal:
         plan: tuple[TraceOptions, int] = pickle.loads((self.folder / "plan").read_bytes())
         return plan
 
-    def write_ledger(self, ledger: Ledger) -> None:
+    def write_results(self, results: Results) -> None:
         draft = self.folder / f"{os.getpid()}.draft"
-        draft.write_bytes(pickle.dumps(ledger))
-        draft.replace(draft.with_suffix(".ledger"))
+        draft.write_bytes(pickle.dumps(results))
+        draft.replace(draft.with_suffix(".results"))
 
-    def read_ledgers(self) -> list[Ledger]:
-        return [pickle.loads(path.read_bytes()) for path in sorted(self.folder.glob("*.ledger"))]
+    def read_processes(self) -> list[Results]:
+        return [pickle.loads(path.read_bytes()) for path in sorted(self.folder.glob("*.results"))]
 
     def write_state(self, state: State) -> None:
         """One write of a fixed size, since it happens for every run of every replay."""

@@ -16,7 +16,7 @@ class Monitor:
         """The replay has ended."""
 
     def changed(self) -> None:
-        """The ledger holds something new."""
+        """The results holds something new."""
 
     def may_go_on(self) -> bool:
         """Whether the program has steps to run that the trace will not see."""

@@ -7,17 +7,19 @@ import signal
 from collections.abc import Iterator
 
 from gradlint.findings import Finding, Location
-from gradlint.launch.ledger import Status, merge, undecided
 from gradlint.launch.supervisor import Ending, Outcome
 from gradlint.output.text import counted, tally
 from gradlint.report import Report
+from gradlint.results.coverage import undecided
+from gradlint.results.merging import merge
+from gradlint.results.status import Status
 from gradlint.runtime.codes import replay_unfinished
 
 _REASONS_SHOWN = 6
 
 
 def report_of(outcome: Outcome) -> Report:
-    report = merge(outcome.ledgers)
+    report = merge(outcome.processes)
     report.summary |= {
         "program_status": outcome.status,
         "stopped": outcome.ending is Ending.STOPPED,

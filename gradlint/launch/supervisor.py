@@ -18,8 +18,8 @@ import psutil
 
 from gradlint.launch import startup
 from gradlint.launch.journal import FOLDER_VARIABLE, Journal, State
-from gradlint.launch.ledger import Ledger
 from gradlint.launch.options import TraceOptions
+from gradlint.results.process import Results
 
 _POLL_SECONDS = 0.05
 _SECONDS_TO_AWAIT_OTHERS = 30.0
@@ -39,7 +39,7 @@ class Ending(enum.Enum):
 class Outcome:
     ending: Ending
     status: int
-    ledgers: list[Ledger]
+    processes: list[Results]
     states: list[State]
 
 
@@ -55,7 +55,9 @@ def supervise(arguments: Sequence[str], options: TraceOptions) -> Outcome:
             if child.poll() != 0 or received:
                 _end_processes(child, folder)
         status = 0 if ending is Ending.STOPPED else child.wait()
-        return Outcome(ending, status, journal.read_ledgers(), list(journal.read_states().values()))
+        return Outcome(
+            ending, status, journal.read_processes(), list(journal.read_states().values())
+        )
 
 
 def _environment(folder: str) -> dict[str, str]:

@@ -13,25 +13,25 @@ from pathlib import Path
 import psutil
 
 from gradlint.launch.journal import FOLDER_VARIABLE, Journal, State
-from gradlint.launch.ledger import Ledger
 from gradlint.launch.monitor import Monitor
 from gradlint.launch.options import UnsupportedTorch
+from gradlint.results.process import Results
 
 _GRACE_SECONDS = 5.0
 """Time for a replay to notice its own deadline, before the supervisor ends the process."""
 
 
 class _JournalKeeper(Monitor):
-    def __init__(self, journal: Journal, ledger: Ledger) -> None:
+    def __init__(self, journal: Journal, results: Results) -> None:
         self.options, self._supervisor = journal.read_plan()
-        self._journal, self._ledger = journal, ledger
+        self._journal, self._results = journal, results
         self._state = State(trains="LOCAL_RANK" in os.environ)
         self._saved_at = 0.0
         self._save_state()
 
     def start_afresh(self) -> None:
         """In a forked child, whose parent's results are not its own."""
-        vars(self._ledger).update(vars(Ledger(torch_version=self._ledger.torch_version)))
+        vars(self._results).update(vars(Results(torch_version=self._results.torch_version)))
         self._state = State()
 
     def refuse(self, reason: str) -> None:
@@ -54,17 +54,17 @@ class _JournalKeeper(Monitor):
     def changed(self) -> None:
         distributed = sys.modules["torch"].distributed
         if distributed.is_available() and distributed.is_initialized():
-            self._ledger.rank = distributed.get_rank()
+            self._results.rank = distributed.get_rank()
         self._saved_at = time.monotonic()
         # A process that outlives the run finds the folder gone.
         with contextlib.suppress(FileNotFoundError):
-            self._journal.write_ledger(self._ledger)
+            self._journal.write_results(self._results)
 
     def may_go_on(self) -> bool:
-        return self.options.ends_after(self._ledger.steps)
+        return self.options.ends_after(self._results.steps)
 
     def step_finished(self) -> None:
-        if self.options.ends_after(self._ledger.steps):
+        if self.options.ends_after(self._results.steps):
             self._state.stopped = True
             self._wait_to_be_ended()
 
@@ -94,12 +94,12 @@ def start_tracer() -> None:
     folder = os.environ.get(FOLDER_VARIABLE)
     if not folder or not os.path.isdir(folder):
         return
-    ledger = Ledger()
-    keeper = _JournalKeeper(Journal(Path(folder)), ledger)
+    results = Results()
+    keeper = _JournalKeeper(Journal(Path(folder)), results)
     try:
-        from gradlint.runtime.tracer import Tracer
+        from gradlint.runtime.session.tracer import Tracer
 
-        Tracer(keeper.options, ledger, keeper).start()
+        Tracer(keeper.options, results, keeper).start()
     except UnsupportedTorch as error:
         keeper.refuse(str(error))
     except Exception as error:

@@ -33,7 +33,7 @@ class Summary:
 
     def pytest_sessionfinish(self) -> None:
         if "torch" in sys.modules:
-            from gradlint.runtime.usage import own_functions
+            from gradlint.runtime.session.usage import own_functions
 
             self._imported |= own_functions()
         getattr(self._config, "workeroutput", {})["gradlint"] = sorted(self._imported)

@@ -11,7 +11,7 @@ from gradlint.launch.options import TraceOptions
 from gradlint.output import render
 from gradlint.report import Report
 from gradlint.runtime.hooks.mode_order import sink_recorder
-from gradlint.runtime.usage import watch_usage
+from gradlint.runtime.session.usage import watch_usage
 
 _AUTOGRAD_ERRORS = ("GL507", "GL512", "GL513")
 _BACKWARD_RAISES = "GL504"

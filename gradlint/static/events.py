@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from gradlint.findings import Related
 
 if TYPE_CHECKING:
-    from gradlint.static.source.module import Site
+    from gradlint.static.source.module import SyntaxSite
     from gradlint.static.terms import Term
     from gradlint.static.values import Value
 
@@ -22,9 +22,9 @@ class Phase(enum.Enum):
 
 class Event:
     phase: Phase
-    site: Site
+    site: SyntaxSite
     """In the Function's own method: for a helper's doing, the call of the helper."""
-    origin: Site
+    origin: SyntaxSite
     """Where it happens, which may be inside a helper."""
     guards: tuple[Term, ...]
     """The conditions of the enclosing `if`s that hold, such as a "needs_grad" term."""

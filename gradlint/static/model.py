@@ -16,36 +16,36 @@ if TYPE_CHECKING:
     import libcst as cst
 
     from gradlint.intent import Intent
-    from gradlint.static.derive.verdict import Verdict
+    from gradlint.static.derive.verdict import Derivation
     from gradlint.static.source.discover import FunctionDefinition
-    from gradlint.static.source.module import Site
+    from gradlint.static.source.module import SyntaxSite
     from gradlint.static.terms import Term
 
 E = TypeVar("E", bound=Event)
 
 
 @dataclass(frozen=True)
-class Input:
+class ForwardParameter:
     name: str
-    site: Site
+    site: SyntaxSite
     has_default: bool
     annotation: str
 
 
 @dataclass
-class Result:
+class Returned:
     """What forward or backward returned."""
 
     value: Value
     term: Term
-    site: Site | None
+    site: SyntaxSite | None
     """The returned expression; None if the method ran off its end."""
     slots: list[Value] | None
     """One value to an output or gradient; None if their number is unknown."""
     terms: list[Term]
     """What the slots held at the return, before any later write."""
 
-    def site_of(self, slot: int) -> Site:
+    def site_of(self, slot: int) -> SyntaxSite:
         """The slot's own expression in a literal tuple, else the whole returned expression."""
         assert self.site is not None
         elements = getattr(self.site.node, "elements", ())
@@ -63,8 +63,8 @@ class Path:
     """The gradients that backward receives."""
     has_star_incoming: bool = False
     """The last of `incoming` stands for each item of a `*grads` of unknown length."""
-    outputs: Result | None = None
-    gradients: Result | None = None
+    outputs: Returned | None = None
+    gradients: Returned | None = None
     """None if the path raised, or could not be followed to its end."""
     events: list[Event] = field(default_factory=list)
     decisions: dict[Term, bool] = field(default_factory=dict)
@@ -73,7 +73,7 @@ class Path:
     reached: set[cst.CSTNode] = field(default_factory=set)
     operands: set[Value] = field(default_factory=set)
     """The values that backward computes with, or hands to unknown code."""
-    products: dict[Term, Site] = field(default_factory=dict)
+    products: dict[Term, SyntaxSite] = field(default_factory=dict)
     """Where each product and quotient was computed."""
     offloaded: set[Value] = field(default_factory=set)
     """The results of moves to the CPU, which are copies wherever such a move is of use."""
@@ -141,7 +141,7 @@ class Path:
 class FunctionModel:
     definition: FunctionDefinition
     intent: Intent
-    inputs: list[Input] = field(default_factory=list)
+    inputs: list[ForwardParameter] = field(default_factory=list)
     has_star_inputs: bool = False
     paths: list[Path] = field(default_factory=list)
     is_exhaustive: bool = True
@@ -156,7 +156,7 @@ class FunctionModel:
         return [path for path in self.paths if path.gradients]
 
     @functools.cached_property
-    def verdicts(self) -> list[Verdict]:
+    def verdicts(self) -> list[Derivation]:
         """For each input whose gradient is within reach: how it compares with the derivative."""
         from gradlint.static.derive.verdict import judge
 

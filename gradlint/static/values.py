@@ -9,7 +9,7 @@ from gradlint.static.terms import Term
 
 if TYPE_CHECKING:
     from gradlint.static.follow.machine import Frame
-    from gradlint.static.source.module import Site
+    from gradlint.static.source.module import SyntaxSite
     from gradlint.static.source.project import Target
 
 
@@ -112,7 +112,7 @@ class Closure(Value):
 
     __slots__ = ("frame", "site")
 
-    def __init__(self, term: Term, site: Site, frame: Frame) -> None:
+    def __init__(self, term: Term, site: SyntaxSite, frame: Frame) -> None:
         super().__init__(term)
         self.site, self.frame = site, frame
 

@@ -9,12 +9,12 @@ import torch
 from torch.utils.checkpoint import CheckpointError
 
 from gradlint.runtime.codes import backward_raises, function_misuse, saved_tensor_overwritten
+from gradlint.runtime.explain.stale import recomputation_fault
 from gradlint.runtime.record.call import Call
 from gradlint.runtime.record.callee import Kind
-from gradlint.runtime.record.memory import Write
+from gradlint.runtime.record.memory import StorageWrite
 from gradlint.runtime.sites import Line, lines_of, summarise
-from gradlint.runtime.verify.stale import recomputation_fault
-from gradlint.runtime.verify.verdict import Fault
+from gradlint.runtime.verdict import Fault
 
 
 def explain_backward_error(call: Call, error: Exception, backward: Line | None) -> Fault | None:
@@ -68,7 +68,7 @@ def explain_backward_error(call: Call, error: Exception, backward: Line | None) 
     )
 
 
-def _culprit_write(call: Call, message: str) -> Write | None:
+def _culprit_write(call: Call, message: str) -> StorageWrite | None:
     """The write that the version error is about. The message gives the tensor's shape."""
     quoted = re.search(r"Tensor \[([\d, ]*)\]", message)
     sizes = sorted(map(int, re.findall(r"\d+", quoted[1]))) if quoted else None

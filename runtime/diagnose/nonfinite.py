@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from gradlint.runtime.codes import non_finite_gradient
-from gradlint.runtime.diagnose.births import holds
+from gradlint.runtime.diagnose.nan_origin import holds
+from gradlint.runtime.explain.patterns import unravel
 from gradlint.runtime.record.call import Call
 from gradlint.runtime.record.watch import Flow
-from gradlint.runtime.verify.patterns import unravel
-from gradlint.runtime.verify.replay import Replay, ReplayError
-from gradlint.runtime.verify.sandbox import leaving_no_trace
-from gradlint.runtime.verify.verdict import Fault
+from gradlint.runtime.replay.replay import Replay, ReplayError
+from gradlint.runtime.replay.sandbox import leaving_no_trace
+from gradlint.runtime.verdict import Fault
 
 _WHERE_TRAP = (
     "masking the result with `where` or an index does not help, since 0 times NaN or Inf is NaN; "
@@ -53,7 +53,7 @@ _CURES = {
 }
 
 
-def explain_birth(call: Call, flow: Flow | None, *, is_loss_scaled: bool) -> Fault | None:
+def explain_origin(call: Call, flow: Flow | None, *, is_loss_scaled: bool) -> Fault | None:
     """None for an overflow that a loss scaler provokes on purpose."""
     incoming = [snapshot.value() for snapshot in flow.incoming.values()] if flow else []
     in_forward = _first_broken(
@@ -139,5 +139,5 @@ def _replayed(call: Call, wide: torch.dtype | None) -> list[Tensor | None]:
         return []
     with contextlib.suppress(ReplayError), leaving_no_trace(call):
         run = Replay(call, wide).run()
-        return [*run.outputs, *run.pull([torch.ones_like(o) for o in run.outputs]).values()]
+        return [*run.outputs, *run.vjp([torch.ones_like(o) for o in run.outputs]).values()]
     return []

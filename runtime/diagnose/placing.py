@@ -12,7 +12,7 @@ from gradlint.findings import Finding, Location, Related, Severity
 from gradlint.runtime.diagnose.source import Definition, definition_of, location_of
 from gradlint.runtime.record.call import Call, Slot
 from gradlint.runtime.record.callee import Callee
-from gradlint.runtime.verify.verdict import Fault
+from gradlint.runtime.verdict import Fault
 
 _MAX_DESCRIBED_INPUTS = 6
 

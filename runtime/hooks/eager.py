@@ -13,7 +13,7 @@ from gradlint.runtime.hooks.early_aliases import intercept_early_aliases
 from gradlint.runtime.hooks.patches import Patches
 from gradlint.runtime.record.callee import Callee, function_callee
 from gradlint.runtime.record.recorder import Recorder
-from gradlint.runtime.verify import interior
+from gradlint.runtime.replay import interior
 
 
 def intercept_functions(patches: Patches, recorder: Recorder) -> None:

@@ -8,15 +8,16 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from gradlint.runtime.record.ambient import Autocast, RandomState
+from gradlint.runtime.record.autocast import Autocast
 from gradlint.runtime.record.callee import Callee
 from gradlint.runtime.record.lineage import NO_LINEAGE, Lineage
 from gradlint.runtime.record.memory import Snapshot
 from gradlint.runtime.record.objects import ObjectState
+from gradlint.runtime.record.random_state import RandomState
 from gradlint.runtime.sites import Line, Site
 
 if TYPE_CHECKING:
-    from gradlint.launch.ledger import Status
+    from gradlint.results.status import Status
 
 
 @dataclass(frozen=True)

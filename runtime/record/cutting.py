@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
+from gradlint import ops
 from gradlint.runtime import internals
 from gradlint.runtime.record import ownership
 from gradlint.runtime.record.call import Call
@@ -19,7 +20,7 @@ from gradlint.runtime.trees import tensors_in
 
 _ESCAPES = frozenset({"item", "tolist", "numpy", "__array__", "__float__", "__int__"})
 _REWRAPS = frozenset({"tensor", "as_tensor", "asarray", "new_tensor"})
-_FLAT = frozenset({"round", "floor", "ceil", "trunc", "fix", "sign", "sgn", "bernoulli", "poisson"})
+_FLAT = ops.STEPS | {"bernoulli", "poisson"}
 _AVERAGING = frozenset({"add_", "__iadd__", "lerp_", "index_add_", "scatter_add_", "addcmul_"})
 _FILLS = frozenset({"zero_", "fill_", "normal_", "uniform_"})
 _READ_FIRST_ONLY = frozenset({"to", "type_as", "view_as", "expand_as", "reshape_as"})

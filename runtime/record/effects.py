@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from gradlint import ops
 from gradlint.runtime import internals
 from gradlint.runtime.record.callee import Callee, Kind
 from gradlint.runtime.trees import tensors_in
@@ -15,11 +16,8 @@ EXPORTS = frozenset({"numpy", "__array__", "data_ptr", "__dlpack__", "__cuda_arr
 
 _AUGMENTED = "add sub mul div truediv floordiv mod pow and or xor lshift rshift matmul"
 _WRITE_FIRST = frozenset(
-    {"__setitem__", "real=", "imag=", "all_reduce", "broadcast", "reduce", "recv"}
-    | {"all_gather", "all_gather_into_tensor", "reduce_scatter", "reduce_scatter_tensor"}
-    | {f"__i{operator}__" for operator in _AUGMENTED.split()}
+    {"__setitem__", "real=", "imag="} | {f"__i{operator}__" for operator in _AUGMENTED.split()}
 )
-_KEEP_VALUES = frozenset({"requires_grad_", "detach_", "share_memory_"})
 
 
 def written_by(callee: Callee, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
@@ -29,7 +27,11 @@ def written_by(callee: Callee, args: Sequence[Any], kwargs: Mapping[str, Any]) -
     if "::" in callee.name and (schema := internals.schema_of(callee.run)) is not None:
         given = dict(zip(callee.parameter_names, args, strict=False)) | dict(kwargs)
         return tensors_in([given.get(a.name) for a in schema.arguments if a.is_write])
-    in_place = name.endswith("_") and not name.endswith("__") and name not in _KEEP_VALUES
-    if in_place or name in _WRITE_FIRST or kwargs.get("inplace"):
+    in_place = name.endswith("_") and not name.endswith("__") and name not in ops.KEEP_VALUES
+    # `torch.scatter` is a namesake of a collective.
+    is_collective = name in ops.WRITING_COLLECTIVES and "distributed" in str(
+        getattr(callee.run, "__module__", "")
+    )
+    if in_place or is_collective or name in _WRITE_FIRST or kwargs.get("inplace"):
         return tensors_in(args[0] if args else next(iter(kwargs.values()), None))
     return tensors_in(kwargs["out"]) if "out" in kwargs else []

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from gradlint.runtime import internals
-from gradlint.runtime.record.headroom import Headroom
+from gradlint.runtime.record.memory_budget import MemoryBudget
 from gradlint.runtime.sites import Site
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ class ValuesLost(Exception):
 
 
 @dataclass(frozen=True)
-class Write:
+class StorageWrite:
     site: Site
     operation: str
     certain: bool
@@ -40,7 +40,7 @@ class _History:
 
     def __init__(self, storage: torch.UntypedStorage) -> None:
         self.storage = storage
-        self.writes: collections.deque[Write] = collections.deque(maxlen=_WRITES_REMEMBERED)
+        self.writes: collections.deque[StorageWrite] = collections.deque(maxlen=_WRITES_REMEMBERED)
         self.count = 0
         self.current: Callable[[], _Contents | None] = lambda: None
 
@@ -83,7 +83,7 @@ class Snapshot:
         value = value.conj() if alias.is_conj() else value
         return -value if alias.is_neg() else value
 
-    def later_writes(self) -> list[Write]:
+    def later_writes(self) -> list[StorageWrite]:
         if self._contents is None:
             return []
         history = self._contents.history
@@ -108,7 +108,7 @@ class Memory:
 
     def __init__(self) -> None:
         self._histories: weakref.WeakValueDictionary[int, _History] = weakref.WeakValueDictionary()
-        self.headroom = Headroom()
+        self.budget = MemoryBudget()
 
     def snapshot(self, tensor: Tensor) -> Snapshot:
         alias = tensor.detach()
@@ -125,13 +125,15 @@ class Memory:
             history.current = weakref.ref(contents)
         return Snapshot(alias, contents)
 
-    def before_write(self, storage: torch.UntypedStorage, describe: Callable[[], Write]) -> None:
+    def before_write(
+        self, storage: torch.UntypedStorage, describe: Callable[[], StorageWrite]
+    ) -> None:
         """Call before the storage may change. Costs nothing unless a snapshot needs it."""
         history = self._histories.get(internals.storage_id(storage))
         if history is None:
             return
         if (contents := history.current()) is not None:
-            fits = self.headroom.allows(storage.device, storage.nbytes())
+            fits = self.budget.allows(storage.device, storage.nbytes())
             contents.storage = storage.clone() if fits else None
             history.current = lambda: None
         history.writes.append(describe())

@@ -20,9 +20,9 @@ from gradlint.runtime.record.call import Call
 from gradlint.runtime.record.callee import Callee, Kind, torch_callee
 from gradlint.runtime.record.cutting import Cutter
 from gradlint.runtime.record.lineage import Lineage
-from gradlint.runtime.record.memory import Memory, Write, storage_of
+from gradlint.runtime.record.memory import Memory, StorageWrite, storage_of
 from gradlint.runtime.record.recording import Recording, adopt_stale_view
-from gradlint.runtime.record.scope import Scope
+from gradlint.runtime.record.scope import OpaqueCall
 from gradlint.runtime.sites import SiteFinder
 from gradlint.runtime.trees import tensors_in
 
@@ -41,7 +41,7 @@ class Listener(Protocol):
 
     def wrote_inside(self, call: Call | None, op: Callee, written: Sequence[Tensor]) -> None: ...
 
-    def own_fault(self, error: Exception) -> None: ...
+    def internal_error(self, error: Exception) -> None: ...
 
 
 class _Sighting(NamedTuple):
@@ -54,7 +54,7 @@ class _Sighting(NamedTuple):
 
 
 class _ThreadState(threading.local):
-    scope: Scope | None = None
+    scope: OpaqueCall | None = None
     """The opaque call that this thread is inside."""
     postponed: Callable[[], None] | None = None
 
@@ -85,7 +85,7 @@ class Recorder(TorchFunctionMode):
             return self._take_gradients(args, kwargs)
         if callee.short_name in _QUERIES:
             return func(*args, **kwargs)
-        if callee.short_name == "_set_grad_enabled":
+        if callee.short_name == internals.GRAD_MODE_SWITCH:
             if self.thread.scope is None and torch.is_grad_enabled():
                 with self.bookkeeping():
                     self.cutter.disabled_at = self.sites.switching_line()
@@ -128,7 +128,7 @@ class Recorder(TorchFunctionMode):
             sighting = self._begin(callee, args, kwargs)
         recording = sighting.recording if sighting else None
         call = recording.call if recording else None
-        scope = self.thread.scope = Scope(self.memory, call, recording)
+        scope = self.thread.scope = OpaqueCall(self.memory, call, recording)
         try:
             result = run(*args, **kwargs)
         except Exception as error:
@@ -156,7 +156,7 @@ class Recorder(TorchFunctionMode):
 
     def _observe_inside(
         self,
-        scope: Scope,
+        scope: OpaqueCall,
         callee: Callee,
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
@@ -201,7 +201,7 @@ class Recorder(TorchFunctionMode):
         callee: Callee,
         kwargs: Mapping[str, Any],
         seen: _Sighting,
-        scope: Scope,
+        scope: OpaqueCall,
         result: object,
     ) -> None:
         call = seen.recording.finish(result) if seen.recording else None
@@ -246,11 +246,11 @@ class Recorder(TorchFunctionMode):
             if (storage := storage_of(tensor)) is not None:
                 self.memory.before_write(storage, self.describe_write(operation, certain=certain))
 
-    def describe_write(self, operation: str, *, certain: bool) -> Callable[[], Write]:
+    def describe_write(self, operation: str, *, certain: bool) -> Callable[[], StorageWrite]:
         scope = self.thread.scope
         call: Call | None = scope.call if scope else None
         inside = call.callee if call and call.callee.is_custom else None
-        return lambda: Write(self.sites.current(), operation, certain, inside)
+        return lambda: StorageWrite(self.sites.current(), operation, certain, inside)
 
     @contextlib.contextmanager
     def bookkeeping(self) -> Iterator[None]:
@@ -261,7 +261,7 @@ class Recorder(TorchFunctionMode):
         except Exception as error:
             # Reading a spoilt view's node raises what the program's own op is about to raise.
             if not any(words in str(error) for words in ("is a view", "A view was created")):
-                self._listener.own_fault(error)
+                self._listener.internal_error(error)
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:

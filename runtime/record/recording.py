@@ -12,11 +12,12 @@ from torch import Tensor
 
 from gradlint.runtime import internals
 from gradlint.runtime.record import ownership
-from gradlint.runtime.record.ambient import Autocast, RandomState
+from gradlint.runtime.record.autocast import Autocast
 from gradlint.runtime.record.call import Call, Input, Slot
 from gradlint.runtime.record.callee import Callee, Kind
-from gradlint.runtime.record.memory import Memory, Snapshot, Write, address_of, storage_of
+from gradlint.runtime.record.memory import Memory, Snapshot, StorageWrite, address_of, storage_of
 from gradlint.runtime.record.objects import ObjectState
+from gradlint.runtime.record.random_state import RandomState
 from gradlint.runtime.sites import Site
 from gradlint.runtime.trees import replace_leaves, tensors_in
 
@@ -91,7 +92,7 @@ class Recording:
     def _snapshot(self, tensor: Tensor) -> Snapshot:
         if not internals.is_ordinary(tensor):
             self._obstacle = f"{type(tensor).__name__} values cannot be copied"
-        elif self._memory.headroom.allows(tensor.device, tensor.numel() * tensor.element_size()):
+        elif self._memory.budget.allows(tensor.device, tensor.numel() * tensor.element_size()):
             return self._memory.snapshot(tensor)
         else:
             self._obstacle = "too little memory to keep its inputs"
@@ -99,7 +100,7 @@ class Recording:
 
     def _expose(self, tensors: Sequence[Tensor]) -> None:
         """Native code writes without telling, so what it can reach is copied beforehand."""
-        write = Write(self.call.site, self._callee.name, certain=False, inside=self._callee)
+        write = StorageWrite(self.call.site, self._callee.name, certain=False, inside=self._callee)
         for tensor in tensors:
             storage = storage_of(tensor)
             if storage is not None and not isinstance(tensor, torch.nn.Parameter):
@@ -113,7 +114,7 @@ class Recording:
                 continue
             if storage.nbytes() <= _LARGEST_SHARED:
                 self._memory.before_write(
-                    storage, lambda: Write(self.call.site, "its NumPy array", certain=False)
+                    storage, lambda: StorageWrite(self.call.site, "its NumPy array", certain=False)
                 )
 
     def add_captured(self, tensor: Tensor) -> None:

@@ -17,7 +17,7 @@ from gradlint.runtime.trees import tensors_in
 _MAX_INPUTS = 4096
 
 
-class Scope:
+class OpaqueCall:
     """Adds to a call's inputs the tensors that it reads from objects, closures and globals.
 
     A replay gets private copies of those, so that it sees what the call saw and changes nothing.

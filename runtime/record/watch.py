@@ -21,9 +21,9 @@ from gradlint.runtime.record.callee import Kind
 from gradlint.runtime.record.memory import Snapshot, storage_of
 from gradlint.runtime.record.ownership import Ownership
 from gradlint.runtime.record.recorder import Recorder
-from gradlint.runtime.record.scope import Scope
+from gradlint.runtime.record.scope import OpaqueCall
 
-Gradients = Sequence[Tensor | None]
+_NodeGradients = Sequence[Tensor | None]
 
 
 def _lists() -> dict[int, list[Snapshot]]:
@@ -78,7 +78,7 @@ class Watch:
         self._wants = wants
         self._handles: list[RemovableHandle] = []
         self._watched: set[Node] = set()
-        self._began: dict[Node, tuple[int, Scope | None]] = {}
+        self._began: dict[Node, tuple[int, OpaqueCall | None]] = {}
         self._waiting: weakref.WeakKeyDictionary[torch.UntypedStorage, collections.Counter[int]]
         self._waiting = weakref.WeakKeyDictionary()
         """By a gradient's memory and offset, how many nodes were sent it and have yet to run."""
@@ -90,7 +90,7 @@ class Watch:
             self._watched.add(node)
             owner = ownership.owner_of(node)
             after = node.register_hook(functools.partial(self._after, node, owner))
-            is_altered = len(after.hooks_dict_ref() or ()) > 1
+            is_altered = len(internals.hooks_beside(after)) > 1
             manner = (create_graph, partial, is_altered)
             before = node.register_prehook(functools.partial(self._before, node, owner, manner))
             self._handles += [before, after]
@@ -130,14 +130,16 @@ class Watch:
             call = owner.call if owner and not owner.is_second_order else None
             # A checkpoint's recomputation is recorded; what any other backward runs is not.
             is_container = call is not None and call.callee.kind is Kind.CHECKPOINT
-            recorder.thread.scope = None if is_container else Scope(recorder.memory, call, None)
+            recorder.thread.scope = (
+                None if is_container else OpaqueCall(recorder.memory, call, None)
+            )
             if owner is not None:
                 self._receive(owner, incoming, *manner)
 
     def _receive(
         self,
         owner: Ownership,
-        incoming: Gradients,
+        incoming: _NodeGradients,
         create_graph: bool,
         partial: bool,
         altered: bool,
@@ -163,7 +165,11 @@ class Watch:
             self._recorder.before_writing(present, call.callee.name, certain=False)
 
     def _after(
-        self, node: Node, owner: Ownership | None, outgoing: Gradients, incoming: Gradients
+        self,
+        node: Node,
+        owner: Ownership | None,
+        outgoing: _NodeGradients,
+        incoming: _NodeGradients,
     ) -> None:
         recorder = self._recorder
         with recorder.bookkeeping():
@@ -196,7 +202,7 @@ class Watch:
             return None
         size = gradient.numel() * gradient.element_size() * (gradient.layout == torch.strided)
         memory = self._recorder.memory
-        if not (internals.is_ordinary(gradient) and memory.headroom.allows(gradient.device, size)):
+        if not (internals.is_ordinary(gradient) and memory.budget.allows(gradient.device, size)):
             flow.is_altered = True
             return None
         flow.held.append(gradient)

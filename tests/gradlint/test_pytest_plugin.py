@@ -121,7 +121,7 @@ def test_own_trace():
     assert report.failing()
 
 @pytest.mark.xfail(strict=True)
-def test_known_fault():
+def test_kninternal_error():
     run(Bad)
 
 def test_skipped_late():

@@ -6,7 +6,6 @@ from importlib.resources import files
 from xml.etree.ElementTree import Element
 
 from gradlint import __version__
-from gradlint.atlas import combined
 from gradlint.output.html.findings import findings_section
 from gradlint.output.html.gradients import gradients_section
 from gradlint.output.html.graph import graph_section
@@ -14,6 +13,7 @@ from gradlint.output.html.markup import serialised, tag
 from gradlint.output.html.modules import modules_section
 from gradlint.output.html.summary import headline, summary_section
 from gradlint.report import Report
+from gradlint.results.graph import combined
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _FRAME_STYLE = "width:100%;height:720px;border:1px solid #8884;border-radius:8px;resize:vertical"
@@ -34,9 +34,9 @@ def framed(report: Report) -> str:
 
 def _page(report: Report, base: Element | None) -> str:
     sections = [findings_section(report.findings)] if report.findings else []
-    atlas = combined(report.atlases)
-    if atlas.verdicts:
-        sections += [modules_section(atlas), graph_section(atlas), gradients_section(atlas)]
+    graph = combined(report.graphs)
+    if graph.verdicts:
+        sections += [modules_section(graph), graph_section(graph), gradients_section(graph)]
     style = tag("style")
     style.text = files(__name__).joinpath("style.css").read_text("ascii")
     head = [

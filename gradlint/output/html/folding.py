@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from gradlint.atlas import Atlas
+from gradlint.results.graph import GraphSummary
 
 _FEWEST_FOLDED = 3
 _RANGES_SHOWN = 4
@@ -45,11 +45,11 @@ class Branch:
             self.children[name].absorb(child)
 
 
-def folded_tree(atlas: Atlas, *, by_verdict: bool) -> Branch:
+def folded_tree(graph: GraphSummary, *, by_verdict: bool) -> Branch:
     """With `by_verdict`, a layer whose verdicts differ from its siblings' stays apart."""
-    root, places = Branch(""), list(atlas.places)
+    root, places = Branch(""), list(graph.places)
     # Backward's order reversed is the order in which the layers ran.
-    for (number, status), nodes in sorted(atlas.verdicts.items(), reverse=True):
+    for (number, status), nodes in sorted(graph.verdicts.items(), reverse=True):
         path, op, _, _ = places[number]
         branch = root
         for name in path.split(".", _DEEPEST) if path else ():

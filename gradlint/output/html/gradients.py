@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from xml.etree.ElementTree import Element
 
-from gradlint.atlas import MAX_LAYERS, Atlas
 from gradlint.output.html.markup import Content, section, tag
 from gradlint.output.html.modules import copies
+from gradlint.results.graph import MAX_LAYERS, GraphSummary
 
 _ROWS_OPEN = 30
 _FEWEST_FOLDED = 3
@@ -44,10 +44,10 @@ class _Layer:
         return None if self.oddity or self.size is None else math.log10(self.size)
 
 
-def gradients_section(atlas: Atlas) -> Element:
+def gradients_section(graph: GraphSummary) -> Element:
     layers = [
         _Layer(path, norm / math.sqrt(elements) if elements else None)
-        for path, (norm, elements) in atlas.gradients.items()
+        for path, (norm, elements) in graph.gradients.items()
     ]
     if not layers:
         return section("gradients", _TITLE, _ABSENT)

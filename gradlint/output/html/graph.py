@@ -7,11 +7,11 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from xml.etree.ElementTree import Element
 
-from gradlint.atlas import ELSEWHERE, Atlas
 from gradlint.output.html.markup import badge, section, split, tag, worst
 from gradlint.output.html.modules import copies
 from gradlint.output.html.steps import Path, Step, steps_of
 from gradlint.output.text import counted
+from gradlint.results.graph import ELSEWHERE, GraphSummary
 
 _ROW, _LANE, _RADIUS = 26, 10, 9
 """In pixels. The style sheet gives rows and badges the same sizes."""
@@ -22,10 +22,10 @@ _LEAD = (
 )
 
 
-def graph_section(atlas: Atlas) -> Element:
+def graph_section(graph: GraphSummary) -> Element:
     rows: list[Element] = []
     row_of: dict[int, int] = {}
-    for layers, run in itertools.groupby(steps := steps_of(atlas), lambda step: step.layers):
+    for layers, run in itertools.groupby(steps := steps_of(graph), lambda step: step.layers):
         group = list(run)
         folded = layers[0] if layers and len(group) > 1 else ()
         if layers and folded:
@@ -34,17 +34,17 @@ def graph_section(atlas: Atlas) -> Element:
         for step in group:
             row_of |= dict.fromkeys(step.places, len(rows))
             rows.append(_row(step, folded))
-    edges = {(row_of[a], row_of[b]) for a, b in atlas.edges if a in row_of and b in row_of}
+    edges = {(row_of[a], row_of[b]) for a, b in graph.edges if a in row_of and b in row_of}
     drawing, undrawn = _drawing({(a, b) for a, b in edges if a != b}, len(rows))
     lead = _LEAD
     if any(step.size > 1 for step in steps):
         lead += " To save room, some neighbouring ops share a row."
     if undrawn:
         lead += f" There was no room for {counted(undrawn, 'long edge')}."
-    if ELSEWHERE in atlas.places:
+    if ELSEWHERE in graph.places:
         lead += f" The calls that found no room in the record count as {ELSEWHERE[1]}."
-    graph = tag("div", "card graph", drawing, tag("div", "steps", rows))
-    return section("graph", "Backward graph", lead, graph)
+    drawing = tag("div", "card graph", drawing, tag("div", "steps", rows))
+    return section("graph", "Backward graph", lead, drawing)
 
 
 def _row(step: Step, folded: Path) -> Element:

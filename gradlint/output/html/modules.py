@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections import Counter
 from xml.etree.ElementTree import Element
 
-from gradlint.atlas import Atlas
 from gradlint.output.html.folding import Branch, folded_tree
 from gradlint.output.html.markup import Content, badge, meter, section, split, tag, worst
+from gradlint.results.graph import GraphSummary
 
 _LEVELS_OPEN = 4
 _LEAD = (
@@ -16,8 +16,8 @@ _LEAD = (
 )
 
 
-def modules_section(atlas: Atlas) -> Element:
-    root = folded_tree(atlas, by_verdict=True)
+def modules_section(graph: GraphSummary) -> Element:
+    root = folded_tree(graph, by_verdict=True)
     branches = [_branch(child, 0) for child in root.children.values()]
     if root.ops:
         branches.append(_branch(Branch("(outside any module)", ops=root.ops), 0))

@@ -9,8 +9,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from gradlint.atlas import Atlas
 from gradlint.output.html.folding import Branch, folded_tree
+from gradlint.results.graph import GraphSummary
 
 MAX_STEPS = 120
 _FEW_STEPS = 30
@@ -33,11 +33,11 @@ class Step:
     """How many steps were joined to make it."""
 
 
-def steps_of(atlas: Atlas) -> list[Step]:
+def steps_of(graph: GraphSummary) -> list[Step]:
     """In the order of backward."""
-    steps = _folded_steps(atlas)
+    steps = _folded_steps(graph)
     if len(steps) > _FEW_STEPS:
-        steps = [_joined(chain, is_chain=True) for chain in _chains(steps, atlas)]
+        steps = [_joined(chain, is_chain=True) for chain in _chains(steps, graph)]
     # From the innermost modules outwards, each becomes a single step, until the graph fits.
     for depth in range(max(len(step.module) for step in steps), 1, -1):
         if len(steps) > MAX_STEPS:
@@ -47,11 +47,11 @@ def steps_of(atlas: Atlas) -> list[Step]:
     return steps
 
 
-def _folded_steps(atlas: Atlas) -> list[Step]:
-    labels = dict(_labels(folded_tree(atlas, by_verdict=False), (), None))
-    places = list(atlas.places)
+def _folded_steps(graph: GraphSummary) -> list[Step]:
+    labels = dict(_labels(folded_tree(graph, by_verdict=False), (), None))
+    places = list(graph.places)
     steps: dict[object, Step] = {}
-    for (number, status), nodes in sorted(atlas.verdicts.items()):
+    for (number, status), nodes in sorted(graph.verdicts.items()):
         path, op, file, line = places[number]
         module, layers = labels[path]
         source = f"{os.path.basename(file)}:{line}" if file else ""
@@ -77,12 +77,12 @@ def _labels(
         yield from _labels(child, (*module, child.name), layers)
 
 
-def _chains(steps: list[Step], atlas: Atlas) -> list[list[Step]]:
+def _chains(steps: list[Step], graph: GraphSummary) -> list[list[Step]]:
     """Runs of verified steps in one module that feed only each other: joining hides no edge."""
     step_at = {place: step for step in steps for place in step.places}
     receivers: dict[Step | None, set[Step | None]] = defaultdict(set)
     senders: dict[Step | None, set[Step | None]] = defaultdict(set)
-    for sender, receiver in ((step_at.get(a), step_at.get(b)) for a, b in atlas.edges):
+    for sender, receiver in ((step_at.get(a), step_at.get(b)) for a, b in graph.edges):
         if sender is not receiver:
             receivers[sender].add(receiver)
             senders[receiver].add(sender)

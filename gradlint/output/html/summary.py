@@ -7,10 +7,10 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 from xml.etree.ElementTree import Element
 
-from gradlint.launch.ledger import undecided
 from gradlint.output.html.markup import MARKS, Content, badge, meter, prose, split, tag, worst
 from gradlint.output.text import counted, tally
 from gradlint.report import Report
+from gradlint.results.coverage import undecided
 
 _ROWS_OPEN = 6
 _MEANINGS = {

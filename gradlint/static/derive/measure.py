@@ -28,7 +28,7 @@ class _NotFinite(Exception):
 
 
 @dataclass
-class Measurement:
+class Samples:
     got: list[float] = field(default_factory=list)
     true: list[float] = field(default_factory=list)
     at: list[float] = field(default_factory=list)
@@ -55,10 +55,10 @@ class Measurement:
         return best if self.gap(best) < 1e-4 else None
 
 
-def measure(problem: Problem, trial: Trial, zeroed: Iterable[Term] = ()) -> Measurement:
+def measure(problem: Problem, trial: Trial, zeroed: Iterable[Term] = ()) -> Samples:
     """Raises Misfit if the formulas cannot be meant for the trial."""
     for domain in DOMAINS:
-        rng, result, count = random.Random(0), Measurement(), 0
+        rng, result, count = random.Random(0), Samples(), 0
         try:
             while len(result.true) < _ELEMENTS or count < len(_SPREADS):
                 leaves = draw(problem, trial, domain, rng, _SPREADS[count % len(_SPREADS)])
@@ -80,7 +80,7 @@ def _require_conditions(problem: Problem, point: Point, *, on_gradients: bool) -
 
 
 def _add_point(
-    problem: Problem, leaves: dict[Term, Any], rng: random.Random, result: Measurement
+    problem: Problem, leaves: dict[Term, Any], rng: random.Random, result: Samples
 ) -> None:
     point = Point(leaves)
     _require_conditions(problem, point, on_gradients=False)

@@ -2,18 +2,31 @@
 
 from __future__ import annotations
 
+from gradlint import ops
 from gradlint.static.derive.elementwise import COMPARISONS
-from gradlint.static.derive.measure import Measurement
+from gradlint.static.derive.measure import Samples
 from gradlint.static.derive.problem import Problem
 
-_QUANTISERS = frozenset({"round", "floor", "ceil", "trunc", "sign", "floor_divide", "heaviside"})
+_QUANTISERS = ops.STEPS | {"floor_divide", "heaviside"}
 _CLAMPS = COMPARISONS | {
-    *("clamp", "clamp_min", "clamp_max", "hardtanh", "relu", "relu6", "maximum", "minimum"),
-    *("max", "min", "amax", "amin", "argmax", "argmin", "where", "masked_fill", "assign"),
+    *ops.CLAMPS,
+    *ops.EXTREMES,
+    *(
+        "hardtanh",
+        "relu",
+        "relu6",
+        "amax",
+        "amin",
+        "argmax",
+        "argmin",
+        "where",
+        "masked_fill",
+        "assign",
+    ),
 }
 
 
-def surrogate_kind(problem: Problem, measured: Measurement) -> str | None:
+def surrogate_kind(problem: Problem, measured: Samples) -> str | None:
     """One of "identity", "step" and "clamp", if the mismatch has that shape."""
     if measured.is_identity:
         return "identity"
@@ -33,7 +46,7 @@ def surrogate_kind(problem: Problem, measured: Measurement) -> str | None:
         return "clamp" if is_clamped or problem.data else None
     # A pass-through or smooth backward over a clamp: never cut off, and never uphill.
     is_smooth = not any(term.op in _CLAMPS for term in problem.backward - problem.forward)
-    is_proportional = Measurement([g for g, _ in sloped], [t for _, t in sloped]).factor is not None
+    is_proportional = Samples([g for g, _ in sloped], [t for _, t in sloped]).factor is not None
     passes_through = not problem.gradient.depends_on("input")
     agrees = all(got * true > 0 for got, true in sloped)
     if is_clamped and is_smooth and (passes_through or (agrees and not is_proportional)):

@@ -13,19 +13,19 @@ from typing import Any
 
 from gradlint.intent import Intent
 from gradlint.static.derive.factors import Factor, explain
-from gradlint.static.derive.measure import Measurement, measure
+from gradlint.static.derive.measure import Samples, measure
 from gradlint.static.derive.memo import VERDICTS
 from gradlint.static.derive.problem import Problem, pose
 from gradlint.static.derive.surrogates import surrogate_kind
 from gradlint.static.derive.tensor import Misfit, OutOfReach
 from gradlint.static.derive.trials import Trial, trials
 from gradlint.static.model import FunctionModel, Path
-from gradlint.static.source.module import Site
+from gradlint.static.source.module import SyntaxSite
 
 TOLERANCE = 1e-3
 
 
-class Outcome(enum.Enum):
+class Conclusion(enum.Enum):
     RIGHT = enum.auto()
     SURROGATE = enum.auto()
     SCALED = enum.auto()
@@ -34,10 +34,10 @@ class Outcome(enum.Enum):
 
 
 @dataclass
-class Verdict:
-    outcome: Outcome
+class Derivation:
+    outcome: Conclusion
     problem: Problem
-    measured: Measurement
+    measured: Samples
     kind: str | None = None
     """Of a surrogate: "step", "clamp", "identity" or "epsilon"."""
     factor: Factor | None = None
@@ -50,24 +50,24 @@ class Verdict:
         return self.problem.names[self.problem.wanted]
 
     @property
-    def site(self) -> Site:
+    def site(self) -> SyntaxSite:
         assert self.problem.path.gradients
         return self.problem.path.gradients.site_of(self.problem.slot)
 
     @property
     def is_scaled(self) -> bool:
-        return self.outcome is Outcome.SCALED
+        return self.outcome is Conclusion.SCALED
 
     @property
     def is_wrong(self) -> bool:
-        return self.outcome is Outcome.WRONG
+        return self.outcome is Conclusion.WRONG
 
     @property
     def fails(self) -> bool:
-        return self.outcome in (Outcome.SCALED, Outcome.WRONG, Outcome.MISPLACED)
+        return self.outcome in (Conclusion.SCALED, Conclusion.WRONG, Conclusion.MISPLACED)
 
 
-def judge(function: FunctionModel) -> list[Verdict]:
+def judge(function: FunctionModel) -> list[Derivation]:
     if function.intent.surrogate:
         return []
     verdicts = []
@@ -78,8 +78,8 @@ def judge(function: FunctionModel) -> list[Verdict]:
         failing = [verdict for verdict in known if verdict.fails]
         if len(failing) < len(paths) or not function.is_exhaustive:
             failing = [verdict for verdict in failing if verdict.problem.is_trusted]
-        deliberate = [verdict for verdict in known if verdict.outcome is Outcome.SURROGATE]
-        right = known if all(v and v.outcome is Outcome.RIGHT for v in on_paths) else []
+        deliberate = [verdict for verdict in known if verdict.outcome is Conclusion.SURROGATE]
+        right = known if all(v and v.outcome is Conclusion.RIGHT for v in on_paths) else []
         # A Function that is a surrogate on one path is not held to the derivative on another.
         verdicts += (deliberate or failing or right)[:1]
     right_slots = {each.problem.slot for each in verdicts if not each.fails}
@@ -87,7 +87,7 @@ def judge(function: FunctionModel) -> list[Verdict]:
     return [_placed(function, each, others) if each.fails else each for each in verdicts]
 
 
-def _placed(function: FunctionModel, verdict: Verdict, others: list[int]) -> Verdict:
+def _placed(function: FunctionModel, verdict: Derivation, others: list[int]) -> Derivation:
     """Tries a failing gradient in each of the other slots."""
     path, slot = verdict.problem.path, verdict.problem.slot
     assert path.gradients and path.gradients.slots
@@ -101,14 +101,14 @@ def _placed(function: FunctionModel, verdict: Verdict, others: list[int]) -> Ver
         values[slot], values[other] = values[other], values[slot]
         swapped = replace(path, gradients=replace(path.gradients, terms=terms, slots=values))
         (there,) = _judge_paths(function, [swapped], other)
-        if there and there.outcome is Outcome.RIGHT:
-            return replace(verdict, outcome=Outcome.MISPLACED, belongs_to=other)
+        if there and there.outcome is Conclusion.RIGHT:
+            return replace(verdict, outcome=Conclusion.MISPLACED, belongs_to=other)
     return verdict
 
 
-def _judge_paths(function: FunctionModel, paths: list[Path], slot: int) -> list[Verdict | None]:
-    verdicts: list[Verdict | None] = []
-    solved: dict[object, Verdict | None] = {}
+def _judge_paths(function: FunctionModel, paths: list[Path], slot: int) -> list[Derivation | None]:
+    verdicts: list[Derivation | None] = []
+    solved: dict[object, Derivation | None] = {}
     for path in paths:
         problem, verdict = pose(function, path, slot), None
         if problem is not None:
@@ -120,12 +120,12 @@ def _judge_paths(function: FunctionModel, paths: list[Path], slot: int) -> list[
                     solved[key] = _recall_or_solve(problem, function.intent)
             verdict = solved[key]
         verdicts.append(verdict)
-        if verdict and verdict.outcome is Outcome.SURROGATE:
+        if verdict and verdict.outcome is Conclusion.SURROGATE:
             break
     return verdicts
 
 
-def _recall_or_solve(problem: Problem, intent: Intent) -> Verdict | None:
+def _recall_or_solve(problem: Problem, intent: Intent) -> Derivation | None:
     def solve() -> dict[str, Any] | None:
         # Without the problem, which points into the source and would keep its whole tree alive.
         if (verdict := _solve(problem, intent)) is None:
@@ -133,13 +133,13 @@ def _recall_or_solve(problem: Problem, intent: Intent) -> Verdict | None:
         return {key: value for key, value in vars(verdict).items() if key != "problem"}
 
     known = VERDICTS.recall(lambda: (problem.content, intent), solve)
-    return None if known is None else Verdict(problem=problem, **known)
+    return None if known is None else Derivation(problem=problem, **known)
 
 
-def _solve(problem: Problem, intent: Intent) -> Verdict | None:
+def _solve(problem: Problem, intent: Intent) -> Derivation | None:
     expected = 1.0 if intent.scale is None else intent.scale
     tolerance = intent.rtol or TOLERANCE
-    failures: list[tuple[Trial, Measurement]] = []
+    failures: list[tuple[Trial, Samples]] = []
     guards = problem.guards
     misfits, indices = set(), problem.indices
     for trial in trials(problem):
@@ -148,7 +148,7 @@ def _solve(problem: Problem, intent: Intent) -> Verdict | None:
         try:
             measured = measure(problem, trial)
             if guards and measure(problem, trial, guards).gap(expected) <= tolerance:
-                return Verdict(Outcome.SURROGATE, problem, measured, "epsilon")
+                return Derivation(Conclusion.SURROGATE, problem, measured, "epsilon")
         except Misfit:
             # Unless data is used to index, no other kind of it would fit these shapes either.
             if not any(index.sources.intersection(problem.data) for index in indices):
@@ -158,11 +158,11 @@ def _solve(problem: Problem, intent: Intent) -> Verdict | None:
         if not any(measured.true) and not any(measured.got):
             continue
         if measured.gap(expected) <= tolerance:
-            return Verdict(Outcome.RIGHT, problem, measured)
+            return Derivation(Conclusion.RIGHT, problem, measured)
         kind = surrogate_kind(problem, measured)
         if kind and (intent.scale is None or measured.factor is None):
-            return Verdict(
-                Outcome.SURROGATE, problem, measured, kind, _factor(problem, trial, measured)
+            return Derivation(
+                Conclusion.SURROGATE, problem, measured, kind, _factor(problem, trial, measured)
             )
         failures.append((trial, measured))
         # No other shape can make a gradient right that ignores the incoming one.
@@ -171,13 +171,13 @@ def _solve(problem: Problem, intent: Intent) -> Verdict | None:
     return _failure(problem, failures, intent) if failures else None
 
 
-def _factor(problem: Problem, trial: Trial, measured: Measurement) -> Factor | None:
+def _factor(problem: Problem, trial: Trial, measured: Samples) -> Factor | None:
     return None if measured.factor is None else explain(problem, trial, measured.factor)
 
 
 def _failure(
-    problem: Problem, failures: list[tuple[Trial, Measurement]], intent: Intent
-) -> Verdict | None:
+    problem: Problem, failures: list[tuple[Trial, Samples]], intent: Intent
+) -> Derivation | None:
     # A flat forward may just be saturated here.
     if not all(any(measured.true) for _, measured in failures):
         return None
@@ -185,14 +185,14 @@ def _failure(
         return None
     trial, measured = next((each for each in failures if each[1].factor is not None), failures[0])
     if measured.factor is None or not problem.gradient.depends_on("grad"):
-        return Verdict(Outcome.WRONG, problem, measured)
+        return Derivation(Conclusion.WRONG, problem, measured)
     factor = _factor(problem, trial, measured)
     names = {name for name, _ in factor.powers} if factor else set()
     if intent.scale is not None and (factor is None or names - {"N"}):
         return None
     if (factor is None or "N" in names) and _may_state_a_size(problem):
         return None
-    return Verdict(Outcome.SCALED, problem, measured, factor=factor)
+    return Derivation(Conclusion.SCALED, problem, measured, factor=factor)
 
 
 def _may_be_precomputed(problem: Problem) -> bool:

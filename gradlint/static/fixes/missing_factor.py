@@ -9,7 +9,7 @@ import re
 import libcst as cst
 
 from gradlint.findings import Finding, Fix
-from gradlint.static.derive.verdict import Verdict
+from gradlint.static.derive.verdict import Derivation
 from gradlint.static.events import AttributeSet
 from gradlint.static.fixes.rewriting import Method, grouped, replacing
 from gradlint.static.model import FunctionModel
@@ -64,7 +64,7 @@ def _negated(product: cst.BaseExpression) -> cst.BaseExpression:
 
 
 def _operations(
-    function: FunctionModel, verdict: Verdict, ctx: str
+    function: FunctionModel, verdict: Derivation, ctx: str
 ) -> list[tuple[str, str]] | None:
     """What undoes the factor; None if it involves something that backward cannot reach."""
     factor = verdict.factor

@@ -10,7 +10,7 @@ import libcst as cst
 from gradlint.findings import Edit, Finding
 from gradlint.static.events import Event
 from gradlint.static.model import FunctionModel, Path
-from gradlint.static.source.module import Site
+from gradlint.static.source.module import SyntaxSite
 from gradlint.static.source.scope import Scope
 
 _Event = TypeVar("_Event", bound=Event)
@@ -24,7 +24,7 @@ def event_at(
     return next((pair for pair in events if pair[0].site.location == finding.location), None)
 
 
-def replacing(site: Site, new: cst.CSTNode) -> tuple[Edit, ...]:
+def replacing(site: SyntaxSite, new: cst.CSTNode) -> tuple[Edit, ...]:
     return tuple(site.span.edits_for(_replace(site.span.node, {site.node: new})))
 
 

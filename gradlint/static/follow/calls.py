@@ -6,11 +6,12 @@ import ast
 
 import libcst as cst
 
+from gradlint import ops
 from gradlint.static.events import Phase
 from gradlint.static.follow import attributes, builtins, expressions, functions, tensors
 from gradlint.static.follow import vocabulary as words
 from gradlint.static.follow.machine import Frame, Machine, Unfollowable
-from gradlint.static.source.module import Site
+from gradlint.static.source.module import SyntaxSite
 from gradlint.static.source.scope import Scope
 from gradlint.static.values import Closure, Context, Items, Named, Value
 
@@ -138,7 +139,7 @@ def _inline(
     assert isinstance(function, cst.FunctionDef | cst.Lambda)
     if len(m.calls) >= MAX_CALL_DEPTH or not functions.is_transparent(function):
         return None
-    m.calls.append(Site(m.frame.span, node))
+    m.calls.append(SyntaxSite(m.frame.span, node))
     guards = m.guards
     try:
         return functions.enter(m, frame, function, args, keywords)
@@ -167,7 +168,7 @@ def _library(
         result = tensors.operate(m, name, args, keywords, node)
         result.is_tensor &= any(each.base.is_tensor for each in args)
         return result
-    if module == "torch.distributed" and name in words.COLLECTIVES:
+    if module == "torch.distributed" and name in ops.WRITING_COLLECTIVES:
         target = args[0] if args else keywords.get("tensor")
         if target is not None and type(target) is Value and not target.is_const:
             m.write(target, m.unknown(name, [target, *args]).term, name, node)

@@ -17,9 +17,9 @@ from gradlint.static.events import Mark, Phase
 from gradlint.static.follow import attributes, calls, functions
 from gradlint.static.follow.decisions import Decisions, is_plausible
 from gradlint.static.follow.machine import Frame, Machine, Raised, Unfollowable
-from gradlint.static.model import FunctionModel, Input, Path, Result
+from gradlint.static.model import ForwardParameter, FunctionModel, Path, Returned
 from gradlint.static.source.discover import FunctionDefinition
-from gradlint.static.source.module import Site, Span
+from gradlint.static.source.module import Span, SyntaxSite
 from gradlint.static.source.scope import Scope
 from gradlint.static.terms import Term, TermTable, subterms
 from gradlint.static.values import Items, Value
@@ -32,7 +32,7 @@ MAX_STEPS_FOR_HELPERS = 800
 
 
 @dataclass
-class _Method:
+class _FoundMethod:
     span: Span
     node: cst.FunctionDef
     scope: Scope
@@ -92,7 +92,10 @@ def _skips_by_installation(path: Path, marking: set[Path]) -> bool:
 
 
 def _explore(
-    model: FunctionModel, forward: _Method, setup: _Method | None, backward: _Method | None
+    model: FunctionModel,
+    forward: _FoundMethod,
+    setup: _FoundMethod | None,
+    backward: _FoundMethod | None,
 ) -> None:
     terms, steps = TermTable(), 0
     policies: list[tuple[int, bool, Term | None]] = [(-1, True, None), (-1, False, None)]
@@ -107,7 +110,7 @@ def _explore(
             break
         m = Machine(terms, Decisions(terms, take_branches, flipped))
         with contextlib.suppress(Raised, Unfollowable, RecursionError):
-            _Run(m, model).through(forward, setup, backward)
+            _PathRun(m, model).through(forward, setup, backward)
         steps += m.steps
         if all(run.made != m.decisions.made for run in explored):
             explored.append(m.decisions)
@@ -121,18 +124,18 @@ def _explore(
             policies.sort(key=lambda policy: policy[0])
 
 
-def _method(scope: Scope | None) -> _Method | None:
+def _method(scope: Scope | None) -> _FoundMethod | None:
     if scope is None:
         return None
     assert isinstance(scope.node, ast.FunctionDef)
     span = scope.module.span(scope.node)
     node = cst.ensure_type(span.node, cst.FunctionDef)
     takes_class = "classmethod" in functions.decorators(node)
-    method = _Method(span, node, calls.enclosing_scope(scope), takes_class)
+    method = _FoundMethod(span, node, calls.enclosing_scope(scope), takes_class)
     return method if functions.is_transparent(node) else None
 
 
-def _takes_ctx(forward: _Method, backward: _Method | None) -> bool:
+def _takes_ctx(forward: _FoundMethod, backward: _FoundMethod | None) -> bool:
     """False for a base whose subclasses are to add `setup_context`, and for `forward(*args)`."""
     if not forward.parameters:
         return False
@@ -141,17 +144,21 @@ def _takes_ctx(forward: _Method, backward: _Method | None) -> bool:
     return "ctx" in name or name in ("self", "context", "_", twin)
 
 
-def _input(span: Span, parameter: cst.Param) -> Input:
+def _input(span: Span, parameter: cst.Param) -> ForwardParameter:
     annotation = parameter.annotation
     text = cst.Module([]).code_for_node(annotation.annotation) if annotation else ""
-    return Input(parameter.name.value, Site(span, parameter), parameter.default is not None, text)
+    return ForwardParameter(
+        parameter.name.value, SyntaxSite(span, parameter), parameter.default is not None, text
+    )
 
 
-class _Run:
+class _PathRun:
     def __init__(self, m: Machine, model: FunctionModel) -> None:
         self.m, self.model, self.definition = m, model, model.definition
 
-    def through(self, forward: _Method, setup: _Method | None, backward: _Method | None) -> None:
+    def through(
+        self, forward: _FoundMethod, setup: _FoundMethod | None, backward: _FoundMethod | None
+    ) -> None:
         m, path = self.m, self.m.path
         # State on an instance, or an `apply` of its own, reaches ctx in ways that are not followed.
         if self.definition.defines("__init__"):
@@ -174,7 +181,9 @@ class _Run:
             gradients, rest = self._incoming(backward, path.outputs)
             path.gradients = self._call(backward, [m.ctx, *gradients], rest)
 
-    def _incoming(self, backward: _Method, outputs: Result) -> tuple[list[Value], Value | None]:
+    def _incoming(
+        self, backward: _FoundMethod, outputs: Returned
+    ) -> tuple[list[Value], Value | None]:
         m, slots = self.m, outputs.slots
         named = max(len(backward.parameters) - 1, 0)
         required = sum(each.default is None for each in backward.parameters[1:])
@@ -197,7 +206,7 @@ class _Run:
         rest.element = element
         return gradients, rest
 
-    def _call(self, method: _Method, args: list[Value], rest: Value | None) -> Result:
+    def _call(self, method: _FoundMethod, args: list[Value], rest: Value | None) -> Returned:
         m, frame = self.m, Frame(method.span, method.scope)
         if method.takes_class:
             args = [attributes.named(m, self.definition.scope, "cls"), *args]
@@ -208,8 +217,8 @@ class _Run:
             slots = None if value.is_list else value.items
         else:
             slots = [value] if value.is_tensor or value.is_const or self._is_single(value) else None
-        site = Site(method.span, frame.returned_at) if frame.returned_at else None
-        return Result(
+        site = SyntaxSite(method.span, frame.returned_at) if frame.returned_at else None
+        return Returned(
             value, m.term_of(value), site, slots, [m.term_of(slot) for slot in slots or ()]
         )
 

@@ -9,7 +9,7 @@ import libcst as cst
 
 from gradlint.static.follow import attributes, calls, loops, statements, tensors
 from gradlint.static.follow.machine import Machine, Unfollowable
-from gradlint.static.source.module import Site
+from gradlint.static.source.module import SyntaxSite
 from gradlint.static.terms import Term
 from gradlint.static.values import Closure, Value, items_of
 
@@ -192,7 +192,7 @@ def _walrus(m: Machine, node: cst.NamedExpr) -> Value:
 
 
 def closure(m: Machine, node: cst.Lambda | cst.FunctionDef) -> Value:
-    return Closure(m.unknown(node).term, Site(m.frame.span, node), m.frame)
+    return Closure(m.unknown(node).term, SyntaxSite(m.frame.span, node), m.frame)
 
 
 _HANDLERS: dict[type, Callable[[Machine, Any], Value]] = {

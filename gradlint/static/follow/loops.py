@@ -16,7 +16,7 @@ MAX_UNROLLED = 24
 Comprehension = cst.ListComp | cst.GeneratorExp | cst.SetComp | cst.DictComp
 
 
-def for_loop(m: Machine, node: cst.For) -> statements.Flow:
+def for_loop(m: Machine, node: cst.For) -> statements.Control:
     iterable = expressions.evaluate(m, node.iter)
     items = items_of(iterable)
     if items is None or len(items) > MAX_UNROLLED:
@@ -24,28 +24,28 @@ def for_loop(m: Machine, node: cst.For) -> statements.Flow:
             statements.assign(m, node.target, _any_item(m, iterable, node))
             flow = statements.run(m, node.body)
         return _after(m, node, flow)
-    flow = statements.Flow.NEXT
+    flow = statements.Control.NEXT
     for item in list(items):
         statements.assign(m, node.target, item)
         flow = statements.run(m, node.body)
-        if flow in (statements.Flow.BREAK, statements.Flow.RETURN):
+        if flow in (statements.Control.BREAK, statements.Control.RETURN):
             break
     return _after(m, node, flow)
 
 
-def while_loop(m: Machine, node: cst.While) -> statements.Flow:
+def while_loop(m: Machine, node: cst.While) -> statements.Control:
     with _unknown_iterations(m, node):
         expressions.evaluate(m, node.test)
         flow = statements.run(m, node.body)
     return _after(m, node, flow)
 
 
-def _after(m: Machine, node: cst.For | cst.While, flow: statements.Flow) -> statements.Flow:
-    if flow is statements.Flow.RETURN:
+def _after(m: Machine, node: cst.For | cst.While, flow: statements.Control) -> statements.Control:
+    if flow is statements.Control.RETURN:
         return flow
-    if node.orelse and flow is not statements.Flow.BREAK:
+    if node.orelse and flow is not statements.Control.BREAK:
         return statements.run(m, node.orelse.body)
-    return statements.Flow.NEXT
+    return statements.Control.NEXT
 
 
 @contextlib.contextmanager

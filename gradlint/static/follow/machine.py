@@ -11,7 +11,7 @@ import libcst as cst
 from gradlint.static.events import Escape, Event, NoneUse, Phase, SavedTupleUse, Write
 from gradlint.static.follow.decisions import Decisions
 from gradlint.static.model import Path
-from gradlint.static.source.module import Site, Span
+from gradlint.static.source.module import Span, SyntaxSite
 from gradlint.static.source.scope import Scope
 from gradlint.static.terms import Term, TermTable
 from gradlint.static.values import Closure, Context, Items, Value
@@ -49,7 +49,7 @@ class Machine:
         self.phase = Phase.FORWARD
         self.frames: list[Frame] = []
         # The calls that led from the Function's method to the current frame.
-        self.calls: list[Site] = []
+        self.calls: list[SyntaxSite] = []
         self.guards: tuple[Term, ...] = ()
         # What was stored on objects other than ctx, by owner and name.
         self.stored: dict[tuple[Term, str], Value] = {}
@@ -69,12 +69,12 @@ class Machine:
         if self.steps > MAX_STEPS:
             raise Unfollowable
 
-    def site(self, node: cst.CSTNode) -> Site:
-        return self.calls[0] if self.calls else Site(self.frame.span, node)
+    def site(self, node: cst.CSTNode) -> SyntaxSite:
+        return self.calls[0] if self.calls else SyntaxSite(self.frame.span, node)
 
     def record(self, event: Event, node: cst.CSTNode) -> None:
         event.phase, event.guards = self.phase, self.guards
-        event.site, event.origin = self.site(node), Site(self.frame.span, node)
+        event.site, event.origin = self.site(node), SyntaxSite(self.frame.span, node)
         self.path.events.append(event)
 
     def fault(self, event: Event, node: cst.CSTNode) -> None:

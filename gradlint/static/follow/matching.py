@@ -9,7 +9,7 @@ from gradlint.static.follow.machine import Machine, Unfollowable
 from gradlint.static.values import Value
 
 
-def match(m: Machine, node: cst.Match) -> statements.Flow:
+def match(m: Machine, node: cst.Match) -> statements.Control:
     subject, guards = expressions.evaluate(m, node.subject), m.guards
     try:
         for case in node.cases:
@@ -20,7 +20,7 @@ def match(m: Machine, node: cst.Match) -> statements.Flow:
             m.guards = guards
         # The author expects one of the cases to fit.
         m.path.is_plausible = False
-        return statements.Flow.NEXT
+        return statements.Control.NEXT
     finally:
         m.guards = guards
 

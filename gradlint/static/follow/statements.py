@@ -14,23 +14,23 @@ from gradlint.static.follow.machine import Machine, Raised, Unfollowable
 from gradlint.static.values import Context, Items, Sharing, Value, items_of
 
 
-class Flow(enum.Enum):
+class Control(enum.Enum):
     NEXT = enum.auto()
     BREAK = enum.auto()
     CONTINUE = enum.auto()
     RETURN = enum.auto()
 
 
-def run(m: Machine, block: cst.BaseSuite | cst.SimpleStatementLine) -> Flow:
+def run(m: Machine, block: cst.BaseSuite | cst.SimpleStatementLine) -> Control:
     for statement in block.body:
         m.step()
         handler = _HANDLERS.get(type(statement))
         if handler is None:
             raise Unfollowable
         flow = handler(m, statement)
-        if isinstance(flow, Flow) and flow is not Flow.NEXT:
+        if isinstance(flow, Control) and flow is not Control.NEXT:
             return flow
-    return Flow.NEXT
+    return Control.NEXT
 
 
 def assign(m: Machine, target: cst.BaseExpression, value: Value) -> None:
@@ -138,7 +138,7 @@ def _augmented(m: Machine, node: cst.AugAssign) -> None:
     assign(m, node.target, new)
 
 
-def _if(m: Machine, node: cst.If, in_chain: bool = False) -> Flow:
+def _if(m: Machine, node: cst.If, in_chain: bool = False) -> Control:
     # A branch that only rejects bad arguments is not worth a path.
     assume = False if _raises(node.body) else None
     if assume is None and isinstance(node.orelse, cst.Else) and _raises(node.orelse.body):
@@ -154,7 +154,7 @@ def _if(m: Machine, node: cst.If, in_chain: bool = False) -> Flow:
             return run(m, node.orelse.body)
         # The author of an `elif` chain without an `else` expects one of its branches to run.
         m.path.is_plausible &= not in_chain
-        return Flow.NEXT
+        return Control.NEXT
     finally:
         m.guards = guards
 
@@ -177,17 +177,17 @@ def _assert(m: Machine, node: cst.Assert) -> None:
     m.guards = guards
 
 
-def _return(m: Machine, node: cst.Return) -> Flow:
+def _return(m: Machine, node: cst.Return) -> Control:
     value = m.const(None) if node.value is None else expressions.evaluate(m, node.value)
     m.frame.returned, m.frame.returned_at = value, node.value or node
-    return Flow.RETURN
+    return Control.RETURN
 
 
 def _raise(m: Machine, node: cst.Raise) -> None:
     raise Raised
 
 
-def _with(m: Machine, node: cst.With) -> Flow:
+def _with(m: Machine, node: cst.With) -> Control:
     for item in node.items:
         manager = expressions.evaluate(m, item.item)
         if item.asname:
@@ -195,7 +195,7 @@ def _with(m: Machine, node: cst.With) -> Flow:
     return run(m, node.body)
 
 
-def _try(m: Machine, node: cst.Try) -> Flow:
+def _try(m: Machine, node: cst.Try) -> Control:
     """Follows the way on which nothing is raised."""
     m.handlers += bool(node.handlers)
     try:
@@ -204,10 +204,10 @@ def _try(m: Machine, node: cst.Try) -> Flow:
         raise (Unfollowable if node.handlers else Raised) from raised
     finally:
         m.handlers -= bool(node.handlers)
-    if node.orelse and flow is Flow.NEXT:
+    if node.orelse and flow is Control.NEXT:
         flow = run(m, node.orelse.body)
-    last = run(m, node.finalbody.body) if node.finalbody else Flow.NEXT
-    return flow if last is Flow.NEXT else last
+    last = run(m, node.finalbody.body) if node.finalbody else Control.NEXT
+    return flow if last is Control.NEXT else last
 
 
 def _define(m: Machine, node: cst.FunctionDef | cst.ClassDef) -> None:
@@ -241,8 +241,8 @@ _HANDLERS: dict[type, Callable[[Machine, Any], object]] = {
     cst.For: lambda m, node: loops.for_loop(m, node),
     cst.While: lambda m, node: loops.while_loop(m, node),
     cst.Match: lambda m, node: matching.match(m, node),
-    cst.Break: lambda m, node: Flow.BREAK,
-    cst.Continue: lambda m, node: Flow.CONTINUE,
+    cst.Break: lambda m, node: Control.BREAK,
+    cst.Continue: lambda m, node: Control.CONTINUE,
     cst.FunctionDef: _define,
     cst.ClassDef: _define,
     cst.Import: _import,

@@ -8,6 +8,7 @@ from typing import Any
 
 import libcst as cst
 
+from gradlint import ops
 from gradlint.static.events import Operation
 from gradlint.static.follow import vocabulary as words
 from gradlint.static.follow.machine import Machine, Unfollowable
@@ -84,7 +85,7 @@ def operate(
             m.use_as_tensor(args[0], node)
         if name in ("add", "sub", "mul", "div", "matmul", "mm", "bmm") and len(args) > 1:
             m.use(args[1], node)
-    if (name in words.WRITES_NOTHING and args) or (name == "copy_" and len(set(args)) == 1):
+    if (name in ops.KEEP_VALUES and args) or (name == "copy_" and len(set(args)) == 1):
         return args[0]
 
     target, how = keywords.pop("out", None), "out="

@@ -56,16 +56,9 @@ SHAPED_LIKE_OTHER = _words("view_as reshape_as expand_as resize_as")
 
 RESHAPES_IN_PLACE = _words("unsqueeze_ squeeze_ t_ transpose_ set_")
 """These change which elements a tensor stands for, and write none of them."""
-WRITES_NOTHING = _words("requires_grad_ detach_ share_memory_")
 METADATA_ATTRIBUTES = _words("dtype device layout is_cuda is_cpu is_sparse is_leaf")
 METADATA_METHODS = _words("stride is_contiguous element_size is_floating_point is_complex data_ptr")
 PLACEMENT_KEYWORDS = _words("device memory_format layout non_blocking requires_grad")
-
-COLLECTIVES = _words(
-    "all_reduce broadcast reduce recv irecv all_gather_into_tensor reduce_scatter"
-    " reduce_scatter_tensor all_to_all_single scatter"
-)
-"""In `torch.distributed`, these write their first argument."""
 
 ONE_TENSOR = (
     (VIEWS - _words("chunk split unbind numpy"))

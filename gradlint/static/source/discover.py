@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from gradlint.static.source.module import Site
+from gradlint.static.source.module import SyntaxSite
 from gradlint.static.source.project import Assigned, Target
 from gradlint.static.source.scope import Definition, Scope, dotted_name
 
@@ -41,9 +41,9 @@ class CallSite:
         return next((each.value for each in self.call.keywords if each.arg == name), None)
 
     @property
-    def site(self) -> Site:
+    def site(self) -> SyntaxSite:
         span = self.scope.module.span(self.call)
-        return Site(span, span.node)
+        return SyntaxSite(span, span.node)
 
 
 @dataclass
@@ -268,8 +268,8 @@ def decorators_of(method: Scope | None) -> list[str]:
     return [ast.unparse(each) for each in getattr(method and method.node, "decorator_list", ())]
 
 
-def name_site(definition: Scope) -> Site:
+def name_site(definition: Scope) -> SyntaxSite:
     """The name in a `class` or `def` line."""
     assert isinstance(definition.node, Definition)
     span = definition.module.span(definition.node)
-    return Site(span, getattr(span.node, "name", span.node))
+    return SyntaxSite(span, getattr(span.node, "name", span.node))

@@ -115,7 +115,7 @@ def _without_validation() -> Iterator[None]:
         CSTNode.__post_init__ = validate  # type: ignore[method-assign]
 
 
-class Site(NamedTuple):
+class SyntaxSite(NamedTuple):
     """A libcst node and where it is from: enough to point at it, or to rewrite it."""
 
     span: Span

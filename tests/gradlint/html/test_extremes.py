@@ -5,28 +5,30 @@ import re
 
 import pytest
 
-from gradlint.atlas import ELSEWHERE, MAX_PLACES, Atlas, combined
 from gradlint.findings import Finding, Severity
-from gradlint.launch.ledger import Ledger, Status, merge
 from gradlint.output import render
 from gradlint.output.html.folding import folded_tree
 from gradlint.output.html.steps import MAX_STEPS, steps_of
 from gradlint.report import Report
+from gradlint.results.graph import ELSEWHERE, MAX_PLACES, GraphSummary, combined
+from gradlint.results.merging import merge
+from gradlint.results.process import Results
+from gradlint.results.status import Status
 
 
 def chain(places, failing=()):
-    atlas = Atlas()
+    graph = GraphSummary()
     for number, place in enumerate(places):
-        atlas.count(place, "failed" if number in failing else "verified", 1)
-        atlas.connect(atlas.number(places[max(number - 1, 0)]), atlas.number(place))
-    return atlas
+        graph.count(place, "failed" if number in failing else "verified", 1)
+        graph.connect(graph.number(places[max(number - 1, 0)]), graph.number(place))
+    return graph
 
 
 def test_a_layer_that_fails_stands_alone_in_the_tree_and_is_named_in_the_graph():
-    atlas = chain([(f"Net.layer{n}", "mul", "net.py", 3) for n in reversed(range(6))], failing={3})
-    layers = folded_tree(atlas, by_verdict=True).children["Net"].children.values()
+    graph = chain([(f"Net.layer{n}", "mul", "net.py", 3) for n in reversed(range(6))], failing={3})
+    layers = folded_tree(graph, by_verdict=True).children["Net"].children.values()
     assert [(each.name, each.copies) for each in layers] == [("layer[0-1, 3-5]", 5), ("layer2", 1)]
-    (step,) = steps_of(atlas)
+    (step,) = steps_of(graph)
     assert (step.verdicts, step.failed_in) == ({"verified": 5, "failed": 1}, ["Net.layer2"])
 
 
@@ -38,17 +40,17 @@ def test_a_graph_that_does_not_fold_is_shortened_and_loses_no_node(failing):
     assert sum(step.verdicts["failed"] for step in steps) == len(failing)
 
 
-def test_the_atlas_is_bounded_and_its_counts_add_up_over_processes():
-    atlas = chain([("", "mul", "net.py", line) for line in range(MAX_PLACES + 50)])
-    total = combined([atlas, atlas])
+def test_the_graph_is_bounded_and_its_counts_add_up_over_processes():
+    graph = chain([("", "mul", "net.py", line) for line in range(MAX_PLACES + 50)])
+    total = combined([graph, graph])
     assert len(total.places) == MAX_PLACES + 1
     assert total.verdicts[total.places[ELSEWHERE], "verified"] == 100
     assert sum(total.verdicts.values()) == 2 * (MAX_PLACES + 50)
 
 
 def test_modules_nested_very_deeply():
-    atlas = chain([(".".join(["inner"] * 2000), "mul", "net.py", 1)])
-    assert "Backward graph" in render(Report(atlases=(atlas,)), "html")
+    graph = chain([(".".join(["inner"] * 2000), "mul", "net.py", 1)])
+    assert "Backward graph" in render(Report(graphs=(graph,)), "html")
 
 
 @pytest.mark.parametrize(
@@ -74,6 +76,6 @@ def test_any_samples_are_plotted_inside_the_frame(samples):
     ],
 )
 def test_the_headline_is_an_all_clear_only_if_that_is_so(status, title):
-    ledger = Ledger(steps=1)
-    ledger.count(("", "mul", "net.py", 1), status, 1, "")
-    assert f"<title>gradlint: {title}</title>" in render(merge([ledger]), "html")
+    results = Results(steps=1)
+    results.count(("", "mul", "net.py", 1), status, 1, "")
+    assert f"<title>gradlint: {title}</title>" in render(merge([results]), "html")

@@ -1,0 +1,18 @@
+"""Kinds of torch op, by name, for both passes. In-place variants add an underscore."""
+
+from __future__ import annotations
+
+ROUNDING = frozenset({"round", "floor", "ceil", "trunc", "fix"})
+"""To a whole number."""
+STEPS = ROUNDING | {"sign", "sgn"}
+"""Functions of one argument that are constant between their jumps."""
+CLAMPS = frozenset({"clamp", "clamp_min", "clamp_max", "clip"})
+EXTREMES = frozenset({"maximum", "minimum", "max", "min"})
+"""With a constant as their second argument, these clamp too."""
+KEEP_VALUES = frozenset({"requires_grad_", "detach_", "share_memory_"})
+"""Spelt as in-place ops, though they write no element."""
+WRITING_COLLECTIVES = frozenset(
+    """all_reduce broadcast reduce recv irecv all_gather all_gather_into_tensor reduce_scatter
+    reduce_scatter_tensor all_to_all_single scatter""".split()
+)
+"""In `torch.distributed`, these write their first argument."""

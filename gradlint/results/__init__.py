@@ -1,0 +1,1 @@
+"""What a trace has established, as plain values. Needs no torch."""

@@ -1,0 +1,79 @@
+"""Makes one report of the results of all the processes of a run."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from gradlint.findings import Finding, in_source_order
+from gradlint.report import Report
+from gradlint.results.process import Key, Results
+from gradlint.results.status import Status
+
+
+def merge(processes: Sequence[Results]) -> Report:
+    """One report for all the processes of a run."""
+    total = Results()
+    ranks: dict[Key, set[int]] = collections.defaultdict(set)
+    processes = sorted(processes, key=lambda results: results.rank or 0)
+    for results in processes:
+        total.steps = max(total.steps, results.steps)
+        total.repeated += results.repeated
+        total.nodes += results.nodes
+        total.internal_errors += results.internal_errors
+        total.torch_version = total.torch_version or results.torch_version
+        for name, counts in results.functions.items():
+            total.functions[name] += counts
+        for key, finding in (results.provisional | results.findings).items():
+            total.add(key, finding, results.occurrences[key])
+            ranks[key] |= set() if results.rank is None else {results.rank}
+    findings = [
+        _with_spread(finding, total.occurrences[key], ranks[key])
+        for key, finding in total.findings.items()
+    ]
+    summary = _summary(total)
+    if traced := {
+        results.rank for results in processes if results.steps and results.rank is not None
+    }:
+        summary["ranks"] = sorted(traced)
+    # The graphs are combined only when they are drawn, as a block merges after every change.
+    graphs = tuple(results.graph for results in processes)
+    return Report(in_source_order(findings), summary, graphs)
+
+
+def _with_spread(finding: Finding, occurrences: int, ranks: set[int]) -> Finding:
+    evidence = dict(finding.evidence)
+    if occurrences > 1:
+        evidence["occurrences"] = occurrences
+    if ranks:
+        evidence["ranks"] = sorted(ranks)
+        label = f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, sorted(ranks)))}"
+        finding = dataclasses.replace(finding, message=f"{finding.message} (on {label})")
+    return dataclasses.replace(finding, evidence=evidence)
+
+
+def _summary(results: Results) -> dict[str, Any]:
+    by_status = dict.fromkeys((status.value for status in Status), 0)
+    for (status, _), nodes in results.nodes.items():
+        by_status[status.value] += nodes
+    explained = [(-nodes, reason, status) for (status, reason), nodes in results.nodes.items()]
+    return {
+        "nodes": sum(by_status.values()),
+        **by_status,
+        "repeated": results.repeated,
+        "steps": results.steps,
+        "reasons": [
+            {"status": status.value, "reason": reason, "nodes": -nodes}
+            for nodes, reason, status in sorted(explained)
+            if reason
+        ],
+        "custom_functions": {
+            name: {status.value: nodes for status, nodes in counts.items()}
+            for name, counts in sorted(results.functions.items())
+        },
+        "tracer_errors": dict(results.internal_errors),
+        "torch": results.torch_version,
+        "program_status": None,
+    }

@@ -1,0 +1,48 @@
+"""One process's results: verdict counts, and one finding for each cause."""
+
+from __future__ import annotations
+
+import collections
+from dataclasses import dataclass, field
+
+from gradlint.findings import Finding
+from gradlint.results.graph import GraphSummary, Place
+from gradlint.results.status import Status
+
+Key = tuple[object, ...]
+
+
+def _counters() -> dict[str, collections.Counter[Status]]:
+    return collections.defaultdict(collections.Counter)
+
+
+@dataclass
+class Results:
+    """One process's results."""
+
+    steps: int = 0
+    repeated: int = 0
+    nodes: collections.Counter[tuple[Status, str]] = field(default_factory=collections.Counter)
+    """By status and reason."""
+    functions: dict[str, collections.Counter[Status]] = field(default_factory=_counters)
+    findings: dict[Key, Finding] = field(default_factory=dict)
+    provisional: dict[Key, Finding] = field(default_factory=dict)
+    """Findings that rest on all the steps so far, and that the next step may withdraw."""
+    occurrences: collections.Counter[Key] = field(default_factory=collections.Counter)
+    internal_errors: collections.Counter[str] = field(default_factory=collections.Counter)
+    """Errors in the tracer's bookkeeping, which were kept from the program."""
+    graph: GraphSummary = field(default_factory=GraphSummary)
+    rank: int | None = None
+    torch_version: str | None = None
+
+    def count(self, place: Place, status: Status, nodes: int, reason: str) -> None:
+        if nodes:
+            self.nodes[status, reason] += nodes
+            self.graph.count(place, status.value, nodes)
+
+    def add(self, key: Key, finding: Finding, occurrences: int = 1) -> None:
+        """The first finding for a cause stands, unless a later one is more severe."""
+        known = self.findings.get(key)
+        if known is None or not known.severity.reaches(finding.severity):
+            self.findings[key] = finding
+        self.occurrences[key] += occurrences

@@ -1,0 +1,140 @@
+"""Did the real step get it? Holds the gradient that flowed against a clean replay's."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from gradlint.runtime.numerics.closeness import distance, magnitude, rounding_tolerance
+from gradlint.runtime.numerics.differentiable import Gradients
+from gradlint.runtime.numerics.vectors import as_real, random_vector, real_size, shaped_like
+from gradlint.runtime.record.memory import Snapshot
+from gradlint.runtime.record.watch import Flow
+from gradlint.runtime.replay import layout
+from gradlint.runtime.replay.replay import Replay
+
+
+class Match(enum.Enum):
+    SAME = enum.auto()
+    NOT_FINITE = enum.auto()
+    """The incoming gradient was already NaN or Inf."""
+    STALE = enum.auto()
+    """An exact replay gives another gradient than the real step got."""
+    LAYOUT = enum.auto()
+    """The gradient depends on the incoming gradient's strides."""
+    PRECISION = enum.auto()
+    """An exact replay agrees with the real step, and a wider one does not."""
+
+
+@dataclass(frozen=True)
+class FlowResult:
+    match: Match
+    index: int = 0
+    relative_gap: float = 0.0
+
+
+def real_incoming(replay: Replay, flow: Flow) -> list[Tensor | None]:
+    """What reached each output from outside the call."""
+    incoming: list[Tensor | None] = []
+    for index in range(len(replay.call.outputs)):
+        total = flow.incoming[index].value() if index in flow.incoming else None
+        inner = _total(flow.internal.get(index, ()))
+        incoming.append(total if total is None or inner is None else total - inner)
+    return incoming
+
+
+def real_outgoing(replay: Replay, flow: Flow) -> Gradients:
+    return {index: _total(flow.outgoing.get(index, ())) for index in replay.points}
+
+
+def _total(parts: Sequence[Snapshot]) -> Tensor | None:
+    return functools.reduce(torch.add, [part.value() for part in parts]) if parts else None
+
+
+def check_flow(replay: Replay, flow: Flow, *, is_faithful: bool) -> FlowResult:
+    """`is_faithful` says that the replay's outputs are those of the real call."""
+    if flow.is_altered:
+        return FlowResult(Match.SAME)
+    incoming = real_incoming(replay, flow)
+    if any(v is not None and not math.isfinite(as_real(v).sum()) for v in incoming):
+        return FlowResult(Match.NOT_FINITE)
+    flowed = real_outgoing(replay, flow)
+    if flow.is_partial:
+        flowed = {index: gradient for index, gradient in flowed.items() if gradient is not None}
+    judge = _Judge(replay, flow, incoming)
+    departure = judge.departure(flowed, _vjp(replay, incoming)) if is_faithful else None
+    if is_faithful and departure is None:
+        return FlowResult(Match.SAME)
+
+    exact = Replay(replay.call, None, replay.on_run)
+    again = _vjp(exact, incoming, keep_strides=True)
+    repeated = _vjp(exact.at({}), incoming, keep_strides=True)
+    jitter = {index: distance(again[index], repeated[index]) for index in again}
+    if stale := judge.departure(flowed, again, jitter):
+        return FlowResult(Match.STALE, *stale)
+    if strided := judge.departure(again, _vjp(exact, incoming), jitter):
+        return FlowResult(Match.LAYOUT, *strided)
+    return FlowResult(Match.PRECISION, *departure) if departure else FlowResult(Match.SAME)
+
+
+def _vjp(
+    replay: Replay, incoming: Sequence[Tensor | None], keep_strides: bool = False
+) -> Gradients:
+    run = replay.central_run()
+    cotangents = [
+        None if gradient is None else _cotangent(gradient, output, keep_strides)
+        for gradient, output in zip(incoming, run.outputs, strict=True)
+    ]
+    return run.vjp(cotangents, retain_graph=not replay.call.callee.runs_foreign_code)
+
+
+def _cotangent(gradient: Tensor, output: Tensor, keep_strides: bool) -> Tensor:
+    if gradient.layout != torch.strided:
+        return gradient.to(output.dtype, copy=True)
+    if keep_strides:
+        return layout.laid_out(gradient.to(output.dtype), gradient, with_context=True)
+    return gradient.to(output.dtype, copy=True, memory_format=torch.contiguous_format)
+
+
+class _Judge:
+    """Decides whether two gradients are further apart than the call's precision explains."""
+
+    def __init__(self, replay: Replay, flow: Flow, incoming: Sequence[Tensor | None]) -> None:
+        self._replay, self._flow, self._incoming = replay, flow, incoming
+        self._tolerance = rounding_tolerance(replay.call)
+        self._tiny = torch.finfo(replay.call.coarsest_dtype).tiny
+
+    def departure(
+        self, found: Gradients, expected: Gradients, jitter: dict[int, float] | None = None
+    ) -> tuple[int, float] | None:
+        for index, gradient in found.items():
+            gap = distance(gradient, expected[index]) - 4 * (jitter or {}).get(index, 0.0)
+            gap -= self._tiny * math.sqrt(self._replay.points[index].numel())
+            size = magnitude(expected[index])
+            if gap > self._tolerance * size:
+                size = max(size, magnitude(self._uncancelled[index]))
+                # A bias before a normalisation gets dust, whatever the incoming gradient is.
+                largest = max(map(magnitude, self._uncancelled.values()))
+                size = largest if size < 1e-6 * largest else size
+                if gap > self._tolerance * size:
+                    return index, gap / max(size, magnitude(gradient))
+        return None
+
+    @functools.cached_property
+    def _uncancelled(self) -> Gradients:
+        """The gradients under random signs: rounding error scales with these, however much the
+        real terms cancel."""
+        signed: list[Tensor | None] = []
+        for index, gradient in enumerate(self._incoming):
+            if gradient is not None:
+                whole = self._flow.incoming[index].value()
+                signs = random_vector(real_size(whole), whole.device, seed=3)
+                gradient = shaped_like(as_real(whole) * signs, whole)
+            signed.append(gradient)
+        return _vjp(self._replay, signed)

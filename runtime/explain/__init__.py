@@ -1,0 +1,1 @@
+"""Decides what a mismatch means, and puts it into words."""

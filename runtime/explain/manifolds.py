@@ -1,0 +1,61 @@
+"""Backwards that are right only for the moves that their input can really make.
+
+A covariance stays symmetric and a softmax stays normalised, so what a backward says of other
+directions never reaches a weight.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+from gradlint.runtime.numerics.closeness import distance, magnitude, rounding_tolerance
+from gradlint.runtime.numerics.step_search import Agreement, Judgement, judge
+from gradlint.runtime.replay.replay import Replay
+
+_Projection = Callable[[Tensor], Tensor]
+_READ_ONE_TRIANGLE = frozenset(
+    {"linalg_eigh", "linalg_eigvalsh", "linalg_cholesky", "linalg_cholesky_ex", "cholesky"}
+)
+
+
+def holds_on_manifold(replay: Replay, judgement: Judgement) -> bool:
+    (index,) = judgement.indices
+    return any(_agrees_along(replay, index, each) for each in _projections(replay, index))
+
+
+def _projections(replay: Replay, index: int) -> Iterator[_Projection]:
+    point, tolerance = replay.points[index], rounding_tolerance(replay.call)
+    # Nothing keeps a leaf on a manifold, and a constant or diagonal start is there by chance.
+    is_computed = not replay.call.inputs[index].is_leaf and len(point.abs().unique()) > 2
+    is_square = point.dim() >= 2 and point.shape[-1] == point.shape[-2]
+    is_symmetric = is_square and distance(point, point.mH) <= tolerance * magnitude(point)
+    if is_symmetric and (is_computed or replay.run().operations.keys() & _READ_ONE_TRIANGLE):
+        yield lambda direction: (direction + direction.mH) / 2
+    for dim in range(point.dim()) if is_computed and not point.is_complex() else ():
+        if _is_one(point.sum(dim), tolerance):
+            yield _tangent(torch.ones_like(point), point, dim)
+        elif _is_one(point.exp().sum(dim), tolerance):
+            yield _tangent(point.exp(), torch.ones_like(point), dim)
+        elif _is_one(point.square().sum(dim), tolerance):
+            yield _tangent(point, point, dim)
+
+
+def _is_one(totals: Tensor, tolerance: float) -> bool:
+    return bool(((totals - 1).abs() <= tolerance).all())
+
+
+def _tangent(normal: Tensor, along: Tensor, dim: int) -> _Projection:
+    return lambda direction: direction - along * (normal * direction).sum(dim, keepdim=True)
+
+
+def _agrees_along(replay: Replay, index: int, project: _Projection) -> bool:
+    confined = replay.at({})
+    confined.convention = dataclasses.replace(
+        replay.convention,
+        constrain=lambda _, moved, direction: project(direction) if moved == index else direction,
+    )
+    return judge(confined, index).result is Agreement.AGREES

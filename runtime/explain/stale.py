@@ -1,0 +1,116 @@
+"""Finds why the real step got another gradient than a clean replay of the same call."""
+
+from __future__ import annotations
+
+from gradlint.findings import Severity
+from gradlint.results.status import Status
+from gradlint.runtime.codes import (
+    checkpoint_mismatch,
+    input_overwritten,
+    saved_tensor_overwritten,
+    stale_state,
+)
+from gradlint.runtime.explain.wording import percent
+from gradlint.runtime.numerics.closeness import distance, magnitude, rounding_tolerance
+from gradlint.runtime.record.call import Call
+from gradlint.runtime.record.memory import Snapshot, StorageWrite
+from gradlint.runtime.record.watch import Flow
+from gradlint.runtime.verdict import Fault, Verdict
+
+_BEYOND_DOUBT = 1e-2
+
+
+def cause_of(call: Call, index: int, relative_gap: float, *, is_surrogate: bool) -> Fault | None:
+    """None when nothing explains the gap, and it could be harmless."""
+    name, gap = call.input_name(index), percent(relative_gap)
+    evidence = {"input": name, "relative_gap": relative_gap}
+    symptom = f"the gradient of `{name}` was off by {gap}"
+    for kept, attribute in call.kept_on_ctx.items():
+        if write := _overwrite(call.inputs[kept].snapshot):
+            return Fault(
+                stale_state.RULE,
+                f"`{call.input_name(kept)}` is kept as `ctx.{attribute}` and was changed before "
+                f"backward read it: {symptom}",
+                evidence | {"kept_as": attribute},
+                help="keep it with `ctx.save_for_backward`, which notices the change, and do not "
+                "change it in place afterwards",
+                related=((write.site.line, "changed here"),),
+            )
+    snapshots = [item.snapshot for item in call.inputs] + call.outputs
+    if write := next(filter(None, map(_overwrite, snapshots)), None):
+        return _overwritten(call, write, symptom, evidence)
+    if call.site.checkpoint is not None:
+        return recomputation_fault(call, symptom, evidence)
+    if call.callee.is_custom and not is_surrogate and relative_gap > _BEYOND_DOUBT:
+        return Fault(
+            stale_state.RULE,
+            f"backward is right when called alone, but in the real step {symptom}: "
+            "it reads state that changed after its forward",
+            evidence,
+        )
+    return None
+
+
+def _overwrite(snapshot: Snapshot) -> StorageWrite | None:
+    """The write that changed this tensor: one that was seen, or else the last that could have."""
+    if not snapshot.is_overwritten():
+        return None
+    writes = snapshot.later_writes()
+    return next((write for write in writes if write.certain), writes[-1])
+
+
+def _overwritten(
+    call: Call, write: StorageWrite, symptom: str, evidence: dict[str, object]
+) -> Fault:
+    victim = f"a tensor that the backward of `{call.callee.name}` needs"
+    saved = (call.site.line, "saved for backward here")
+    if write.inside is call.callee:
+        return Fault(
+            stale_state.RULE,
+            f"another call of this Function overwrites a tensor that its backward needs: {symptom}",
+            evidence,
+            line=write.site.line if write.certain else None,
+        )
+    if write.inside is not None:
+        return Fault(
+            input_overwritten.RULE,
+            f"`{write.inside.name}` overwrites {victim}: {symptom}",
+            evidence,
+            severity=Severity.ERROR,
+            line=write.site.line,
+            culprit=write.inside,
+            related=(saved,),
+        )
+    how = write.operation if " " in write.operation else f"`{write.operation}`"
+    actor = how if write.certain else f"a write through {how}"
+    return Fault(
+        saved_tensor_overwritten.RULE,
+        f"{actor} changes {victim}, unseen by autograd: {symptom}",
+        evidence,
+        line=write.site.line,
+        related=(saved,),
+    )
+
+
+def recomputation_fault(call: Call, symptom: str, evidence: dict[str, object]) -> Fault:
+    return Fault(
+        checkpoint_mismatch.RULE,
+        f"this checkpoint recomputes something other than its forward did: {symptom}",
+        evidence,
+        line=call.site.checkpoint or call.site.line,
+    )
+
+
+def judge_recomputation(call: Call, flow: Flow) -> Verdict:
+    recomputed = flow.recomputed or []
+    tolerance = 4 * rounding_tolerance(call)
+    for again in recomputed:
+        alike = [o.value() for o in call.outputs if o.like.shape == again.shape]
+        gap = min((distance(again, o) / (magnitude(o) or 1.0) for o in alike), default=1.0)
+        if gap > tolerance:
+            symptom = f"its output is off by {percent(gap)}"
+            fault = recomputation_fault(call, symptom, {"relative_gap": gap})
+            return Verdict(Status.FAILED, faults=[fault])
+    if not recomputed:
+        return Verdict(Status.INCONCLUSIVE, "its recomputation was not seen")
+    return Verdict(Status.VERIFIED)

@@ -1,0 +1,1 @@
+"""Parameters and loss terms that get no gradient."""

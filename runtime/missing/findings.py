@@ -1,0 +1,142 @@
+"""Words the findings about parameters and loss terms without gradient."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+from collections.abc import Iterator, Sequence
+
+from torch.nn import Module, Parameter
+
+from gradlint.findings import Finding, Related, Severity
+from gradlint.runtime.codes import (
+    RuntimeRule,
+    backward_raises,
+    parameter_without_gradient,
+    term_without_gradient,
+    unused_parameter,
+)
+from gradlint.runtime.diagnose.source import definition_of, inference_block_around, location_of
+from gradlint.runtime.missing.untrained import Untrained, UntrainedFinder
+from gradlint.runtime.record.lineage import How, Lineages
+from gradlint.runtime.sites import Line
+
+_NAMES_SHOWN = 3
+_NAMES_KEPT = 100
+_SMOOTH = "use a smooth stand-in, such as softmax or sigmoid, or a straight-through estimator"
+_CURES = {
+    How.DETACH: "remove the `detach`, or freeze the parameters with `requires_grad_(False)`",
+    How.DATA: "use the tensor itself, not its `.data`",
+    How.ESCAPE: "keep the value a tensor, and compute with torch ops",
+    How.REWRAP: "use the computed tensor as it is; for a weight, pass it to a functional op",
+    How.NO_GRAD: "run this with gradients on, or take the parameters out of the optimiser",
+    How.SAMPLE: "use `rsample`, or add a score-function term with `log_prob`",
+    How.NO_GRAPH: "pass `create_graph=True`",
+    How.ASSIGNED: "pass the computed weight to a functional op, or use `functional_call`",
+    How.DISCRETE: _SMOOTH,
+    How.FLAT: _SMOOTH,
+    How.NO_DERIVATIVE: "express it with differentiable ops, or write a custom Function",
+    How.CHECKPOINT: "pass `use_reentrant=False`, or make an input require a gradient",
+    How.NESTED: "pass each tensor as an argument of its own, and return a gradient for each",
+    How.CAPTURED: "pass the parameter to `apply`, and return its gradient from backward",
+}
+
+
+def missing_gradients(
+    finder: UntrainedFinder, lineages: Lineages, models: Sequence[Module], *, may_go_on: bool
+) -> Iterator[tuple[RuntimeRule, Finding]]:
+    groups = finder.groups(may_go_on=may_go_on)
+    names = {id(p): name for model in models for name, p in model.named_parameters()}
+    if any(id(each) not in names for group in groups for each in group.parameters):
+        # A module whose weights are used without calling it is known only to the heap.
+        others = [each for each in gc.get_objects() if issubclass(type(each), Module)]
+        found = [pair for each in others for pair in _parameters_of(each)]
+        names = {id(p): name for name, p in sorted(found, key=lambda pair: len(pair[0]))} | names
+    in_eval = {id(p) for model in models if not model.training for p in model.parameters()}
+    for group in groups:
+        group.is_excused |= finder.is_teacher(group, in_eval)
+        yield _of_untrained(group, names, lineages)
+    explained = {id(each) for group in groups for each in group.parameters}
+    trained = {id(each) for bit, each in lineages.parameters.items() if finder.is_trained(bit)}
+    idle: dict[Line | None, dict[str, None]] = {}
+    for model in models:
+        ids = {id(each) for each in model.parameters()}
+        for name, each in model.named_parameters() if ids & trained else ():
+            is_idle = each.requires_grad and each.grad is None and id(each) not in trained
+            if is_idle and id(each) not in explained and not finder.shapes_a_loss(each):
+                idle.setdefault(lineages.made_at.get(id(each)), {})[name] = None
+    for line, unused in idle.items():
+        message = f"{_listed(list(unused))} took no part in any loss"
+        yield _finding(unused_parameter.RULE, message, next(iter(unused)), line, list(unused))
+
+
+def _of_untrained(
+    group: Untrained, names: dict[int, str], lineages: Lineages
+) -> tuple[RuntimeRule, Finding]:
+    cut = group.cut
+    listed = [names.get(id(each)) or _unnamed(each, lineages) for each in group.parameters]
+    subject, severity, related = (listed or [cut.operation])[0], None, []
+    if group.raises:
+        rule, message = backward_raises.RULE, "backward raises, as the loss requires no gradient"
+    elif listed:
+        rule, message = parameter_without_gradient.RULE, f"no gradient reaches {_listed(listed)}"
+        severity = Severity.NOTE if group.is_excused else None
+        message += " in the traced steps" * group.is_excused
+    else:
+        rule, message = term_without_gradient.RULE, "a term of the loss sends no gradient"
+    if group.sum_line is not cut.line and (where := location_of(group.sum_line)):
+        related.append(Related(where, "added to the loss here"))
+    location, cure = location_of(cut.line), _CURES[cut.how]
+    if cut.how is How.NO_GRAD and location is not None:
+        location = inference_block_around(location)
+    if cut.culprit is not None and cut.how is How.NO_DERIVATIVE:
+        cure = "return it as a tensor of its own, not marked non-differentiable, with a gradient"
+    if (definition := definition_of(cut.culprit)) is not None and definition.is_editable:
+        related += [Related(location, "called here")] if location else []
+        location = definition.header()
+    return rule, rule.finding(
+        f"{message}: {cut.describe()}",
+        subject=subject,
+        location=location,
+        related=related,
+        evidence={
+            "parameters": listed[:_NAMES_KEPT],
+            "cut": cut.how.name.lower(),
+            "op": cut.operation,
+        },
+        impact=rule.impact,
+        help=cure,
+        severity=severity,
+    )
+
+
+def _finding(
+    rule: RuntimeRule, message: str, subject: str, line: Line | None, names: list[str]
+) -> tuple[RuntimeRule, Finding]:
+    return rule, rule.finding(
+        message,
+        subject=subject,
+        location=location_of(line),
+        evidence={"parameters": names[:_NAMES_KEPT]},
+        impact=rule.impact,
+        help=rule.help,
+    )
+
+
+def _parameters_of(module: Module) -> Iterator[tuple[str, Parameter]]:
+    # The heap may hold a module that is only half built.
+    with contextlib.suppress(AttributeError):
+        yield from module.named_parameters()
+
+
+def _unnamed(parameter: Parameter, lineages: Lineages) -> str:
+    """A parameter of no module that ran goes by the name that it was first assigned to."""
+    made = location_of(lineages.made_at.get(id(parameter)))
+    target, equals, _ = (made.source_line() if made else "").partition("=")
+    is_named = equals and target.strip().replace(".", "_").isidentifier()
+    return target.strip() if is_named else f"Parameter{list(parameter.shape)}"
+
+
+def _listed(names: Sequence[str]) -> str:
+    shown = ", ".join(f"`{name}`" for name in names[:_NAMES_SHOWN])
+    return shown + (f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else "")

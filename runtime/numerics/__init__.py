@@ -1,0 +1,1 @@
+"""Measures derivatives, and holds claimed gradients against them."""

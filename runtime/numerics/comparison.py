@@ -1,0 +1,140 @@
+"""Holds a backward's claims against a measurement: <vjp(v), u> against <v, J u>."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from gradlint.runtime.numerics.differences import Measurement
+from gradlint.runtime.numerics.differentiable import Differentiable, Gradients
+from gradlint.runtime.numerics.vectors import inner, norm, random_vector
+
+# What a correct backward may be off by: its own rounding, and constants given to six digits.
+_SLACK = {torch.float64: 1e-5, torch.float32: 1e-4, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
+
+
+def slack_for(precision: torch.dtype) -> float:
+    return _SLACK.get(precision, 0.25)
+
+
+def rms(values: Sequence[float]) -> float:
+    return math.hypot(*values) / math.sqrt(len(values))
+
+
+@dataclass
+class Comparison:
+    measurement: Measurement
+    cotangents: list[Tensor]
+    pulled: list[Gradients]
+    claimed: list[float]
+    """One number for each pair of a cotangent and a direction."""
+    measured: list[float]
+    size: float
+    """How large a measured number typically is."""
+    tolerance: float
+    contributions: dict[int, float]
+    """Each input's share of the first claim."""
+
+    @property
+    def gap(self) -> float:
+        return self.gap_of(self.claimed)
+
+    def gap_of(self, claimed: Sequence[float], factor: float = 1.0) -> float:
+        return rms([c - factor * m for c, m in zip(claimed, self.measured, strict=True)])
+
+    @property
+    def is_finite(self) -> bool:
+        return math.isfinite(self.gap) and math.isfinite(self.tolerance)
+
+    @property
+    def disagrees(self) -> bool:
+        return self.is_finite and self.gap > self.tolerance
+
+    @property
+    def relative_gap(self) -> float:
+        return self.gap / (max(self.size, rms(self.claimed)) or 1.0)
+
+    @property
+    def resolution(self) -> float:
+        """The smallest relative error that would have shown."""
+        return self.tolerance / self.size if self.size else math.inf
+
+    @property
+    def is_flat(self) -> bool:
+        """The true derivative is zero, as far as can be told."""
+        return self.size <= self.tolerance
+
+    @property
+    def factor(self) -> float | None:
+        """The constant ratio of claimed to true gradient, if there is one."""
+        if self.is_flat or not any(self.measured):
+            return None
+        pairs = list(zip(self.claimed, self.measured, strict=True))
+        factor = math.fsum(c * m for c, m in pairs) / math.fsum(m * m for _, m in pairs)
+        residual = self.gap_of(self.claimed, factor)
+        fits = residual <= abs(factor) * self.tolerance and residual <= 0.5 * self.gap
+        return factor if fits else None
+
+    def would_agree(self, claim: Callable[[Gradients, int], Tensor | None]) -> bool:
+        """Whether the gap closes if each input's gradient is replaced by `claim`."""
+        claimed = [
+            sum(inner(claim(pulled, index), value) for index, value in direction.items())
+            for pulled in self.pulled
+            for direction in self.measurement.directions
+        ]
+        return self.gap_of(claimed) <= self.tolerance
+
+
+def compare(
+    function: Differentiable,
+    measurement: Measurement,
+    probes: int,
+    shape: Callable[[Tensor], Tensor] = lambda cotangent: cotangent,
+) -> Comparison:
+    """`shape` turns each random incoming gradient into the one to use."""
+    slopes, weights = measurement.slopes, measurement.weights
+    cotangents, pulled, claimed, measured = [], [], [], []
+    contributions: dict[int, float] = {}
+    # Sums of many ones overflow float16.
+    gain = 2.0**-4 if function.precision is torch.float16 else 1.0
+    for probe in range(probes):
+        cotangent = shape(random_vector(len(slopes[0]), slopes[0].device, 2 * probe + 2))
+        cotangent = cotangent if gain == 1 else cotangent * gain
+        measured += [float(torch.dot(cotangent, slope)) for slope in slopes]
+        cotangents.append(cotangent if weights is None else cotangent.mul_(weights))
+        pulled.append(function.vjp(cotangents[-1]))
+        for direction in measurement.directions:
+            parts = {index: inner(pulled[-1][index], value) for index, value in direction.items()}
+            contributions = contributions or parts
+            claimed.append(sum(parts.values()))
+    size = gain * rms([norm(slope) for slope in slopes])
+    tolerance = 3 * gain * measurement.noise + slack_for(function.precision) * size
+    if size <= tolerance:
+        # Terms that should cancel leave dust in the claim, though the outputs never moved.
+        reach = math.hypot(*(norm(value) for value in measurement.directions[0].values()))
+        dust = 1e-12 if function.precision is torch.float64 else torch.finfo(function.precision).eps
+        tolerance += gain * dust * reach
+    return Comparison(
+        measurement, cotangents, pulled, claimed, measured, size, tolerance, contributions
+    )
+
+
+def aligned_factor(function: Differentiable, comparison: Comparison) -> tuple[float, float]:
+    """Claimed over true gradient along the slope itself, with its margin of error.
+
+    Noise averages out of this projection, so it finds a wrong scale in half precision.
+    """
+    measurement = comparison.measurement
+    slope = measurement.slopes[0]
+    aligned = slope / (16 * float(slope.abs().max()))
+    weighted = aligned if measurement.weights is None else aligned * measurement.weights
+    pulled = function.vjp(weighted)
+    claimed = sum(inner(pulled[i], value) for i, value in measurement.directions[0].items())
+    noise = 2 * measurement.noise / norm(slope)
+    concentration = norm(aligned.square()) / norm(aligned) ** 2
+    margin = noise**2 + 3 * noise * concentration + slack_for(function.precision)
+    return claimed / float(torch.dot(aligned, slope)), margin

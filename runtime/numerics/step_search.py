@@ -1,0 +1,266 @@
+"""Is the formula right? Cheap while things agree, and thorough when they do not."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from gradlint.runtime.numerics.comparison import Comparison, aligned_factor, compare
+from gradlint.runtime.numerics.differences import StepSize, measure_quickly, measure_thoroughly
+from gradlint.runtime.numerics.differentiable import Differentiable, Undefined
+from gradlint.runtime.numerics.vectors import as_real, norm
+
+MIN_COMPARED = 0.5
+"""With fewer of its outputs clear of kinks, a point proves nothing."""
+_PROBES = 4
+_MAX_SEPARATE_INPUTS = 8
+_QUICK_STEP = StepSize(2**-22, kink=1e-4)
+_NEARBY_DISTANCE = 2**-6
+
+
+@dataclass(frozen=True)
+class _StepSizes:
+    steps: tuple[StepSize, ...]
+    fine: float
+    """A resolution at which no other step is tried."""
+    coarse: float
+    """The worst resolution that still counts as verified."""
+
+
+_HALF_STEPS = _StepSizes(
+    (StepSize(2**-4, 0.2), StepSize(2**-3, 0.2), StepSize(2**-6, 0.3)), 0.05, 0.6
+)
+_STEPS = {
+    # The second step is large, because a narrow kernel inside ignores small ones.
+    torch.float64: _StepSizes(
+        (
+            StepSize(2**-22, 1e-5),
+            StepSize(2**-9, 1e-2),
+            StepSize(2**-17, 1e-4),
+            StepSize(2**-27, 1e-4, floor=0.0),
+            StepSize(2**-14, 1e-3, floor=1.0),
+        ),
+        1e-4,
+        1e-2,
+    ),
+    torch.float32: _StepSizes(
+        (
+            StepSize(2**-8, 1e-2),
+            StepSize(2**-6, 1e-2),
+            StepSize(2**-11, 2e-2),
+            StepSize(2**-14, 0.1),
+        ),
+        3e-3,
+        0.1,
+    ),
+}
+
+
+class Agreement(enum.Enum):
+    AGREES = enum.auto()
+    BOTH_ZERO = enum.auto()
+    DISAGREES = enum.auto()
+    KINKED = enum.auto()
+    NOISY = enum.auto()
+    NOT_FINITE = enum.auto()
+
+
+UNDECIDED = {
+    Agreement.KINKED: "it is not smooth at or near these values",
+    Agreement.NOISY: "rounding noise hides the derivative",
+    Agreement.NOT_FINITE: "its values or gradients are not finite",
+}
+
+
+@dataclass
+class Judgement:
+    result: Agreement
+    function: Differentiable
+    """Where the comparison was made: at the real values, or at generic ones nearby."""
+    indices: Sequence[int]
+    comparison: Comparison | None = None
+    factor: float | None = None
+
+
+def check_formula(function: Differentiable, *, thorough: bool) -> list[Judgement]:
+    """One judgement for each input, or for each group of inputs that agree."""
+    indices = [index for index, point in function.points.items() if point.numel()]
+    if not indices or not sum(function.output_sizes()):
+        return [Judgement(Agreement.AGREES, function, indices)]
+    judgements = []
+    is_wide = function.precision is torch.float64
+    if is_wide and (not thorough or len(indices) > _MAX_SEPARATE_INPUTS):
+        agreed = _agree_quickly(function, indices)
+        judgements += [agreed] if agreed else []
+        indices = [index for index in indices if not agreed or index not in agreed.indices]
+    for index in indices:
+        agreed = (
+            _agree_quickly(function, [index]) if judgements and is_wide and not thorough else None
+        )
+        judgements.append(agreed or judge(function, index))
+    return judgements
+
+
+def judge_throughout(function: Differentiable) -> Agreement:
+    """One result for all inputs. Stops at the first that fails to agree: a region has hundreds."""
+    indices = [index for index, point in function.points.items() if point.numel()]
+    agreed = _agree_quickly(function, indices) if function.precision is torch.float64 else None
+    overall = Agreement.AGREES if agreed else Agreement.BOTH_ZERO
+    for result in (
+        judge(function, i).result for i in indices if not (agreed and i in agreed.indices)
+    ):
+        if result is Agreement.AGREES:
+            overall = result
+        elif result is not Agreement.BOTH_ZERO:
+            return result
+    return overall
+
+
+def _agree_quickly(
+    function: Differentiable, indices: Sequence[int], may_move: bool = True
+) -> Judgement | None:
+    """The inputs whose gradient is plainly right."""
+    try:
+        comparison = compare(function, measure_quickly(function, indices, _QUICK_STEP), probes=1)
+    except Undefined:
+        return None
+    if comparison.measurement.compared < MIN_COMPARED:
+        return _agree_quickly(_nearby(function), indices, may_move=False) if may_move else None
+    # A single projection can be small by chance, so it must agree far more closely.
+    tolerance = 3 * comparison.measurement.noise + 1e-7 * comparison.size
+    if not comparison.gap <= tolerance:
+        return None
+    visible = [index for index in indices if _is_visible(comparison, index, 300 * tolerance)]
+    return Judgement(Agreement.AGREES, function, visible, comparison) if visible else None
+
+
+def _is_visible(comparison: Comparison, index: int, threshold: float) -> bool:
+    if abs(comparison.contributions[index]) > threshold:
+        return True
+    gradient, direction = comparison.pulled[0][index], comparison.measurement.directions[0][index]
+    return gradient is not None and norm(as_real(gradient) * as_real(direction)) > threshold
+
+
+def _nearby(function: Differentiable) -> Differentiable:
+    directions = {index: function.direction(index, seed=5) for index in function.points}
+    return function.at(function.moved(directions, _NEARBY_DISTANCE))
+
+
+def judge(function: Differentiable, index: int) -> Judgement:
+    judgement = _search_steps(function, index)
+    comparison = judgement.comparison
+    hides_much = comparison is not None and comparison.measurement.compared < 0.9
+    if (
+        comparison
+        and judgement.result is Agreement.DISAGREES
+        and judgement.factor is None
+        and not _is_linear(function, index, comparison)
+    ):
+        nearby = _search_steps(_nearby(function), index)
+        return judgement if nearby.result is not Agreement.AGREES else nearby
+    if judgement.result in (Agreement.KINKED, Agreement.NOT_FINITE) or (
+        judgement.result in (Agreement.AGREES, Agreement.BOTH_ZERO) and hides_much
+    ):
+        nearby = _search_steps(_nearby(function), index)
+        if nearby.result not in UNDECIDED:
+            return nearby
+    return judgement
+
+
+def _is_linear(function: Differentiable, index: int, comparison: Comparison) -> bool:
+    """A derivative is linear in the direction. At a tie, two directions may pass by luck."""
+    step, weights = comparison.measurement.step, comparison.measurement.weights
+    directions = [function.direction(index, seed, step.floor) for seed in range(10, 16)]
+    mean = sum(directions[1:], directions[0]) / len(directions)
+    residual = torch.zeros_like(function.centre())
+    try:
+        for direction, share in (*((each, 1) for each in directions), (mean, -len(directions))):
+            for sign in (1, -1):
+                moved = function.moved({index: direction}, sign * step.size)
+                residual.add_(function.values(moved) - function.centre(), alpha=sign * share)
+    except Undefined:
+        return False
+    residual = residual.div_(2 * step.size).nan_to_num_(0, 0, 0)
+    spread = norm(residual if weights is None else residual * weights)
+    return spread <= max(20 * comparison.tolerance, comparison.gap / 3)
+
+
+def _search_steps(function: Differentiable, index: int) -> Judgement:
+    """Try step sizes until one agrees finely, or two disagree alike."""
+    sizes = _STEPS.get(function.precision, _HALF_STEPS)
+    failures: list[Comparison] = []
+    best: Comparison | None = None
+    undecided = Agreement.KINKED
+    for step in sizes.steps:
+        if (comparison := _compare_at(function, index, step)) is None:
+            continue
+        if not comparison.is_finite:
+            return Judgement(Agreement.NOT_FINITE, function, [index])
+        if comparison.disagrees:
+            for failure in failures:
+                if 1 / 3 < failure.gap / comparison.gap < 3 or (
+                    0.7 < failure.relative_gap / comparison.relative_gap < 1.4
+                ):
+                    finest = min(failure, comparison, key=lambda c: c.resolution)
+                    return Judgement(Agreement.DISAGREES, function, [index], finest, finest.factor)
+            failures.append(comparison)
+        elif comparison.measurement.compared >= MIN_COMPARED:
+            undecided = Agreement.NOISY
+            # A step that hides the elements that failed, or could not show the gap, clears nothing.
+            failures = [failure for failure in failures if not _clears(comparison, failure)]
+            if best is None or comparison.resolution <= best.resolution:
+                best = comparison
+            if not failures and (best.resolution <= sizes.fine or _is_all_zero(best)):
+                break
+    if best is None or failures:
+        return Judgement(undecided, function, [index])
+    return _conclude(function, index, best, sizes)
+
+
+def _conclude(
+    function: Differentiable, index: int, best: Comparison, sizes: _StepSizes
+) -> Judgement:
+    is_negligible = best.is_flat and best.tolerance <= 1e-8 * max(1.0, norm(function.centre()))
+    if _is_all_zero(best) or is_negligible:
+        return Judgement(Agreement.BOTH_ZERO, function, [index], best)
+    if best.resolution > sizes.coarse:
+        return Judgement(Agreement.NOISY, function, [index], best)
+    if sizes is _HALF_STEPS:
+        factor, margin = aligned_factor(function, best)
+        if abs(factor - 1) > 2 * margin:
+            return Judgement(Agreement.DISAGREES, function, [index], best, factor)
+        if not margin <= 0.15:
+            return Judgement(Agreement.NOISY, function, [index], best)
+    return Judgement(Agreement.AGREES, function, [index], best)
+
+
+def _compare_at(function: Differentiable, index: int, step: StepSize) -> Comparison | None:
+    if step.floor == 0 and not function.points[index].all():
+        return None  # A purely relative step would not move the zeros.
+    try:
+        measurement = measure_thoroughly(function, [index], step)
+    except Undefined:
+        return None  # The step leaves the forward's domain, or changes the shape of its output.
+    comparison = compare(function, measurement, _PROBES)
+    gradient = comparison.pulled[0][index]
+    if not comparison.is_finite and gradient is not None and index not in function.held_still:
+        # One NaN, which the real backward may never produce, must not hide all the rest.
+        is_broken = ~gradient.to_dense().isfinite()
+        if 0 < int(is_broken.sum()) < MIN_COMPARED * is_broken.numel():
+            function.held_still[index] = is_broken
+            return _compare_at(function, index, step)
+    return comparison
+
+
+def _is_all_zero(comparison: Comparison) -> bool:
+    return comparison.size == 0 and not any(comparison.claimed)
+
+
+def _clears(agreement: Comparison, failure: Comparison) -> bool:
+    return (
+        agreement.measurement.compared >= failure.measurement.compared
+        and agreement.resolution < failure.relative_gap / 2
+    )

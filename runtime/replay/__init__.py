@@ -1,0 +1,1 @@
+"""Runs a recorded call again, without touching the program."""

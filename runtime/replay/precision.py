@@ -1,0 +1,70 @@
+"""Chooses the dtype to replay in: the widest in which the call still computes the same thing."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+
+import torch
+
+from gradlint.runtime.numerics.closeness import distance, magnitude, rounding_tolerance
+from gradlint.runtime.record.call import Call
+from gradlint.runtime.replay.replay import Replay, ReplayError, Run
+
+
+class Irreproducible(Exception):
+    """No replay behaves like the real call; the message says why."""
+
+
+def replays_of(call: Call, on_run: Callable[[], float]) -> Iterator[tuple[Replay, bool]]:
+    """Usable replays, the most precise first, each with whether it gives the real outputs."""
+    is_half = torch.finfo(call.coarsest_dtype).bits < 32
+    problem = "its replay does not reproduce its output"
+    for wide in (torch.float64, *[torch.float32] * is_half, None):
+        replay = Replay(call, wide, on_run)
+        try:
+            run = replay.central_run()
+            is_faithful = reproduces(call, run)
+            if call.callee.is_pure or not call.callee.runs_foreign_code:
+                # Random draws, signs of eigenvectors and cancellation differ between dtypes.
+                if is_faithful or reproduces(call, Replay(call, None, on_run).run()):
+                    yield replay, is_faithful
+            elif is_faithful and _keeps_precision(replay):
+                yield replay, True
+        except ReplayError as error:
+            problem = f"its replay raised {error.summary}"
+    if call.coarsest_dtype is torch.float64 and call.callee.runs_foreign_code:
+        # A float32 kernel behind a float64 interface.
+        replay = Replay(call, None, on_run)
+        replay.precision = torch.float32
+        if reproduces(call, replay.run()):
+            yield replay, True
+    raise Irreproducible(problem)
+
+
+def reproduces(call: Call, run: Run) -> bool:
+    tolerance = 4 * rounding_tolerance(call)
+    tiny = torch.finfo(call.coarsest_dtype).tiny
+    for replayed, snapshot in zip(run.outputs, call.outputs, strict=True):
+        recorded = snapshot.value()
+        allowed = tolerance * magnitude(recorded) + tiny * math.sqrt(recorded.numel())
+        if distance(replayed, recorded) > allowed:
+            return False
+        if call.callee.runs_foreign_code and not torch.equal(
+            replayed.to_dense().isnan(), recorded.to_dense().isnan()
+        ):
+            return False
+    return True
+
+
+def _keeps_precision(replay: Replay) -> bool:
+    """False when a narrower kernel inside rounds the results, whatever dtype they come in."""
+    if replay.precision is not torch.float64:
+        return replay.wide is None or not _fits(replay, replay.call.coarsest_dtype)
+    return not _fits(replay, torch.float32)
+
+
+def _fits(replay: Replay, dtype: torch.dtype) -> bool:
+    directions = {index: replay.direction(index, seed=6) for index in replay.points}
+    values = replay.values(replay.moved(directions, 2**-12)).nan_to_num(0, 0, 0)
+    return bool(values.any()) and torch.equal(values.to(dtype).to(values.dtype), values)

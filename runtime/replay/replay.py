@@ -1,0 +1,274 @@
+"""Runs a recorded call again, on private copies of its inputs."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from gradlint.runtime import internals
+from gradlint.runtime.numerics.differentiable import Differentiable, Gradients, Points, Undefined
+from gradlint.runtime.numerics.vectors import flatten, real_size, unflatten
+from gradlint.runtime.record.call import Call, Slot
+from gradlint.runtime.record.memory import ValuesLost, address_of
+from gradlint.runtime.replay import conventions, layout
+from gradlint.runtime.replay.sandbox import NARROWING_CASTS, Sandbox, widened
+from gradlint.runtime.sites import summarise
+from gradlint.runtime.trees import replace_leaves, tensors_in
+
+_LARGEST_DENSIFIED = 1 << 26
+
+
+class ReplayError(Undefined):
+    """The replayed code raised; the original is the cause."""
+
+    @property
+    def summary(self) -> str:
+        return summarise(self.__cause__) if self.__cause__ else str(self)
+
+
+class Replay(Differentiable):
+    def __init__(
+        self, call: Call, wide: torch.dtype | None, on_run: Callable[[], float] = lambda: torch.inf
+    ) -> None:
+        """`wide` is the dtype to compute in; None replays the call exactly as it ran.
+
+        `on_run` is told before each run, and returns the time by which the run must end.
+        """
+        super().__init__()
+        self.call, self.wide, self.on_run = call, wide, on_run
+        self.precision = wide or call.coarsest_dtype
+        self.convention = conventions.convention_for(call)
+        self.drops_guards: Collection[str] = ()
+        """Where to ignore epsilon guards: in "forward", in "backward", or in both."""
+        self.drops_rounding = False
+        """Compute as if nothing were rounded, as a straight-through backward pretends."""
+        self.rewinds_random = False
+        """Give backward the random state that forward began with."""
+        self.needs_context = call.callee.runs_foreign_code or "strided" in call.callee.name
+        self.addresses = {item.address: index for index, item in enumerate(call.inputs)}
+        self.points = {index: self._point(index) for index in call.differentiable}
+        self._constants: dict[int, Tensor] = {}
+        self._shared_run: Run | None = None
+
+    def _point(self, index: int) -> Tensor:
+        value = self.call.inputs[index].snapshot.value()
+        if value.layout != torch.strided:
+            if value.numel() > _LARGEST_DENSIFIED:
+                raise ValuesLost("a sparse input is too large to perturb")
+            value = value.to_dense()
+        return value.resolve_conj().resolve_neg().to(widened(value.dtype, self.wide))
+
+    def value_of(self, index: int) -> Tensor:
+        if index in self.points:
+            return self.points[index]
+        if index not in self._constants:
+            value = self.call.inputs[index].snapshot.value()
+            self._constants[index] = value.to(widened(value.dtype, self.wide))
+        return self._constants[index]
+
+    def forget(self) -> None:
+        super().forget()
+        self._shared_run = None
+
+    def run(self, moved: Points | None = None, frozen: Collection[int] = ()) -> Run:
+        return Run(self, moved or {}, frozen)
+
+    def central_run(self) -> Run:
+        """A run at the point. Foreign code gets a new one each time: its backward may use it up."""
+        if self.call.callee.runs_foreign_code:
+            return self.run()
+        if self._shared_run is None:
+            self._shared_run = self.run()
+        return self._shared_run
+
+    def values(self, moved: Points) -> Tensor:
+        outputs = (self.run(moved) if moved else self.central_run()).outputs
+        # A sparse tensor's absent elements get no gradient, by design.
+        return flatten(
+            [
+                output if real.like.layout == torch.strided else _on_pattern(output, real.like)
+                for output, real in zip(outputs, self.call.outputs, strict=True)
+            ]
+        )
+
+    def vjp(self, cotangent: Tensor) -> Gradients:
+        run = self.central_run()
+        return run.vjp(unflatten(cotangent, run.outputs), retain_graph=run is self._shared_run)
+
+    def output_sizes(self) -> list[int]:
+        return [real_size(output.like) for output in self.call.outputs]
+
+    def constrain(self, index: int, direction: Tensor) -> Tensor:
+        like = self.call.inputs[index].snapshot.like
+        if like.layout != torch.strided:
+            return direction.sparse_mask(like).to_dense()
+        direction = self.convention.constrain(self, index, direction)
+        # Elements that share memory can only move together.
+        return layout.laid_out(direction, like) if layout.may_overlap(like) else direction
+
+    def displacement(self, index: int, direction: Tensor) -> Tensor:
+        return self.convention.displace(self, index, direction)
+
+
+def _on_pattern(tensor: Tensor, sparse: Tensor) -> Tensor:
+    return tensor.detach().to_dense().sparse_mask(sparse)
+
+
+class Run:
+    """One forward of a replay, whose backward can then be run."""
+
+    def __init__(self, replay: Replay, moved: Points, frozen: Collection[int]) -> None:
+        call = replay.call
+        self._call, self._on_run = call, replay.on_run
+        self._drops_guards, self._wide = replay.drops_guards, replay.wide
+        self._rewinds_random, self._drops_rounding = replay.rewinds_random, replay.drops_rounding
+        self.operations: Counter[str] = Counter()
+        """How often foreign code has called each torch function in this run."""
+        self._inputs = _PrivateInputs(replay, moved, frozen)
+        with torch.enable_grad():
+            arguments = (call.args, call.kwargs)
+            args, kwargs = replace_leaves(arguments, Slot, self._inputs.argument)
+            args, kwargs = replay.convention.arguments(replay, args, kwargs)
+            call.random.restore()
+            if call.objects is not None:
+                call.objects.restore()
+            with self.guarded("forward"), call.autocast.applied(enabled=replay.wide is None):
+                exact = call.callee.exact if replay.wide is None else None
+                result = (exact or call.callee.run)(*args, **kwargs)
+        written = [self._inputs.get(i) for i, item in enumerate(call.inputs) if item.written]
+        self.results = [*tensors_in(result), *written]
+        self.outputs = [self.results[p] for p in call.output_positions if p < len(self.results)]
+        if [o.shape for o in self.outputs] != [o.like.shape for o in call.outputs]:
+            raise ShapeChanged("the shape of its output depends on the values")
+        if not call.callee.runs_foreign_code:
+            self._inputs.forget_replay()
+
+    @property
+    def inputs(self) -> dict[int, Tensor]:
+        return self._inputs.copies
+
+    @property
+    def leaves(self) -> dict[int, Tensor]:
+        return self._inputs.leaves
+
+    def vjp(
+        self,
+        cotangents: Sequence[Tensor | None],
+        *,
+        retain_graph: bool = False,
+        create_graph: bool = False,
+    ) -> Gradients:
+        """The inputs' gradients. An output whose cotangent is None counts as unused."""
+        pairs = [
+            (output, cotangent)
+            for output, cotangent in zip(self.outputs, cotangents, strict=True)
+            if cotangent is not None and output.requires_grad
+        ]
+        pulled: Gradients = dict.fromkeys(self._call.differentiable)
+        if self._rewinds_random:
+            self._call.random.restore()
+        if pairs and self.leaves:
+            with self.guarded("backward"):
+                gradients = internals.vjp(
+                    [output for output, _ in pairs],
+                    [cotangent for _, cotangent in pairs],
+                    list(self.leaves.values()),
+                    retain_graph=retain_graph or create_graph,
+                    create_graph=create_graph,
+                )
+            pulled.update(zip(self.leaves, gradients, strict=False))
+        return pulled
+
+    @contextlib.contextmanager
+    def guarded(self, phase: str) -> Iterator[None]:
+        deadline = self._on_run()
+        guard: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
+        if self._call.callee.runs_foreign_code:
+            sandbox = Sandbox(self._inputs.private_copy, self._wide, deadline)
+            sandbox.drops_guards = phase in self._drops_guards
+            sandbox.drops_rounding, sandbox.operations = self._drops_rounding, self.operations
+            guard = sandbox.applied()
+        elif self._call.callee.short_name in NARROWING_CASTS and phase == "forward":
+            guard = Sandbox(lambda tensor: tensor, self._wide, deadline).applied()
+        try:
+            with guard:
+                yield
+        except (MemoryError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:
+            raise ReplayError from error
+
+
+class ShapeChanged(ReplayError):
+    pass
+
+
+class _PrivateInputs:
+    """One run's copies of the call's inputs, each made when it is first asked for."""
+
+    def __init__(self, replay: Replay, moved: Points, frozen: Collection[int]) -> None:
+        self._replay, self._moved, self._frozen = replay, moved, frozen
+        self.copies: dict[int, Tensor] = {}
+        self.leaves: dict[int, Tensor] = {}
+        self._parameters: dict[Tensor, Tensor] = {}
+        for index in replay.points:
+            self.get(index)
+
+    def forget_replay(self) -> None:
+        """A run that its replay keeps must not keep the replay: a cycle would hold the tensors."""
+        del self._replay
+
+    def argument(self, slot: Slot) -> Tensor:
+        tensor = self.get(slot.index)
+        if slot.window is None:
+            return tensor
+        shape, strides, offset = slot.window
+        return tensor.as_strided(shape, strides, tensor.storage_offset() + offset)
+
+    def get(self, index: int) -> Tensor:
+        if index not in self.copies:
+            self.copies[index] = self._copy(index)
+        return self.copies[index]
+
+    def _copy(self, index: int) -> Tensor:
+        replay = self._replay
+        item = replay.call.inputs[index]
+        value = self._moved[index] if index in self._moved else replay.value_of(index)
+        like = item.snapshot.like
+        # Built-ins update the statistics in their constant inputs without saying so.
+        is_read_only = item.differentiable and not (item.written or replay.needs_context)
+        is_free = index in self._moved and not replay.needs_context
+        is_strided = like.layout == torch.strided
+        if is_strided and (is_read_only or is_free) and value.stride() == like.stride():
+            copy = value.detach()
+        elif replay.needs_context:
+            copy = layout.laid_out(value, item.snapshot.value(), with_context=True)
+        else:
+            copy = layout.laid_out(value, like)
+        if index in self._frozen or not item.requires_grad:
+            return copy
+        copy.requires_grad_()
+        if item.differentiable:
+            self.leaves[index] = copy
+        may_be_written = item.written or (replay.call.callee.runs_foreign_code and not item.is_leaf)
+        if not (may_be_written and is_strided):
+            return copy
+        with torch.enable_grad():
+            return layout.as_intermediate(copy)
+
+    def private_copy(self, tensor: Tensor) -> Tensor:
+        with internals.unobserved():
+            address = address_of(tensor)
+            if address is not None and address in self._replay.addresses:
+                return self.get(self._replay.addresses[address])
+            # A weight that the real call did not read must not gain a gradient either.
+            if isinstance(tensor, torch.nn.Parameter) and address is not None:
+                if tensor not in self._parameters:
+                    copy = tensor.detach().to(widened(tensor.dtype, self._replay.wide), copy=True)
+                    self._parameters[tensor] = copy.requires_grad_(tensor.requires_grad)
+                return self._parameters[tensor]
+        return tensor

@@ -1,0 +1,132 @@
+"""Keeps a replay from touching the program, and lifts its arithmetic to a wider dtype."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import time
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from gradlint import ops
+from gradlint.runtime import internals
+from gradlint.runtime.record.call import Call
+from gradlint.runtime.trees import replace_leaves
+
+LARGEST_GUARD = 1e-2
+
+NARROWING_CASTS = frozenset({"float", "half", "bfloat16", "cfloat", "chalf"})
+_BOUNDS = ops.CLAMPS | ops.EXTREMES
+_GUARDING = _BOUNDS | {"add", "__add__", "__radd__", "__iadd__", "gt", "ge", "lt", "le"}
+
+
+class ReplayRefused(BaseException):
+    """The replay must stop. Not an Exception, so that the replayed code cannot swallow it."""
+
+
+def widened(dtype: torch.dtype, wide: torch.dtype | None) -> torch.dtype:
+    if wide is None or not (dtype.is_floating_point or dtype.is_complex) or dtype.itemsize == 1:
+        return dtype
+    return torch.promote_types(dtype, wide)
+
+
+class Sandbox(TorchFunctionMode):
+    """Swaps the program's tensors for a run's private copies wherever foreign code finds them."""
+
+    def __init__(
+        self, private_copy: Callable[[Tensor], Tensor], wide: torch.dtype | None, deadline: float
+    ) -> None:
+        super().__init__()
+        self.private_copy = private_copy
+        self.drops_guards = False
+        """Treat the tiny constants that guard against zero as if they were zero."""
+        self.drops_rounding = False
+        self.operations: Counter[str] = Counter()
+        """How often each torch function was called."""
+        self._wide = wide
+        self._deadline = deadline
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        if time.monotonic() > self._deadline:
+            raise ReplayRefused("its replay did not finish in time")
+        name = getattr(func, "__name__", "")
+        if name == "__hash__":
+            return func(*args)
+        args, kwargs = replace_leaves((tuple(args), kwargs or {}), Tensor, self.private_copy)
+        op = name.rstrip("_") if name[:1] != "_" else name
+        self.operations[op] += 1
+        if self.drops_rounding and op in ops.STEPS and args:
+            return args[0] if name.endswith("_") else args[0].clone()
+        if self.drops_guards and op in _GUARDING:
+            args, kwargs = replace_leaves((args, kwargs), float, _without_guard)
+            if op in _BOUNDS:
+                args = (*args[:1], *replace_leaves(args[1:], Tensor, _without_tensor_guard))
+            if op in ops.CLAMPS:
+                args, kwargs = replace_leaves((args, kwargs), float, _without_margin)
+        if self._wide is not None:
+            if name in NARROWING_CASTS:
+                narrow = torch.complex64 if name.startswith("c") else torch.float16
+                return args[0].to(widened(narrow, self._wide))
+            if name != "view":  # There a dtype reinterprets bits.
+                args, kwargs = replace_leaves((args, kwargs), torch.dtype, self._widen)
+        return func(*args, **kwargs)
+
+    def _widen(self, dtype: torch.dtype) -> torch.dtype:
+        return widened(dtype, self._wide)
+
+    @contextlib.contextmanager
+    def applied(self) -> Iterator[None]:
+        default = torch.get_default_dtype()
+        with contextlib.ExitStack() as stack:
+            if torch.distributed.is_available() and torch.distributed.is_initialized():
+                stack.enter_context(internals.blocking_collectives(_refuse_collective))
+            stack.enter_context(internals.with_mode(self))
+            stack.callback(torch.set_default_dtype, default)
+            torch.set_default_dtype(self._widen(default))
+            yield
+
+
+def _without_guard(value: float) -> float:
+    return 0.0 if 0 < value <= LARGEST_GUARD else value
+
+
+def _without_tensor_guard(bound: Tensor) -> Tensor:
+    is_guard = bound.numel() == 1 and 0 < float(bound) <= 1.001 * LARGEST_GUARD
+    return torch.zeros_like(bound) if is_guard else bound
+
+
+def _without_margin(bound: float) -> float:
+    """A clamp to just inside [-1, 1] guards `acos` and its kin."""
+    return float(round(bound)) if 1 - LARGEST_GUARD <= abs(bound) < 1 else bound
+
+
+def _refuse_collective(operation: str) -> BaseException:
+    return ReplayRefused("it communicates with other ranks")
+
+
+@contextlib.contextmanager
+def leaving_no_trace(call: Call) -> Iterator[None]:
+    """Undo what replays of this call do to generators and objects, and hide what they print."""
+    with contextlib.ExitStack() as stack:
+        stack.callback(call.random.now().restore)
+        if call.objects is not None:
+            stack.callback(call.objects.now().restore)
+            stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
+            stack.enter_context(contextlib.redirect_stderr(io.StringIO()))
+        yield
+
+
+@contextlib.contextmanager
+def neutral_settings() -> Iterator[None]:
+    """Set aside the program's debugging aids, which a probe would trip."""
+    with warnings.catch_warnings(), torch.autograd.set_detect_anomaly(False), torch.no_grad():
+        warnings.simplefilter("ignore")
+        yield

@@ -1,0 +1,1 @@
+"""One trace: the tracer, and the review after each backward pass."""

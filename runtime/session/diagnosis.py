@@ -1,0 +1,127 @@
+"""What the real run shows without any replay: errors, NaNs, hooks' writes, missing gradients."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradlint.findings import Severity
+from gradlint.runtime.codes import backward_raises, gradient_overwritten
+from gradlint.runtime.diagnose import exceptions, nan_origin
+from gradlint.runtime.diagnose.nonfinite import explain_origin
+from gradlint.runtime.missing.findings import missing_gradients
+from gradlint.runtime.missing.untrained import UntrainedFinder
+from gradlint.runtime.record.autocast import Autocast
+from gradlint.runtime.record.call import Call
+from gradlint.runtime.record.callee import Callee, Kind
+from gradlint.runtime.record.random_state import RandomState
+from gradlint.runtime.record.recorder import Recorder
+from gradlint.runtime.record.watch import Watch
+from gradlint.runtime.session.review import Reviewer
+from gradlint.runtime.sites import Origin, origin_of, summarise
+from gradlint.runtime.verdict import Fault
+
+_BACKWARD = Callee("backward", Kind.BUILTIN, torch.autograd.backward)
+
+
+class Diagnosis:
+    def __init__(self, recorder: Recorder, reviewer: Reviewer) -> None:
+        self._recorder, self._reviewer = recorder, reviewer
+        self._lineages = recorder.cutter.lineages
+        self._finder = UntrainedFinder(self._lineages)
+        self._has_loss_scaler = False
+        self._may_go_on = False
+        recorder.cutter.on_update = self._reconsider
+
+    def note_loss_scaling(self) -> None:
+        self._has_loss_scaler = True
+
+    def note_losses(self, roots: Sequence[Any], *, is_outermost: bool) -> None:
+        self._recorder.cutter.is_training = True
+        for root in roots:
+            is_tensor = isinstance(root, Tensor)
+            lineage = self._lineages.of(root) if is_tensor else self._lineages.of_node(root.node)
+            if not is_outermost:
+                lineage = lineage._replace(last_cuts=0)
+            self._finder.saw_loss(lineage, raised=is_tensor and not root.requires_grad)
+
+    def of_pass(
+        self,
+        watch: Watch,
+        roots: Sequence[Any],
+        seeds: Sequence[Tensor | None],
+        error: Exception | None,
+    ) -> dict[Call, Fault]:
+        """The calls that this backward pass has shown to be at fault."""
+        nodes = [root.grad_fn if isinstance(root, Tensor) else root.node for root in roots]
+        self._finder.saw_backward(nodes, watch.flows, self._recorder.sites.current().line)
+        if error is not None:
+            return self._of_error(watch, roots, error)
+        born = nan_origin.origins(watch.executions)
+        if not born or not all(s is None or s.to_dense().isfinite().all() for s in seeds):
+            return {}
+        is_scaled = self._has_loss_scaler or nan_origin.is_loss_scaled(watch.executions)
+        faults = {c: explain_origin(c, watch.flows.get(c), is_loss_scaled=is_scaled) for c in born}
+        return {call: fault for call, fault in faults.items() if fault is not None}
+
+    def _of_error(self, watch: Watch, roots: Sequence[Any], error: Exception) -> dict[Call, Fault]:
+        watch.mark_unfinished()
+        here = self._here(_BACKWARD)
+        owner = watch.running[-1][1] if watch.running else None
+        if owner is not None:
+            fault = exceptions.explain_backward_error(owner.call, error, here.site.line)
+            return {} if fault is None else {owner.call: fault}
+        losses = [root for root in roots if isinstance(root, Tensor) and not root.requires_grad]
+        if losses and not any(self._lineages.of(loss).last_cuts for loss in losses):
+            cure = "compute the loss with torch ops, from parameters that are not all frozen"
+            message = "backward raises, as the loss requires no gradient"
+            evidence = {"exception": summarise(error)}
+            self._reviewer.report(Fault(backward_raises.RULE, message, evidence, help=cure), here)
+        return {}
+
+    def of_forward_error(self, call: Call | None, error: Exception) -> None:
+        line = self._recorder.sites.current().line
+        if explained := exceptions.explain_view_error(self._recorder.latest_custom, error, line):
+            self._reviewer.report(explained[1], explained[0])
+        elif call is not None and (fault := exceptions.explain_apply_error(call, error)):
+            self._reviewer.report(fault, call)
+
+    def of_hook_write(
+        self, watch: Watch, op: Callee, written: Sequence[Tensor], *, is_first_step: bool
+    ) -> None:
+        others = watch.others_waiting_for(written[0])
+        # In later steps, a leaf's own `.grad` cannot be told from the gradient on its way there.
+        if others is None or not (others or is_first_step):
+            return
+        here = self._here(op)
+        inner = here.site.inner
+        if inner is None or not self._recorder.sites.is_called_by_engine(inner):
+            return
+        if others or origin_of(inner.path) is Origin.USER:
+            shared = ", which another branch has yet to read" * bool(others)
+            message = f"a hook changes its gradient in place with `{op.name}`{shared}"
+            cure = "return a new tensor from the hook"
+            severity = None if others else Severity.NOTE
+            self._reviewer.report(
+                Fault(gradient_overwritten.RULE, message, {}, cure, severity), here
+            )
+
+    def judge_all_steps(self, *, may_go_on: bool) -> None:
+        self._may_go_on = may_go_on
+        self._lineages.forget_discarded()
+        models = self._recorder.sites.models
+        found = missing_gradients(self._finder, self._lineages, models, may_go_on=may_go_on)
+        self._reviewer.report_provisionally(found)
+
+    def _reconsider(self) -> None:
+        """The averaging of a target network comes after the backward, perhaps after the last."""
+        if self._finder.has_outdated_verdict():
+            self.judge_all_steps(may_go_on=self._may_go_on)
+
+    def _here(self, callee: Callee) -> Call:
+        """Stands for a call that made no node, so that a fault in it can be placed."""
+        site = self._recorder.sites.current()
+        return Call(callee, site, (), {}, [], RandomState({}), Autocast({}))

@@ -1,0 +1,186 @@
+"""The tracer: installs the recorder, and runs the checks around every backward pass."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node
+
+from gradlint.launch.monitor import Monitor
+from gradlint.launch.options import TraceOptions, UnsupportedTorch
+from gradlint.results.process import Results
+from gradlint.runtime import internals
+from gradlint.runtime.hooks import compiled, eager, extensions, regions, variables
+from gradlint.runtime.hooks.patches import Patches
+from gradlint.runtime.record.call import Call
+from gradlint.runtime.record.callee import Callee
+from gradlint.runtime.record.recorder import Recorder
+from gradlint.runtime.record.scope import OpaqueCall
+from gradlint.runtime.record.watch import Watch
+from gradlint.runtime.replay.sandbox import neutral_settings
+from gradlint.runtime.session.diagnosis import Diagnosis
+from gradlint.runtime.session.graph_summary import summarise_graph
+from gradlint.runtime.session.review import Reviewer
+from gradlint.runtime.sites import summarise
+
+_installed: list[Tracer] = []
+"""Tracers nest; only the last is at work."""
+
+
+@dataclass(frozen=True)
+class _Request:
+    """The arguments of the engine's `run_backward`, under the names that it gives them."""
+
+    tensors: Sequence[Any]
+    grad_tensors: Sequence[Tensor | None]
+    keep_graph: bool
+    create_graph: bool
+    inputs: Sequence[Any] = ()
+    allow_unreachable: bool = False
+    accumulate_grad: bool = False
+
+    @property
+    def roots(self) -> list[Node | None]:
+        return [root.grad_fn if isinstance(root, Tensor) else root.node for root in self.tensors]
+
+
+class Tracer:
+    def __init__(self, options: TraceOptions, results: Results, monitor: Monitor) -> None:
+        if missing := internals.missing_apis():
+            raise UnsupportedTorch(
+                f"torch {torch.__version__} lacks {', '.join(missing)}, which the tracer needs; "
+                "it supports torch 2.11 to 2.14"
+            )
+        results.torch_version = str(torch.__version__)
+        self._options, self._results, self._monitor = options, results, monitor
+        self._reviewer = Reviewer(options, results, monitor)
+        self._recorder = Recorder(self)
+        self._recorder.is_paused = options.start_step > 1
+        self._diagnosis = Diagnosis(self._recorder, self._reviewer)
+        self._patches = Patches()
+        self._watch: Watch | None = None
+
+    def start(self) -> None:
+        if _installed:
+            _installed[-1]._patches.close()
+        _installed.append(self)
+        self._install()
+
+    def stop(self) -> None:
+        self._patches.close()
+        _installed.remove(self)
+        if _installed:
+            _installed[-1]._install()
+
+    def _install(self) -> None:
+        patches, recorder = self._patches, self._recorder
+        eager.intercept_functions(patches, recorder)
+        eager.intercept_engine(patches, self._run_backward)
+        eager.intercept_parameters(patches, recorder)
+        eager.intercept_loss_scaling(patches, self._diagnosis.note_loss_scaling)
+        eager.hide_from_fast_paths(patches, recorder)
+        eager.intercept_storage_resizing(patches, recorder)
+        variables.intercept_variables(patches, recorder)
+        eager.leave_gradcheck_alone(patches, recorder)
+        compiled.intercept_compilation(patches, recorder)
+        regions.intercept_transforms(patches, recorder)
+        regions.intercept_scripts(patches, recorder)
+        extensions.intercept_extensions(patches)
+        internals.swap_modes(lambda stack: [*stack, recorder])
+        patches.callback(internals.swap_modes, lambda s: [m for m in s if m is not recorder])
+
+    def _run_backward(self, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        recorder = self._recorder
+        if internals.is_being_traced():
+            return run(*args, **kwargs)
+        if recorder.is_paused and self._results.steps + 1 < self._options.start_step:
+            return self._pass_over(run, args, kwargs)
+        # A backward inside a Function, a region or a transform is part of that one call.
+        if recorder.is_paused or internals.transforms_active():
+            return run(*args, **kwargs)
+        if recorder.thread.scope is not None:
+            with internals.with_mode(recorder):
+                return run(*args, **kwargs)
+        recorder.finish_postponed()
+        request = _Request(*args, **kwargs)
+        if self._watch is not None:
+            return self._run_watched(self._watch, request, lambda: run(*args, **kwargs))
+        self._results.steps += 1
+        watch = self._watch = Watch(recorder, self._reviewer.selection.wants)
+        try:
+            result = self._run_watched(watch, request, lambda: run(*args, **kwargs))
+        except Exception as error:
+            self._finish(watch, request, error)
+            raise
+        finally:
+            self._watch = None
+            watch.detach()
+        self._finish(watch, request, None)
+        self._monitor.step_finished()
+        return result
+
+    def _pass_over(self, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """A step before the first that is to be traced."""
+        is_outermost = not (internals.in_backward() or internals.transforms_active())
+        result = run(*args, **kwargs)
+        self._results.steps += is_outermost
+        self._recorder.is_paused = self._results.steps + 1 < self._options.start_step
+        self._monitor.changed()
+        return result
+
+    def _run_watched(self, watch: Watch, request: _Request, run: Callable[[], Any]) -> Any:
+        recorder = self._recorder
+        with recorder.bookkeeping():
+            recorder.adopt_stale_views([t for t in request.tensors if isinstance(t, Tensor)])
+            watch.note_recomputation(request.tensors)
+            self._diagnosis.note_losses(request.tensors, is_outermost=not watch.running)
+            partial = bool(request.inputs)
+            watch.attach(request.roots, create_graph=request.create_graph, partial=partial)
+        recorder.thread.scope = OpaqueCall(recorder.memory, None, None)
+        try:
+            # The mode is off while it handles `backward`, but hooks and checkpoints must be seen.
+            with internals.with_mode(recorder):
+                return run()
+        finally:
+            recorder.thread.scope = None
+
+    def _finish(self, watch: Watch, request: _Request, error: Exception | None) -> None:
+        recorder = self._recorder
+        watch.detach()
+        try:
+            with recorder.paused(), neutral_settings():
+                blamed = self._diagnosis.of_pass(
+                    watch, request.tensors, request.grad_tensors, error
+                )
+                self._summarise_graph(watch, fills_grad=request.accumulate_grad and error is None)
+                watch.executions.clear()
+                self._reviewer.review(watch, blamed, keeps_graph=request.keep_graph)
+                self._diagnosis.judge_all_steps(may_go_on=self._monitor.may_go_on())
+        except Exception as fault:
+            self.internal_error(fault)
+        self._monitor.changed()
+
+    def _summarise_graph(self, watch: Watch, *, fills_grad: bool) -> None:
+        models = self._recorder.sites.models
+        try:
+            summarise_graph(self._results.graph, watch.executions, models, fills_grad=fills_grad)
+        except Exception as fault:  # A picture is not worth the review that comes next.
+            self.internal_error(fault)
+
+    def call_raised(self, call: Call | None, error: Exception) -> None:
+        self._diagnosis.of_forward_error(call, error)
+
+    def wrote_inside(self, call: Call | None, op: Callee, written: Sequence[Tensor]) -> None:
+        if self._watch is not None and (call is None or call.callee.is_from_torch):
+            is_first = self._results.steps == self._options.start_step
+            self._diagnosis.of_hook_write(self._watch, op, written, is_first_step=is_first)
+
+    def internal_error(self, error: Exception) -> None:
+        if os.environ.get("GRADLINT_DEBUG"):
+            raise error
+        self._results.internal_errors[summarise(error)] += 1

@@ -1,1 +1,0 @@
-"""Verification: replay a recorded call and judge its gradient."""
