@@ -1,12 +1,15 @@
-"""The result of checking one call."""
+"""The evidence on one call, and the status that follows from it."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from gradlint.findings import Severity
+from gradlint.results.evidence import FORMULA, Answer
 from gradlint.results.status import Status
 from gradlint.runtime.codes import RuntimeRule
 from gradlint.runtime.record.callee import Callee
@@ -28,33 +31,102 @@ class Fault:
     """The Function at fault, when that is not the one in which the symptom showed."""
     input_index: int | None = None
     related: tuple[tuple[Line | None, str], ...] = ()
+    is_latent: bool = False
+    """A hazard that did no harm to this run's gradients."""
 
     @property
     def fails(self) -> bool:
         return (self.severity or self.rule.severity) is not Severity.NOTE
 
 
-@dataclass
-class Verdict:
-    status: Status
+@dataclass(frozen=True)
+class Evidence:
+    """What one check showed of one input."""
+
+    answer: Answer
+    index: int | None = None
+    """None stands for all the inputs."""
+    resolution: float | None = None
+    """The smallest relative error that would have shown. None where both sides were zero."""
     reason: str = ""
-    """Why the call is not simply verified."""
-    faults: list[Fault] = field(default_factory=list)
-    second_order: Status | None = None
-    saw_real_gradient: bool = True
-    """False when the gradient that flowed was not finite, so only the formula was checked."""
+    fault: Fault | None = None
     is_final: bool = False
-    """An inconclusive verdict that no other precision would change."""
+    """Left undecided by something that no other precision would change."""
+    check: str = ""
 
-    def has_failed(self) -> bool:
-        return self.status is Status.FAILED
+    @property
+    def fails(self) -> bool:
+        return self.answer is Answer.FAILED and (self.fault is None or self.fault.fails)
 
-    def doubt(self, reason: str) -> None:
-        if self.status is Status.VERIFIED:
-            self.status, self.reason, self.is_final = Status.INCONCLUSIVE, reason, True
 
-    def add(self, fault: Fault | None) -> None:
-        if fault is not None:
-            self.faults.append(fault)
-            if fault.fails:
-                self.status, self.reason = Status.FAILED, ""
+def held(index: int | None = None, resolution: float | None = None) -> Evidence:
+    return Evidence(Answer.HELD, index, resolution)
+
+
+def failed(fault: Fault) -> Evidence:
+    return Evidence(Answer.FAILED, fault.input_index, fault=fault)
+
+
+def excused(reason: str, index: int | None = None, note: Fault | None = None) -> Evidence:
+    return Evidence(Answer.EXCUSED, index, reason=reason, fault=note)
+
+
+def undecided(reason: str, index: int | None = None, *, is_final: bool = False) -> Evidence:
+    return Evidence(Answer.UNDECIDED, index, reason=reason, is_final=is_final)
+
+
+def not_asked(reason: str) -> Evidence:
+    return Evidence(Answer.NOT_ASKED, reason=reason)
+
+
+def status_of(evidence: Sequence[Evidence]) -> tuple[Status, str]:
+    """With the reason why the call is not simply verified or failed."""
+    failures = [each for each in evidence if each.fails]
+    # A hazard says nothing of the formula, so it must not hide that the formula was undecided.
+    if any(not (each.fault and each.fault.is_latent) for each in failures):
+        return Status.FAILED, ""
+    reasons = {each.answer: each.reason for each in reversed(evidence)}
+    if Answer.UNDECIDED in reasons:
+        return Status.INCONCLUSIVE, reasons[Answer.UNDECIDED]
+    if failures:
+        return Status.FAILED, ""
+    if Answer.EXCUSED in reasons:
+        return Status.SURROGATE, reasons[Answer.EXCUSED]
+    if all(each.answer is Answer.NOT_ASKED for each in evidence):
+        return Status.SKIPPED, reasons.get(Answer.NOT_ASKED, "")
+    return Status.VERIFIED, ""
+
+
+REAL_STEP = "real step"
+SECOND_DERIVATIVE = "second derivative"
+
+
+@dataclass(frozen=True)
+class Verdict:
+    evidence: Sequence[Evidence]
+
+    @classmethod
+    def of(cls, *evidence: Evidence, check: str = FORMULA) -> Verdict:
+        """A verdict that rests on a single check."""
+        return cls([dataclasses.replace(each, check=check) for each in evidence])
+
+    @property
+    def status(self) -> Status:
+        return self._status[0]
+
+    @property
+    def reason(self) -> str:
+        return self._status[1]
+
+    @functools.cached_property
+    def _status(self) -> tuple[Status, str]:
+        # The second derivative has nodes of its own, which its doubts belong to.
+        return status_of([e for e in self.evidence if e.check != SECOND_DERIVATIVE or e.fails])
+
+    @property
+    def faults(self) -> list[Fault]:
+        """One fault may stand for several inputs."""
+        return list({id(e.fault): e.fault for e in self.evidence if e.fault is not None}.values())
+
+    def on(self, check: str) -> list[Evidence]:
+        return [each for each in self.evidence if each.check == check]

@@ -9,6 +9,7 @@ from typing import Any
 
 from gradlint.findings import Finding, in_source_order
 from gradlint.report import Report
+from gradlint.results.evidence import note_entry, to_json
 from gradlint.results.process import Key, Results
 from gradlint.results.status import Status
 
@@ -26,6 +27,9 @@ def merge(processes: Sequence[Results]) -> Report:
         total.torch_version = total.torch_version or results.torch_version
         for name, counts in results.functions.items():
             total.functions[name] += counts
+        for name, entries in results.evidence.items():
+            for question, entry in entries.items():
+                note_entry(total.evidence.setdefault(name, {}), question, entry)
         for key, finding in (results.provisional | results.findings).items():
             total.add(key, finding, results.occurrences[key])
             ranks[key] |= set() if results.rank is None else {results.rank}
@@ -73,6 +77,7 @@ def _summary(results: Results) -> dict[str, Any]:
             name: {status.value: nodes for status, nodes in counts.items()}
             for name, counts in sorted(results.functions.items())
         },
+        "evidence": {name: to_json(entries) for name, entries in sorted(results.evidence.items())},
         "tracer_errors": dict(results.internal_errors),
         "torch": results.torch_version,
         "program_status": None,

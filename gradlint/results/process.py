@@ -6,6 +6,7 @@ import collections
 from dataclasses import dataclass, field
 
 from gradlint.findings import Finding
+from gradlint.results.evidence import Entries
 from gradlint.results.graph import GraphSummary, Place
 from gradlint.results.status import Status
 
@@ -25,6 +26,8 @@ class Results:
     nodes: collections.Counter[tuple[Status, str]] = field(default_factory=collections.Counter)
     """By status and reason."""
     functions: dict[str, collections.Counter[Status]] = field(default_factory=_counters)
+    evidence: dict[str, Entries] = field(default_factory=dict)
+    """By custom Function."""
     findings: dict[Key, Finding] = field(default_factory=dict)
     provisional: dict[Key, Finding] = field(default_factory=dict)
     """Findings that rest on all the steps so far, and that the next step may withdraw."""

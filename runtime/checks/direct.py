@@ -12,53 +12,52 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from gradlint.runtime.checks.flow import real_incoming, real_outgoing
+from gradlint.runtime.numerics import tolerances
 from gradlint.runtime.numerics.closeness import rounding_tolerance
 from gradlint.runtime.numerics.differentiable import Gradients
 from gradlint.runtime.numerics.vectors import inner, norm, random_like, sample_of
 from gradlint.runtime.record.call import Call
 from gradlint.runtime.record.memory import storage_of
 from gradlint.runtime.record.watch import Flow
+from gradlint.runtime.replay.flow import real_incoming, real_outgoing
 from gradlint.runtime.replay.layout import may_overlap
 from gradlint.runtime.replay.replay import Replay, ReplayError, Run
 
 _STEP = 2**-24
-_FLOAT32_ROUNDING = 4e-6
-_FLOAT64_ROUNDING = 1e-6
-_LEAST_MARGIN = 100
-"""Each input's share must be this many tolerances, so that an error of 1% in it would show."""
 
 
-def agrees_directly(replay: Replay, flow: Flow) -> bool:
+def resolutions_of(replay: Replay, flow: Flow) -> dict[int, float] | None:
+    """For each input, the resolution at which it agrees. None unless all plainly do."""
     call = replay.call
     tensors = [
         *(o.like for o in call.outputs),
         *(call.inputs[i].snapshot.like for i in replay.points),
     ]
     if flow.is_altered or any(t.layout != torch.strided or t.is_complex() for t in tensors):
-        return False
+        return None
     directions = {index: replay.direction(index, seed=0) for index in replay.points}
     try:
         ahead, changes = _straddle(replay, directions)
         incoming = real_incoming(replay, flow)
         gap, size, shares = _project(changes, incoming, real_outgoing(replay, flow), directions)
-        if _is_proof(gap, _FLOAT32_ROUNDING * size, shares) and all(map(_is_generic, incoming)):
-            return True
+        proof = _proof(gap, tolerances.DIRECT_FLOAT32 * size, shares)
+        if proof is not None and all(map(_is_generic, incoming)):
+            return proof
         # The real gradient is too coarse or too special to vouch for the formula by itself.
         if not gap <= rounding_tolerance(call) * size or _is_suspect(call):
-            return False
+            return None
         random = [random_like(change, seed=2 + n) for n, change in enumerate(changes)]
         measured = sum(map(inner, random, changes)) / (2 * _STEP)
         size = math.hypot(*map(norm, changes)) / (2 * _STEP)
         del changes
         shares = _shares(ahead.vjp(random), directions)
-        gap = abs(sum(shares) - measured)
+        gap = abs(sum(shares.values()) - measured)
     except ReplayError:
-        return False
+        return None
     # A reduction changes so little that the rounding of its value matters.
     reduced = [output.detach() for output in ahead.outputs if output.numel() < 1024]
     rounding = 4 * torch.finfo(torch.float64).eps * math.hypot(*map(norm, reduced)) / _STEP
-    return _is_proof(gap, _FLOAT64_ROUNDING * size + rounding, shares)
+    return _proof(gap, tolerances.DIRECT_FLOAT64 * size + rounding, shares)
 
 
 def _straddle(replay: Replay, directions: Mapping[int, Tensor]) -> tuple[Run, list[Tensor]]:
@@ -88,7 +87,7 @@ def _project(
     incoming: Sequence[Tensor | None],
     gradients: Gradients,
     directions: Mapping[int, Tensor],
-) -> tuple[float, float, list[float]]:
+) -> tuple[float, float, dict[int, float]]:
     """The gap between claim and measurement, their typical size, and each input's claim."""
     terms = [
         v.to_dense().to(torch.float64, copy=True).mul_(change)
@@ -98,15 +97,18 @@ def _project(
     measured = sum(float(term.sum()) for term in terms) / (2 * _STEP)
     size = math.hypot(*map(norm, terms)) / (2 * _STEP)
     shares = _shares(gradients, directions)
-    return abs(sum(shares) - measured), size, shares
+    return abs(sum(shares.values()) - measured), size, shares
 
 
-def _shares(gradients: Gradients, directions: Mapping[int, Tensor]) -> list[float]:
-    return [inner(gradients[index], direction) for index, direction in directions.items()]
+def _shares(gradients: Gradients, directions: Mapping[int, Tensor]) -> dict[int, float]:
+    return {index: inner(gradients[index], direction) for index, direction in directions.items()}
 
 
-def _is_proof(gap: float, tolerance: float, shares: Sequence[float]) -> bool:
-    return gap <= tolerance and all(abs(share) > _LEAST_MARGIN * tolerance for share in shares)
+def _proof(gap: float, tolerance: float, shares: Mapping[int, float]) -> dict[int, float] | None:
+    is_visible = all(abs(s) * tolerances.DIRECT_RESOLUTION > tolerance for s in shares.values())
+    if not (gap <= tolerance and is_visible):
+        return None
+    return {index: tolerance / abs(share) for index, share in shares.items()}
 
 
 def _is_generic(gradient: Tensor | None) -> bool:

@@ -1,61 +1,89 @@
-"""Adds to a verdict on the formula what the gradient that really flowed has shown."""
+"""Did the real step get the gradient that a clean replay gives?"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Iterator, Sequence
 
 from gradlint.results.status import Status
-from gradlint.runtime.checks.flow import FlowResult, Match, check_flow
-from gradlint.runtime.codes import latent_fault
+from gradlint.runtime.checks import formula
+from gradlint.runtime.checks.inquiry import Check, Inquiry
+from gradlint.runtime.codes import (
+    latent_fault,
+)
 from gradlint.runtime.explain import stale
 from gradlint.runtime.explain.wording import percent
+from gradlint.runtime.numerics import tolerances
 from gradlint.runtime.numerics.closeness import rounding_tolerance
+from gradlint.runtime.record.call import Call
 from gradlint.runtime.record.watch import Flow
+from gradlint.runtime.replay.flow import FlowResult, Match, check_flow
 from gradlint.runtime.replay.replay import Replay
-from gradlint.runtime.verdict import Fault, Verdict
+from gradlint.runtime.verdict import (
+    REAL_STEP,
+    Evidence,
+    Fault,
+    excused,
+    failed,
+    held,
+    not_asked,
+    status_of,
+    undecided,
+)
+
+_UNEXPLAINED = "the real step's gradient differs from the replay's, for no known cause"
 
 
-def judge_real_step(
-    replay: Replay,
-    flow: Flow,
-    verdict: Verdict,
-    judge_formula: Callable[[Replay], Verdict],
-    *,
-    is_faithful: bool,
-) -> None:
-    call, result = replay.call, check_flow(replay, flow, is_faithful=is_faithful)
-    if result.match is Match.NOT_FINITE:
-        verdict.saw_real_gradient = False
-    elif result.match is Match.STALE:
-        is_surrogate = verdict.status is Status.SURROGATE
-        verdict.add(
-            stale.cause_of(call, result.index, result.relative_gap, is_surrogate=is_surrogate)
-        )
-        verdict.doubt("the real step's gradient differs from the replay's, for no known cause")
-    elif result.match is Match.LAYOUT:
-        name = call.input_name(result.index)
-        strides = [list(snapshot.like.stride()) for snapshot in flow.incoming.values()]
-        message = (
-            f"backward misreads a strided incoming gradient: the gradient of `{name}` was off "
-            f"by {percent(result.relative_gap)}"
-        )
-        evidence = {"input": name, "relative_gap": result.relative_gap, "strides": strides}
-        verdict.add(Fault(latent_fault.RULE, message, evidence, input_index=result.index))
-    elif result.match is Match.PRECISION and verdict.status is Status.VERIFIED:
-        _judge_narrow_kernel(replay, result, verdict, judge_formula)
-
-
-def _judge_narrow_kernel(
-    replay: Replay, result: FlowResult, verdict: Verdict, judge_formula: Callable[[Replay], Verdict]
-) -> None:
-    """The real dtype gives another gradient than float64. Is that more than its rounding?"""
-    if result.relative_gap <= max(2e-3, 3 * rounding_tolerance(replay.call)):
+def _ask(inquiry: Inquiry) -> Iterator[Evidence]:
+    call, flow = inquiry.call, inquiry.flow
+    if flow is None or flow.is_altered:
+        yield not_asked("its real gradient was not seen")
         return
-    exact = judge_formula(Replay(replay.call, None, replay.on_run))
+    result = check_flow(inquiry.replay, flow, is_faithful=inquiry.is_faithful)
+    is_surrogate = inquiry.status is Status.SURROGATE
+    if result.match is Match.NOT_FINITE:
+        yield not_asked(NOT_FINITE)
+    elif result.match is Match.STALE:
+        fault = stale.cause_of(call, result.index, result.relative_gap, is_surrogate=is_surrogate)
+        if fault is not None:
+            yield failed(fault)
+        elif is_surrogate:
+            yield excused("a surrogate that changes from call to call", result.index)
+        else:
+            yield undecided(_UNEXPLAINED, result.index, is_final=True)
+    elif result.match is Match.LAYOUT:
+        yield failed(_misread_layout(call, flow, result))
+    elif result.match is Match.PRECISION and inquiry.status is Status.VERIFIED:
+        yield from _of_narrow_kernel(inquiry, result)
+    else:
+        yield held(resolution=rounding_tolerance(call))
+
+
+def _misread_layout(call: Call, flow: Flow, result: FlowResult) -> Fault:
+    name = call.input_name(result.index)
+    strides = [list(snapshot.like.stride()) for snapshot in flow.incoming.values()]
+    message = (
+        f"backward misreads a strided incoming gradient: the gradient of `{name}` was off "
+        f"by {percent(result.relative_gap)}"
+    )
+    evidence = {"input": name, "relative_gap": result.relative_gap, "strides": strides}
+    return Fault(latent_fault.RULE, message, evidence, input_index=result.index)
+
+
+def _of_narrow_kernel(inquiry: Inquiry, result: FlowResult) -> Sequence[Evidence]:
+    """The real dtype gives another gradient than float64. Is that more than its rounding?"""
+    call, gap = inquiry.call, result.relative_gap
+    if gap <= max(tolerances.NARROW_DRIFT, 3 * rounding_tolerance(call)):
+        return [held(result.index, gap)]
+    exact = formula.evidence_at(inquiry, Replay(call, None, inquiry.replay.on_run))
+    if status_of(exact)[0] is Status.VERIFIED:
+        return exact
     # Where the true gradient cancels to nothing, rounding is all that is left of it.
-    is_dust = any(fault.evidence.get("pattern") == "spurious" for fault in exact.faults)
-    if exact.has_failed() and not is_dust and result.relative_gap > 0.05:
-        for fault in exact.faults:
-            verdict.add(fault)
-    elif exact.status is not Status.VERIFIED:
-        verdict.doubt("its formula is right, but rounding dominated the real gradient")
+    is_dust = any(e.fault and e.fault.evidence.get("pattern") == "spurious" for e in exact)
+    if any(each.fails for each in exact) and not is_dust and gap > tolerances.RESOLUTION:
+        return exact
+    reason = "its formula is right, but rounding dominated the real gradient"
+    return [undecided(reason, result.index, is_final=True)]
+
+
+NOT_FINITE = "its incoming gradient was not finite"
+CHECK = Check(REAL_STEP, _ask)

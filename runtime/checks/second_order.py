@@ -1,111 +1,55 @@
-"""A backward as a function in its own right, so that the same checks apply to its derivative."""
+"""Is the derivative of backward right?"""
 
 from __future__ import annotations
 
-import torch
-from torch import Tensor
+from collections.abc import Iterator
 
-from gradlint.intent import Intent
+import torch
+
 from gradlint.results.status import Status
-from gradlint.runtime import internals
-from gradlint.runtime.codes import incorrect_second_derivative
+from gradlint.runtime.checks.inquiry import Check, Inquiry
+from gradlint.runtime.codes import (
+    incorrect_second_derivative,
+)
 from gradlint.runtime.explain import mismatch
 from gradlint.runtime.explain.wording import percent
-from gradlint.runtime.numerics.differentiable import Differentiable, Gradients, Points
-from gradlint.runtime.numerics.step_search import UNDECIDED, Agreement, Judgement, check_formula
-from gradlint.runtime.numerics.vectors import flatten, random_vector, real_size, unflatten
+from gradlint.runtime.numerics.step_search import (
+    UNDECIDED,
+    Agreement,
+    Judgement,
+    check_formula,
+)
 from gradlint.runtime.record.call import Call
-from gradlint.runtime.record.watch import Flow
-from gradlint.runtime.replay.replay import Replay, ReplayError, Run
-from gradlint.runtime.verdict import Fault, Verdict
+from gradlint.runtime.record.callee import Kind
+from gradlint.runtime.replay.backward import Backward
+from gradlint.runtime.verdict import (
+    SECOND_DERIVATIVE,
+    Evidence,
+    Fault,
+    failed,
+    held,
+    undecided,
+)
 
 
-class Backward(Differentiable):
-    """Maps the call's inputs and incoming gradients to its gradients.
-
-    The incoming gradient of output `n` has the index `-1 - n`.
-    """
-
-    def __init__(self, replay: Replay, *, with_incoming: bool) -> None:
-        super().__init__()
-        self._replay = replay
-        self.precision = replay.precision
-        outputs = replay.central_run().outputs
-        vector = random_vector(sum(replay.output_sizes()), outputs[0].device, seed=40)
-        self._incoming = {-1 - n: value for n, value in enumerate(unflatten(vector, outputs))}
-        self.points = replay.points | (self._incoming if with_incoming else {})
-
-    def _evaluate(self, moved: Points) -> tuple[Run, list[Tensor], dict[int, Tensor]]:
-        points = {**self.points, **moved}
-        run = self._replay.run({i: point.clone() for i, point in points.items() if i >= 0})
-        incoming = {
-            index: points.get(index, value).clone().requires_grad_(index in points)
-            for index, value in self._incoming.items()
-        }
-        pulled = run.vjp(list(incoming.values()), create_graph=True)
-        gradients = [
-            torch.zeros_like(self._replay.points[index]) if gradient is None else gradient
-            for index, gradient in pulled.items()
-        ]
-        return run, gradients, run.leaves | {i: v for i, v in incoming.items() if i in points}
-
-    def values(self, moved: Points) -> Tensor:
-        return flatten(self._evaluate(moved)[1])
-
-    def vjp(self, cotangent: Tensor) -> Gradients:
-        run, gradients, leaves = self._evaluate({})
-        cotangents = unflatten(cotangent, gradients)
-        used = [n for n, gradient in enumerate(gradients) if gradient.requires_grad]
-        if not used:
-            return dict.fromkeys(leaves)
-        with run.guarded("backward"):
-            pulled = internals.vjp(
-                [gradients[n] for n in used],
-                [cotangents[n] for n in used],
-                list(leaves.values()),
-                retain_graph=False,
-                create_graph=False,
-            )
-        return dict(zip(leaves, pulled, strict=True))
-
-    def output_sizes(self) -> list[int]:
-        return [real_size(point) for point in self._replay.points.values()]
-
-    def constrain(self, index: int, direction: Tensor) -> Tensor:
-        return direction if index < 0 else self._replay.constrain(index, direction)
-
-    def refuses_differentiation(self) -> bool:
-        """Whether the backward is marked `once_differentiable`."""
-        try:
-            gradients = self._evaluate({})[1]
-        except ReplayError:
-            return False
-        return any(g.grad_fn and g.grad_fn.name().endswith("Error") for g in gradients)
-
-
-def judge_second_order(replay: Replay, flow: Flow, intent: Intent, verdict: Verdict) -> None:
-    call = replay.call
-    verdict.second_order = Status.INCONCLUSIVE
-    try:
-        backward = Backward(replay, with_incoming=True)
-        if is_once := backward.refuses_differentiation():
-            if not flow.creates_graph:
-                return
-            backward = Backward(replay, with_incoming=False)
-        judgements = check_formula(backward, thorough=call.callee.is_custom)
-        wrong = [
-            judgement
-            for judgement in judgements
-            if judgement.result is Agreement.DISAGREES
-            and not mismatch.is_approximate(call, judgement, intent)
-        ]
-    except ReplayError:
-        return
-    if wrong:
-        verdict.second_order = Status.FAILED
-        verdict.add(_fault(call, wrong[0], is_once))
-    elif not any(judgement.result in UNDECIDED for judgement in judgements):
-        verdict.second_order = Status.VERIFIED
+def _ask(inquiry: Inquiry) -> Iterator[Evidence]:
+    call, backward = inquiry.call, Backward(inquiry.replay, with_incoming=True)
+    if is_once := backward.refuses_differentiation():
+        if not (inquiry.flow and inquiry.flow.creates_graph):
+            yield undecided("its backward is `once_differentiable`")
+            return
+        backward = Backward(inquiry.replay, with_incoming=False)
+    for judgement in check_formula(backward, thorough=call.callee.is_custom):
+        if judgement.result in UNDECIDED:
+            yield undecided(UNDECIDED[judgement.result])
+        elif judgement.result is not Agreement.DISAGREES:
+            yield held(resolution=max(judgement.resolutions.values(), default=None))
+        elif mismatch.is_approximate(call, judgement, inquiry.intent):
+            assert judgement.comparison is not None
+            yield held(resolution=judgement.comparison.relative_gap)
+        else:
+            yield failed(_fault(call, judgement, is_once))
+            return
 
 
 def _fault(call: Call, judgement: Judgement, is_once: bool) -> Fault:
@@ -121,3 +65,11 @@ def _fault(call: Call, judgement: Judgement, is_once: bool) -> Fault:
         message += f" in PyTorch's `{call.callee.name}` (torch {torch.__version__})"
     evidence = {"input": name.strip("`"), "relative_gap": gap}
     return Fault(incorrect_second_derivative.RULE, message, evidence)
+
+
+def _applies(inquiry: Inquiry) -> bool:
+    is_region = inquiry.call.callee.kind is Kind.REGION
+    return inquiry.wants_second_order and inquiry.status is Status.VERIFIED and not is_region
+
+
+CHECK = Check(SECOND_DERIVATIVE, _ask, _applies)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from gradlint.findings import Severity
-from gradlint.results.status import Status
 from gradlint.runtime.codes import (
     checkpoint_mismatch,
     input_overwritten,
@@ -11,13 +10,10 @@ from gradlint.runtime.codes import (
     stale_state,
 )
 from gradlint.runtime.explain.wording import percent
-from gradlint.runtime.numerics.closeness import distance, magnitude, rounding_tolerance
+from gradlint.runtime.numerics import tolerances
 from gradlint.runtime.record.call import Call
 from gradlint.runtime.record.memory import Snapshot, StorageWrite
-from gradlint.runtime.record.watch import Flow
-from gradlint.runtime.verdict import Fault, Verdict
-
-_BEYOND_DOUBT = 1e-2
+from gradlint.runtime.verdict import Fault
 
 
 def cause_of(call: Call, index: int, relative_gap: float, *, is_surrogate: bool) -> Fault | None:
@@ -41,7 +37,7 @@ def cause_of(call: Call, index: int, relative_gap: float, *, is_surrogate: bool)
         return _overwritten(call, write, symptom, evidence)
     if call.site.checkpoint is not None:
         return recomputation_fault(call, symptom, evidence)
-    if call.callee.is_custom and not is_surrogate and relative_gap > _BEYOND_DOUBT:
+    if call.callee.is_custom and not is_surrogate and relative_gap > tolerances.STALE_BEYOND_DOUBT:
         return Fault(
             stale_state.RULE,
             f"backward is right when called alone, but in the real step {symptom}: "
@@ -99,18 +95,3 @@ def recomputation_fault(call: Call, symptom: str, evidence: dict[str, object]) -
         evidence,
         line=call.site.checkpoint or call.site.line,
     )
-
-
-def judge_recomputation(call: Call, flow: Flow) -> Verdict:
-    recomputed = flow.recomputed or []
-    tolerance = 4 * rounding_tolerance(call)
-    for again in recomputed:
-        alike = [o.value() for o in call.outputs if o.like.shape == again.shape]
-        gap = min((distance(again, o) / (magnitude(o) or 1.0) for o in alike), default=1.0)
-        if gap > tolerance:
-            symptom = f"its output is off by {percent(gap)}"
-            fault = recomputation_fault(call, symptom, {"relative_gap": gap})
-            return Verdict(Status.FAILED, faults=[fault])
-    if not recomputed:
-        return Verdict(Status.INCONCLUSIVE, "its recomputation was not seen")
-    return Verdict(Status.VERIFIED)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from gradlint import ops
 from gradlint.runtime.explain.manifolds import holds_on_manifold
+from gradlint.runtime.numerics import tolerances
 from gradlint.runtime.numerics.closeness import distance
 from gradlint.runtime.numerics.comparison import Comparison, rms
 from gradlint.runtime.numerics.differentiable import Differentiable
@@ -171,7 +172,7 @@ def _is_clamp(judgement: Judgement, comparison: Comparison) -> bool:
         return False
     if is_active.any():
         ratio = claimed[is_active] / true[is_active]
-        passes_through = torch.allclose(ratio, torch.ones_like(ratio), rtol=0.02)
+        passes_through = torch.allclose(ratio, torch.ones_like(ratio), rtol=tolerances.SAME_SLOPE)
         is_linear = _is_constant(true[is_active])
         is_smoothed = is_linear and bool((ratio > 0).all()) and not _is_constant(ratio)
         # With several inputs and a varying slope it is a fused op, which has forgotten its mask.
@@ -182,7 +183,7 @@ def _is_clamp(judgement: Judgement, comparison: Comparison) -> bool:
 
 
 def _is_constant(values: Tensor) -> bool:
-    return float(values.max() - values.min()) <= 0.02 * float(values.abs().max())
+    return float(values.max() - values.min()) <= tolerances.SAME_SLOPE * float(values.abs().max())
 
 
 def _can_leave(function: Differentiable, index: int, is_flat: Tensor) -> bool:
@@ -202,14 +203,3 @@ def _is_guarded(replay: Replay, judgement: Judgement, comparison: Comparison) ->
     if not distance(unguarded.vjp(comparison.cotangents[0])[index], comparison.pulled[0][index]):
         return False
     return judge(unguarded, index).result is Agreement.AGREES
-
-
-def responds_at_all(function: Differentiable) -> bool:
-    """Whether any change to the inputs reaches the outputs, which `0 = 0` needs to mean much."""
-    directions = {index: function.direction(index, seed=9, floor=1.0) for index in function.points}
-    with contextlib.suppress(ReplayError):
-        return any(
-            bool((function.values(function.moved(directions, length)) != function.centre()).any())
-            for length in (1.0, -1.0, 100.0, -100.0)
-        )
-    return False

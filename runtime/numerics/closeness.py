@@ -8,6 +8,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from gradlint.runtime.numerics import tolerances
 from gradlint.runtime.numerics.differentiable import Gradients
 from gradlint.runtime.numerics.vectors import norm
 from gradlint.runtime.record.call import Call
@@ -40,7 +41,7 @@ def distance(first: Tensor | None, second: Tensor | None) -> float:
 def sizes_of(pulled: Gradients) -> dict[int, float]:
     """A yardstick for each gradient. One that cancels to dust is measured against the others."""
     sizes = {index: magnitude(gradient) for index, gradient in pulled.items()}
-    floor = 1e-3 * max(sizes.values(), default=0.0)
+    floor = tolerances.SMALL_GRADIENT * max(sizes.values(), default=0.0)
     return {index: max(size, floor) for index, size in sizes.items()}
 
 
@@ -67,4 +68,4 @@ def rounding_tolerance(call: Call) -> float:
     # On a GPU, float32 convolutions run in TF32 by default, which has the mantissa of float16.
     if dtype is torch.float32 and any(output.like.is_cuda for output in call.outputs):
         dtype = torch.float16
-    return max(1e-4, 4 * torch.finfo(dtype).eps)
+    return max(tolerances.LEAST_ROUNDING, tolerances.ROUNDING_ULPS * torch.finfo(dtype).eps)

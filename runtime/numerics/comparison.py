@@ -9,16 +9,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from gradlint.runtime.numerics import tolerances
 from gradlint.runtime.numerics.differences import Measurement
 from gradlint.runtime.numerics.differentiable import Differentiable, Gradients
 from gradlint.runtime.numerics.vectors import inner, norm, random_vector
 
-# What a correct backward may be off by: its own rounding, and constants given to six digits.
-_SLACK = {torch.float64: 1e-5, torch.float32: 1e-4, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
-
 
 def slack_for(precision: torch.dtype) -> float:
-    return _SLACK.get(precision, 0.25)
+    return tolerances.SLACK.get(precision, tolerances.FLOAT8_SLACK)
 
 
 def rms(values: Sequence[float]) -> float:
@@ -112,11 +110,17 @@ def compare(
             contributions = contributions or parts
             claimed.append(sum(parts.values()))
     size = gain * rms([norm(slope) for slope in slopes])
-    tolerance = 3 * gain * measurement.noise + slack_for(function.precision) * size
+    tolerance = (
+        tolerances.NOISE_MARGIN * gain * measurement.noise + slack_for(function.precision) * size
+    )
     if size <= tolerance:
         # Terms that should cancel leave dust in the claim, though the outputs never moved.
         reach = math.hypot(*(norm(value) for value in measurement.directions[0].values()))
-        dust = 1e-12 if function.precision is torch.float64 else torch.finfo(function.precision).eps
+        dust = (
+            tolerances.FLOAT64_DUST
+            if function.precision is torch.float64
+            else torch.finfo(function.precision).eps
+        )
         tolerance += gain * dust * reach
     return Comparison(
         measurement, cotangents, pulled, claimed, measured, size, tolerance, contributions

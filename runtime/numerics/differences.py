@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from gradlint.runtime.numerics import tolerances
 from gradlint.runtime.numerics.differentiable import Differentiable, Points
 from gradlint.runtime.numerics.vectors import norm
 
@@ -118,7 +119,7 @@ def _sifted(
         steepness = torch.maximum(steepness, slope.abs().nan_to_num_(0, 0, 0))
     typical = norm(steepness) / max(len(steepness), 1) ** 0.5
     # Beside an infinite or huge mask value no change can show, so it is neither kink nor proof.
-    is_mask = ~(function.centre().abs() < (1e8 if 0 < typical < 1e2 else torch.inf))
+    is_mask = ~(function.centre().abs() < (tolerances.MASK if 0 < typical < 1e2 else torch.inf))
     is_smooth = error <= steepness.add_(0.1 * typical).mul_(step.kink).add_(rounding, alpha=16)
     is_left_out = is_smooth.logical_not_().logical_or_(is_mask)
     measurable = len(error) - int(is_mask.count_nonzero())

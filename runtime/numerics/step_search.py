@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 import torch
 
+from gradlint.runtime.numerics import tolerances
 from gradlint.runtime.numerics.comparison import Comparison, aligned_factor, compare
 from gradlint.runtime.numerics.differences import StepSize, measure_quickly, measure_thoroughly
 from gradlint.runtime.numerics.differentiable import Differentiable, Undefined
 from gradlint.runtime.numerics.vectors import as_real, norm
 
-MIN_COMPARED = 0.5
-"""With fewer of its outputs clear of kinks, a point proves nothing."""
 _PROBES = 4
 _MAX_SEPARATE_INPUTS = 8
 _QUICK_STEP = StepSize(2**-22, kink=1e-4)
@@ -83,6 +82,8 @@ class Judgement:
     indices: Sequence[int]
     comparison: Comparison | None = None
     factor: float | None = None
+    resolutions: Mapping[int, float] = field(default_factory=dict)
+    """For each input that agrees, the smallest relative error that would have shown."""
 
 
 def check_formula(function: Differentiable, *, thorough: bool) -> list[Judgement]:
@@ -104,19 +105,17 @@ def check_formula(function: Differentiable, *, thorough: bool) -> list[Judgement
     return judgements
 
 
-def judge_throughout(function: Differentiable) -> Agreement:
-    """One result for all inputs. Stops at the first that fails to agree: a region has hundreds."""
+def judge_throughout(function: Differentiable) -> list[Judgement]:
+    """Stops at the first input that fails to agree: a region has hundreds."""
     indices = [index for index, point in function.points.items() if point.numel()]
     agreed = _agree_quickly(function, indices) if function.precision is torch.float64 else None
-    overall = Agreement.AGREES if agreed else Agreement.BOTH_ZERO
-    for result in (
-        judge(function, i).result for i in indices if not (agreed and i in agreed.indices)
-    ):
-        if result is Agreement.AGREES:
-            overall = result
-        elif result is not Agreement.BOTH_ZERO:
-            return result
-    return overall
+    judgements = [agreed] if agreed else []
+    for index in indices:
+        if not (agreed and index in agreed.indices):
+            judgements.append(judge(function, index))
+            if judgements[-1].result not in (Agreement.AGREES, Agreement.BOTH_ZERO):
+                break
+    return judgements
 
 
 def _agree_quickly(
@@ -127,21 +126,30 @@ def _agree_quickly(
         comparison = compare(function, measure_quickly(function, indices, _QUICK_STEP), probes=1)
     except Undefined:
         return None
-    if comparison.measurement.compared < MIN_COMPARED:
+    if comparison.measurement.compared < tolerances.MIN_COMPARED:
         return _agree_quickly(_nearby(function), indices, may_move=False) if may_move else None
     # A single projection can be small by chance, so it must agree far more closely.
-    tolerance = 3 * comparison.measurement.noise + 1e-7 * comparison.size
+    tolerance = tolerances.NOISE_MARGIN * comparison.measurement.noise
+    tolerance += tolerances.QUICK_SLACK * comparison.size
     if not comparison.gap <= tolerance:
         return None
-    visible = [index for index in indices if _is_visible(comparison, index, 300 * tolerance)]
-    return Judgement(Agreement.AGREES, function, visible, comparison) if visible else None
+    shares = {index: _share(comparison, index, tolerance) for index in indices}
+    visible = {
+        index: tolerance / share
+        for index, share in shares.items()
+        if share * tolerances.QUICK_RESOLUTION > tolerance
+    }
+    if not visible:
+        return None
+    return Judgement(Agreement.AGREES, function, list(visible), comparison, resolutions=visible)
 
 
-def _is_visible(comparison: Comparison, index: int, threshold: float) -> bool:
-    if abs(comparison.contributions[index]) > threshold:
-        return True
-    gradient, direction = comparison.pulled[0][index], comparison.measurement.directions[0][index]
-    return gradient is not None and norm(as_real(gradient) * as_real(direction)) > threshold
+def _share(comparison: Comparison, index: int, tolerance: float) -> float:
+    """How much one input adds to the claim. Its norm is taken only if the projection is small."""
+    share, gradient = abs(comparison.contributions[index]), comparison.pulled[0][index]
+    if share * tolerances.QUICK_RESOLUTION > tolerance or gradient is None:
+        return share
+    return norm(as_real(gradient) * as_real(comparison.measurement.directions[0][index]))
 
 
 def _nearby(function: Differentiable) -> Differentiable:
@@ -152,7 +160,9 @@ def _nearby(function: Differentiable) -> Differentiable:
 def judge(function: Differentiable, index: int) -> Judgement:
     judgement = _search_steps(function, index)
     comparison = judgement.comparison
-    hides_much = comparison is not None and comparison.measurement.compared < 0.9
+    hides_much = (
+        comparison is not None and comparison.measurement.compared < tolerances.MOSTLY_COMPARED
+    )
     if (
         comparison
         and judgement.result is Agreement.DISAGREES
@@ -207,7 +217,7 @@ def _search_steps(function: Differentiable, index: int) -> Judgement:
                     finest = min(failure, comparison, key=lambda c: c.resolution)
                     return Judgement(Agreement.DISAGREES, function, [index], finest, finest.factor)
             failures.append(comparison)
-        elif comparison.measurement.compared >= MIN_COMPARED:
+        elif comparison.measurement.compared >= tolerances.MIN_COMPARED:
             undecided = Agreement.NOISY
             # A step that hides the elements that failed, or could not show the gap, clears nothing.
             failures = [failure for failure in failures if not _clears(comparison, failure)]
@@ -223,7 +233,9 @@ def _search_steps(function: Differentiable, index: int) -> Judgement:
 def _conclude(
     function: Differentiable, index: int, best: Comparison, sizes: _StepSizes
 ) -> Judgement:
-    is_negligible = best.is_flat and best.tolerance <= 1e-8 * max(1.0, norm(function.centre()))
+    is_negligible = best.is_flat and best.tolerance <= tolerances.NEGLIGIBLE_SLOPE * max(
+        1.0, norm(function.centre())
+    )
     if _is_all_zero(best) or is_negligible:
         return Judgement(Agreement.BOTH_ZERO, function, [index], best)
     if best.resolution > sizes.coarse:
@@ -234,7 +246,7 @@ def _conclude(
             return Judgement(Agreement.DISAGREES, function, [index], best, factor)
         if not margin <= 0.15:
             return Judgement(Agreement.NOISY, function, [index], best)
-    return Judgement(Agreement.AGREES, function, [index], best)
+    return Judgement(Agreement.AGREES, function, [index], best, None, {index: best.resolution})
 
 
 def _compare_at(function: Differentiable, index: int, step: StepSize) -> Comparison | None:
@@ -249,7 +261,7 @@ def _compare_at(function: Differentiable, index: int, step: StepSize) -> Compari
     if not comparison.is_finite and gradient is not None and index not in function.held_still:
         # One NaN, which the real backward may never produce, must not hide all the rest.
         is_broken = ~gradient.to_dense().isfinite()
-        if 0 < int(is_broken.sum()) < MIN_COMPARED * is_broken.numel():
+        if 0 < int(is_broken.sum()) < tolerances.MIN_COMPARED * is_broken.numel():
             function.held_still[index] = is_broken
             return _compare_at(function, index, step)
     return comparison

@@ -9,10 +9,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from gradlint.runtime.numerics import tolerances
+
 # A prime, so that the repeats of the pool line up with no tensor's rows.
 _POOL_SIZE = 262_147
 _CACHED_ELEMENTS = 1 << 16
-_HUGE = 1e8
 
 
 def as_real(tensor: Tensor) -> Tensor:
@@ -134,9 +135,9 @@ def random_direction(point: Tensor, seed: int, floor: float | None) -> Tensor:
     values = as_real(point.permute(order))
     typical = typical_magnitude(values)
     direction = values.abs()
-    has_masks = len(values) > 0 and not float(direction.max()) < _HUGE
+    has_masks = len(values) > 0 and not float(direction.max()) < tolerances.MASK
     if has_masks:
-        is_mask = ~(direction < (_HUGE if float(direction.min()) < 1e2 else torch.inf))
+        is_mask = ~(direction < (tolerances.MASK if float(direction.min()) < 1e2 else torch.inf))
     window = _pool_window(point.device, seed)
     for piece in direction.split(_POOL_SIZE):
         piece.add_(typical if floor is None else floor).mul_(window[: len(piece)])

@@ -18,7 +18,7 @@ from gradlint.runtime.record.callee import Callee, Kind
 from gradlint.runtime.record.memory import Memory, Snapshot, StorageWrite, address_of, storage_of
 from gradlint.runtime.record.objects import ObjectState
 from gradlint.runtime.record.random_state import RandomState
-from gradlint.runtime.sites import Site
+from gradlint.runtime.sites import NOWHERE, Site
 from gradlint.runtime.trees import replace_leaves, tensors_in
 
 _MAX_CAPTURED = 4096
@@ -181,3 +181,10 @@ def adopt_stale_view(memory: Memory, view: Tensor, site: Callable[[], Site]) -> 
 
 
 _AS_STRIDED = Callee("Tensor.as_strided", Kind.BUILTIN, Tensor.as_strided)
+
+
+def record_alone(callee: Callee, args: Sequence[Any]) -> Call | None:
+    """Make one call with no tracer. None if it adds nothing to the graph."""
+    recording = Recording(Memory(), callee, NOWHERE, args, {})
+    with torch.enable_grad():
+        return recording.finish(callee.run(*args))

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from gradlint.runtime.numerics import tolerances
 from gradlint.runtime.record.call import Call, Slot
 from gradlint.runtime.replay.sandbox import widened
 from gradlint.runtime.trees import replace_leaves
@@ -68,7 +69,10 @@ def _triangular_factor(replay: Replay, index: int, direction: Tensor) -> Tensor:
 def _normalised(replay: Replay, index: int, direction: Tensor) -> Tensor:
     """CTC's backward is right only for moves that keep each frame's probabilities summing to 1."""
     log_probs = replay.points[index]
-    slack = max(1e-4, 8 * torch.finfo(replay.call.coarsest_dtype).eps)
+    slack = max(
+        tolerances.LEAST_ROUNDING,
+        2 * tolerances.ROUNDING_ULPS * torch.finfo(replay.call.coarsest_dtype).eps,
+    )
     if not float(log_probs.logsumexp(-1).abs().max()) < slack:
         return direction
     return direction - (log_probs.softmax(-1) * direction).sum(-1, keepdim=True)

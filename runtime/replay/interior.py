@@ -16,10 +16,8 @@ from torch import Tensor
 from gradlint.runtime import internals
 from gradlint.runtime.record.call import Call
 from gradlint.runtime.record.callee import Callee, Kind
-from gradlint.runtime.record.memory import Memory
-from gradlint.runtime.record.recording import Recording
+from gradlint.runtime.record.recording import record_alone
 from gradlint.runtime.replay.replay import Replay, ReplayError
-from gradlint.runtime.sites import NOWHERE
 from gradlint.runtime.trees import replace_leaves
 
 _Application = tuple[Any, tuple[Any, ...]]
@@ -56,10 +54,9 @@ def functions_inside(replay: Replay) -> Iterator[Call]:
             continue
         seen.add(source)
         callee = Callee(source.__name__, Kind.FUNCTION, function.apply, source)
-        recording = Recording(Memory(), callee, NOWHERE, args, {})
         call = None
-        with contextlib.suppress(Exception), torch.enable_grad():
-            call = recording.finish(function.apply(*args))
+        with contextlib.suppress(Exception):
+            call = record_alone(callee, args)
         if call is not None:
             yield call
 

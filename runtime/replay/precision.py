@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 
 import torch
 
+from gradlint.runtime.numerics import tolerances
 from gradlint.runtime.numerics.closeness import distance, magnitude, rounding_tolerance
 from gradlint.runtime.record.call import Call
 from gradlint.runtime.replay.replay import Replay, ReplayError, Run
@@ -43,7 +44,7 @@ def replays_of(call: Call, on_run: Callable[[], float]) -> Iterator[tuple[Replay
 
 
 def reproduces(call: Call, run: Run) -> bool:
-    tolerance = 4 * rounding_tolerance(call)
+    tolerance = tolerances.BETWEEN_RUNS * rounding_tolerance(call)
     tiny = torch.finfo(call.coarsest_dtype).tiny
     for replayed, snapshot in zip(run.outputs, call.outputs, strict=True):
         recorded = snapshot.value()

@@ -16,10 +16,9 @@ from torch.overrides import TorchFunctionMode
 
 from gradlint import ops
 from gradlint.runtime import internals
+from gradlint.runtime.numerics import tolerances
 from gradlint.runtime.record.call import Call
 from gradlint.runtime.trees import replace_leaves
-
-LARGEST_GUARD = 1e-2
 
 NARROWING_CASTS = frozenset({"float", "half", "bfloat16", "cfloat", "chalf"})
 _BOUNDS = ops.CLAMPS | ops.EXTREMES
@@ -95,17 +94,17 @@ class Sandbox(TorchFunctionMode):
 
 
 def _without_guard(value: float) -> float:
-    return 0.0 if 0 < value <= LARGEST_GUARD else value
+    return 0.0 if 0 < value <= tolerances.LARGEST_GUARD else value
 
 
 def _without_tensor_guard(bound: Tensor) -> Tensor:
-    is_guard = bound.numel() == 1 and 0 < float(bound) <= 1.001 * LARGEST_GUARD
+    is_guard = bound.numel() == 1 and 0 < float(bound) <= 1.001 * tolerances.LARGEST_GUARD
     return torch.zeros_like(bound) if is_guard else bound
 
 
 def _without_margin(bound: float) -> float:
     """A clamp to just inside [-1, 1] guards `acos` and its kin."""
-    return float(round(bound)) if 1 - LARGEST_GUARD <= abs(bound) < 1 else bound
+    return float(round(bound)) if 1 - tolerances.LARGEST_GUARD <= abs(bound) < 1 else bound
 
 
 def _refuse_collective(operation: str) -> BaseException:

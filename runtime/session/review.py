@@ -10,8 +10,10 @@ from gradlint.findings import Finding
 from gradlint.launch.monitor import Monitor
 from gradlint.launch.options import TraceOptions
 from gradlint.launch.progress import progress
+from gradlint.results.evidence import Entry, note_entry
 from gradlint.results.process import Results
 from gradlint.results.status import Status
+from gradlint.runtime.checks.real_step import NOT_FINITE
 from gradlint.runtime.codes import RuntimeRule, output_kept_alive
 from gradlint.runtime.diagnose.declared import Declarations, qualified_names
 from gradlint.runtime.diagnose.placing import place
@@ -21,7 +23,16 @@ from gradlint.runtime.session.graph_summary import place_of, place_of_unowned
 from gradlint.runtime.session.reproducers import with_reproducer
 from gradlint.runtime.session.selection import ReplaySelection
 from gradlint.runtime.sites import summarise
-from gradlint.runtime.verdict import Fault, Verdict
+from gradlint.runtime.verdict import (
+    REAL_STEP,
+    SECOND_DERIVATIVE,
+    Fault,
+    Verdict,
+    failed,
+    not_asked,
+    status_of,
+    undecided,
+)
 from gradlint.runtime.verifier import Verifier
 
 _PATIENCE_PER_REAL_SECOND = 200
@@ -53,14 +64,14 @@ class Reviewer:
     def _verdict(self, call: Call, flow: Flow, blame: Fault | None) -> Verdict | None:
         """None for a call that is not replayed."""
         if blame is not None:
-            return Verdict(Status.FAILED, faults=[blame])
+            return Verdict.of(failed(blame), check=REAL_STEP)
         if not (flow.is_kept and flow.nodes):
             return None
         if flow.is_unfinished:
-            return Verdict(Status.SKIPPED, "backward raised before it was done")
+            return Verdict.of(not_asked("backward raised before it was done"))
         budget = self._options.time_budget
         if budget is not None and self._seconds_spent >= budget:
-            return Verdict(Status.SKIPPED, "the time budget was spent")
+            return Verdict.of(not_asked("the time budget was spent"))
         started = time.monotonic()
         verdict = self._check(call, flow)
         self._seconds_spent += time.monotonic() - started
@@ -82,25 +93,23 @@ class Reviewer:
         wants_order_two = self._options.order == 2 and call.callee.is_custom
         precedent = self._precedents.get(call.signature)
         try:
-            verdict = Verifier(
+            verdict = Verifier(self.declarations.intent_of, on_run).verify(
                 call,
                 flow,
-                self.declarations.intent_of,
-                on_run,
                 precedent=precedent,
                 second_order=flow.creates_graph or (wants_order_two and precedent is None),
-            ).verdict()
+            )
         except Exception as error:
             if os.environ.get("GRADLINT_DEBUG"):
                 raise
-            verdict = Verdict(Status.INCONCLUSIVE, f"the check itself failed: {summarise(error)}")
+            verdict = Verdict.of(undecided(f"the check itself failed: {summarise(error)}"))
         self._monitor.idle()
         return verdict
 
     def _book(self, call: Call, flow: Flow, verdict: Verdict | None) -> None:
         results = self._results
         is_repeat = self.selection.is_repeat(call, flow.creates_graph)
-        verdict = verdict or Verdict(Status.SKIPPED, self.selection.why_not(call))
+        verdict = verdict or Verdict.of(not_asked(self.selection.why_not(call)))
         for fault in verdict.faults:
             self.report(fault, call, flow)
         if call.output_on_ctx is not None:
@@ -112,11 +121,11 @@ class Reviewer:
             reason = f"{call.callee.name}: {verdict.reason}" if verdict.reason else ""
             results.count(place_of(call), verdict.status, flow.nodes, reason)
             if call.callee.is_custom and not call.callee.is_from_torch:
-                results.functions[qualified_names(call.callee)[0]][verdict.status] += flow.nodes
+                self._note_function(call, verdict, flow.nodes)
             if flow.creates_graph:
-                call.second_order_status = verdict.second_order or _inherited(verdict.status)
+                call.second_order_status = _second_order_status(verdict)
             call.was_counted = True
-            if verdict.saw_real_gradient:
+            if all(each.reason != NOT_FINITE for each in verdict.on(REAL_STEP)):
                 self.selection.settle(call, flow.creates_graph)
         if call.second_order_status is None:
             results.repeated += flow.second_order_nodes
@@ -129,6 +138,15 @@ class Reviewer:
                 flow.second_order_nodes,
                 "" if is_decided else reason,
             )
+
+    def _note_function(self, call: Call, verdict: Verdict, nodes: int) -> None:
+        name = qualified_names(call.callee)[0]
+        self._results.functions[name][verdict.status] += nodes
+        for each in verdict.evidence:
+            key = (each.check, None if each.index is None else call.input_name(each.index))
+            reason = each.fault.message if each.fault else each.reason
+            entry = Entry(each.answer, each.resolution, reason)
+            note_entry(self._results.evidence.setdefault(name, {}), key, entry)
 
     def report_provisionally(self, findings: Iterable[tuple[RuntimeRule, Finding]]) -> None:
         self._results.provisional = {
@@ -152,6 +170,7 @@ class Reviewer:
             self._monitor.changed()
 
 
-def _inherited(status: Status) -> Status:
-    """The status of a second derivative that was not itself checked."""
-    return status if status is Status.SURROGATE else Status.SKIPPED
+def _second_order_status(verdict: Verdict) -> Status:
+    if evidence := verdict.on(SECOND_DERIVATIVE):
+        return status_of(evidence)[0]
+    return Status.SURROGATE if verdict.status is Status.SURROGATE else Status.SKIPPED

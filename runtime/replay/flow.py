@@ -1,4 +1,4 @@
-"""Did the real step get it? Holds the gradient that flowed against a clean replay's."""
+"""Holds the gradient that flowed against a clean replay's."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from gradlint.runtime.numerics import tolerances
 from gradlint.runtime.numerics.closeness import distance, magnitude, rounding_tolerance
 from gradlint.runtime.numerics.differentiable import Gradients
 from gradlint.runtime.numerics.vectors import as_real, random_vector, real_size, shaped_like
@@ -59,16 +60,14 @@ def _total(parts: Sequence[Snapshot]) -> Tensor | None:
 
 def check_flow(replay: Replay, flow: Flow, *, is_faithful: bool) -> FlowResult:
     """`is_faithful` says that the replay's outputs are those of the real call."""
-    if flow.is_altered:
-        return FlowResult(Match.SAME)
     incoming = real_incoming(replay, flow)
     if any(v is not None and not math.isfinite(as_real(v).sum()) for v in incoming):
         return FlowResult(Match.NOT_FINITE)
     flowed = real_outgoing(replay, flow)
     if flow.is_partial:
         flowed = {index: gradient for index, gradient in flowed.items() if gradient is not None}
-    judge = _Judge(replay, flow, incoming)
-    departure = judge.departure(flowed, _vjp(replay, incoming)) if is_faithful else None
+    yardstick = _Yardstick(replay, flow, incoming)
+    departure = yardstick.departure(flowed, _vjp(replay, incoming)) if is_faithful else None
     if is_faithful and departure is None:
         return FlowResult(Match.SAME)
 
@@ -76,9 +75,9 @@ def check_flow(replay: Replay, flow: Flow, *, is_faithful: bool) -> FlowResult:
     again = _vjp(exact, incoming, keep_strides=True)
     repeated = _vjp(exact.at({}), incoming, keep_strides=True)
     jitter = {index: distance(again[index], repeated[index]) for index in again}
-    if stale := judge.departure(flowed, again, jitter):
+    if stale := yardstick.departure(flowed, again, jitter):
         return FlowResult(Match.STALE, *stale)
-    if strided := judge.departure(again, _vjp(exact, incoming), jitter):
+    if strided := yardstick.departure(again, _vjp(exact, incoming), jitter):
         return FlowResult(Match.LAYOUT, *strided)
     return FlowResult(Match.PRECISION, *departure) if departure else FlowResult(Match.SAME)
 
@@ -102,7 +101,7 @@ def _cotangent(gradient: Tensor, output: Tensor, keep_strides: bool) -> Tensor:
     return gradient.to(output.dtype, copy=True, memory_format=torch.contiguous_format)
 
 
-class _Judge:
+class _Yardstick:
     """Decides whether two gradients are further apart than the call's precision explains."""
 
     def __init__(self, replay: Replay, flow: Flow, incoming: Sequence[Tensor | None]) -> None:
@@ -114,14 +113,16 @@ class _Judge:
         self, found: Gradients, expected: Gradients, jitter: dict[int, float] | None = None
     ) -> tuple[int, float] | None:
         for index, gradient in found.items():
-            gap = distance(gradient, expected[index]) - 4 * (jitter or {}).get(index, 0.0)
+            gap = distance(gradient, expected[index]) - tolerances.BETWEEN_RUNS * (
+                jitter or {}
+            ).get(index, 0.0)
             gap -= self._tiny * math.sqrt(self._replay.points[index].numel())
             size = magnitude(expected[index])
             if gap > self._tolerance * size:
                 size = max(size, magnitude(self._uncancelled[index]))
                 # A bias before a normalisation gets dust, whatever the incoming gradient is.
                 largest = max(map(magnitude, self._uncancelled.values()))
-                size = largest if size < 1e-6 * largest else size
+                size = largest if size < tolerances.DUST * largest else size
                 if gap > self._tolerance * size:
                     return index, gap / max(size, magnitude(gradient))
         return None

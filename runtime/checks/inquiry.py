@@ -1,0 +1,60 @@
+"""What every check is given."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+from gradlint.intent import Intent
+from gradlint.results.status import Status
+from gradlint.runtime.checks.probing import Probe
+from gradlint.runtime.record.call import Call
+from gradlint.runtime.record.watch import Flow
+from gradlint.runtime.replay.replay import Replay
+from gradlint.runtime.verdict import Evidence, Verdict
+
+
+@dataclass
+class Inquiry:
+    replay: Replay
+    is_faithful: bool
+    """Whether the replay's outputs are those of the real call."""
+    flow: Flow | None
+    intent: Intent
+    precedent: Verdict | None
+    """The verdict on an earlier call with the same line, shapes and options."""
+    wants_second_order: bool
+    verify: Callable[[Call], Verdict]
+    """Verifies another call by itself."""
+    evidence: list[Evidence] = field(default_factory=list)
+
+    @property
+    def call(self) -> Call:
+        return self.replay.call
+
+    @property
+    def status(self) -> Status:
+        """After the checks so far."""
+        return Verdict(self.evidence).status
+
+    @functools.cached_property
+    def probe(self) -> Probe:
+        return Probe(self.replay)
+
+    @property
+    def is_first_custom_call(self) -> bool:
+        return self.call.callee.is_custom and self.precedent is None
+
+    @property
+    def is_first_third_party_call(self) -> bool:
+        return self.is_first_custom_call and not self.call.callee.is_from_torch
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    ask: Callable[[Inquiry], Iterable[Evidence]]
+    applies: Callable[[Inquiry], bool] = lambda inquiry: True
+    is_premise: bool = False
+    """The later checks mean nothing unless this one holds."""

@@ -1,0 +1,33 @@
+"""Does a reentrant checkpoint compute the same the second time? Its ops are checked singly."""
+
+from __future__ import annotations
+
+from gradlint.runtime.explain import stale
+from gradlint.runtime.explain.wording import percent
+from gradlint.runtime.numerics import tolerances
+from gradlint.runtime.numerics.closeness import (
+    distance,
+    magnitude,
+    rounding_tolerance,
+)
+from gradlint.runtime.record.call import Call
+from gradlint.runtime.record.watch import Flow
+from gradlint.runtime.verdict import (
+    Evidence,
+    failed,
+    held,
+    undecided,
+)
+
+
+def evidence_of(call: Call, flow: Flow | None) -> Evidence:
+    if flow is None or not flow.recomputed:
+        return undecided("its recomputation was not seen")
+    tolerance = tolerances.BETWEEN_RUNS * rounding_tolerance(call)
+    for again in flow.recomputed:
+        alike = [o.value() for o in call.outputs if o.like.shape == again.shape]
+        gap = min((distance(again, o) / (magnitude(o) or 1.0) for o in alike), default=1.0)
+        if gap > tolerance:
+            symptom = f"its output is off by {percent(gap)}"
+            return failed(stale.recomputation_fault(call, symptom, {"relative_gap": gap}))
+    return held(resolution=tolerance)

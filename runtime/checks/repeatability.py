@@ -1,0 +1,53 @@
+"""Does backward return the same gradient each time? If not, no difference can be taken."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from gradlint.runtime.checks.inquiry import Check, Inquiry
+from gradlint.runtime.codes import (
+    stale_state,
+)
+from gradlint.runtime.numerics.step_search import (
+    Agreement,
+    check_formula,
+)
+from gradlint.runtime.replay.replay import Replay
+from gradlint.runtime.verdict import (
+    Evidence,
+    Fault,
+    excused,
+    failed,
+    held,
+    undecided,
+)
+
+
+def _ask(inquiry: Inquiry) -> Iterator[Evidence]:
+    probe, run = inquiry.probe, inquiry.replay.run()
+    inquiry.call.random.advance()
+    if probe.difference(run.vjp(probe.fresh()), probe.baseline) is None:
+        yield held()
+    elif _is_right_with_the_draws_of_forward(inquiry.replay):
+        yield failed(
+            Fault(
+                stale_state.RULE,
+                "backward draws other random numbers than forward did; with forward's it is right",
+                help="save the mask or noise in forward, or save the generator's state and "
+                "restore it inside `torch.random.fork_rng()`",
+            )
+        )
+    elif inquiry.intent.surrogate:
+        yield excused("a declared surrogate")
+    else:
+        yield undecided("its backward is random", is_final=True)
+
+
+def _is_right_with_the_draws_of_forward(replay: Replay) -> bool:
+    rewound = replay.at({})
+    rewound.rewinds_random = True
+    results = {judgement.result for judgement in check_formula(rewound, thorough=True)}
+    return results - {Agreement.BOTH_ZERO} == {Agreement.AGREES}
+
+
+CHECK = Check("repeatability", _ask, lambda inquiry: inquiry.call.callee.is_custom, is_premise=True)

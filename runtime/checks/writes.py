@@ -1,0 +1,68 @@
+"""Does the Function write to an input, or to its incoming gradient, without telling autograd?"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import torch
+
+from gradlint.findings import Severity
+from gradlint.runtime.checks.inquiry import Check, Inquiry
+from gradlint.runtime.codes import (
+    gradient_overwritten,
+    input_overwritten,
+)
+from gradlint.runtime.record.memory import same_values
+from gradlint.runtime.verdict import (
+    Evidence,
+    Fault,
+    failed,
+    held,
+)
+
+
+def _ask(inquiry: Inquiry) -> Iterator[Evidence]:
+    yield from [failed(fault) for fault in _writes(inquiry)] or [held()]
+
+
+def _writes(inquiry: Inquiry) -> Iterator[Fault]:
+    """They show as changed values, so those of NumPy and native kernels count too."""
+    replay, call, probe = inquiry.replay, inquiry.call, inquiry.probe
+    run, cotangents = replay.run(), probe.fresh()
+    declared = {id(output) for output in run.outputs} | set(map(id, run.results))
+    watched = {
+        index: tensor
+        for index, tensor in run.inputs.items()
+        if tensor.layout == torch.strided
+        and call.inputs[index].is_argument
+        and not (id(tensor) in declared or call.inputs[index].written)
+    }
+    for phase in ("forward", "backward"):
+        if phase == "backward":
+            run.vjp(cotangents)
+        for index, tensor in list(watched.items()):
+            if not same_values(tensor.detach(), replay.value_of(index)):
+                del watched[index]
+                yield _input_written(inquiry, index, phase)
+    pairs = zip(cotangents, probe.cotangents, strict=True)
+    if not all(same_values(used.to_dense(), given.to_dense()) for used, given in pairs):
+        message = "backward writes into its incoming gradient"
+        yield Fault(gradient_overwritten.RULE, message, is_latent=True)
+
+
+def _input_written(inquiry: Inquiry, index: int, phase: str) -> Fault:
+    call = inquiry.call
+    name, snapshot = call.input_name(index), call.inputs[index].snapshot
+    undeclared = " without `ctx.mark_dirty`" if phase == "forward" else ""
+    lines = [w.site.line for w in snapshot.later_writes() if w.certain and w.inside is call.callee]
+    return Fault(
+        input_overwritten.RULE,
+        f"{phase} overwrites its input `{name}`{undeclared}",
+        {"input": name, "phase": phase},
+        severity=Severity.NOTE if inquiry.probe.baseline.get(index) is None else None,
+        line=lines[0] if lines else None,
+        is_latent=True,
+    )
+
+
+CHECK = Check("writes", _ask, lambda inquiry: inquiry.is_first_custom_call)

@@ -1,0 +1,27 @@
+"""What it means when backward and the differences are both zero."""
+
+from __future__ import annotations
+
+import contextlib
+
+from gradlint.runtime.numerics.differentiable import Differentiable
+from gradlint.runtime.replay.replay import Replay, ReplayError
+from gradlint.runtime.verdict import Evidence, held, undecided
+
+
+def evidence_of(replay: Replay) -> Evidence:
+    """Zero against zero proves something only if a perturbation can reach the output."""
+    if replay.call.callee.runs_foreign_code and not _responds_at_all(replay):
+        return undecided("no change to its inputs reaches its output")
+    return held()
+
+
+def _responds_at_all(function: Differentiable) -> bool:
+    """Whether any change to the inputs reaches the outputs, which `0 = 0` needs to mean much."""
+    directions = {index: function.direction(index, seed=9, floor=1.0) for index in function.points}
+    with contextlib.suppress(ReplayError):
+        return any(
+            bool((function.values(function.moved(directions, length)) != function.centre()).any())
+            for length in (1.0, -1.0, 100.0, -100.0)
+        )
+    return False

@@ -1,0 +1,72 @@
+"""Every threshold that a verdict depends on, with its reason. All are relative."""
+
+from __future__ import annotations
+
+import torch
+
+RESOLUTION = 0.05
+"""A real gradient that is off by more than this is not put down to rounding."""
+
+# Differences
+
+NOISE_MARGIN = 3
+"""Noise is estimated from few samples, so a gap must be this many times as large."""
+SLACK = {torch.float64: 1e-5, torch.float32: 1e-4, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
+"""What a correct backward may be off by: its own rounding, and constants given to six digits."""
+FLOAT8_SLACK = 0.25
+"""Two units in the last place of its three-bit mantissa."""
+MIN_COMPARED = 0.5
+"""With fewer of its outputs clear of kinks, a point proves nothing."""
+MOSTLY_COMPARED = 0.9
+"""With fewer clear, a fault could hide among the rest, so a generic point is tried too."""
+QUICK_SLACK = 1e-7
+"""A single projection can be small by chance, so it must agree far more closely than several."""
+QUICK_RESOLUTION = 1 / 300
+"""An input that a joint projection resolves more coarsely is measured by itself."""
+NEGLIGIBLE_SLOPE = 1e-8
+"""Of the outputs' size. Float64 differences cannot tell a smaller slope from zero."""
+FLOAT64_DUST = 1e-12
+"""Of the step: what terms that should cancel leave in a claim, though the outputs never moved."""
+MASK = 1e8
+"""Larger values stand for minus infinity. No change to them shows, so they are left alone."""
+
+# The real gradient as the probe
+
+DIRECT_FLOAT32 = 4e-6
+"""What float32 rounding leaves of a projection of the gradient that really flowed."""
+DIRECT_FLOAT64 = 1e-6
+"""What a float64 difference over a step of 2**-24 leaves of one."""
+DIRECT_RESOLUTION = 1e-2
+"""If any input is resolved more coarsely, the call gets the full check."""
+
+# Two runs of the same code
+
+ROUNDING_ULPS = 4
+"""Units in the last place by which two correct ways to compute a result may differ."""
+LEAST_ROUNDING = 1e-4
+"""Long sums in float32 drift much further than a few units in the last place."""
+BETWEEN_RUNS = 4
+"""Times that rounding, before two runs count as different: kernels may sum in any order."""
+NARROW_DRIFT = 2e-3
+"""A real gradient this close to the float64 one needs no check in its own dtype."""
+STALE_BEYOND_DOUBT = 1e-2
+"""A custom backward whose real result is further from its replay's has read changed state."""
+DUST = 1e-6
+"""Of the call's largest gradient. One that is smaller has cancelled, as a bias's before a norm."""
+SMALL_GRADIENT = 1e-3
+"""Of the call's largest gradient. A smaller one is measured against this, and not itself."""
+
+# Gaps that are excused
+
+APPROXIMATE = 1e-3
+"""A diffuse gap below this is an approximation, as of `erf`, and no wrong formula."""
+SOLVER = 1e-2
+"""The same for a forward that iterates until it has converged."""
+ROUNDED_CONSTANT = 5e-5
+"""What a constant given to five digits, such as 1.1284, may be off by."""
+DIFFUSE = 20
+"""A gap is diffuse if no single element is off by more than this many times as much."""
+LARGEST_GUARD = 1e-2
+"""A smaller constant that is added or clamped to is a guard against zero."""
+SAME_SLOPE = 0.02
+"""Slopes this close count as equal, when the shape of a surrogate is told."""
