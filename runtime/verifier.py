@@ -17,6 +17,7 @@ from gradlint.runtime.checks import (
     formula,
     frozen_inputs,
     layouts,
+    own_dtype,
     real_step,
     recomputation,
     region,
@@ -24,6 +25,7 @@ from gradlint.runtime.checks import (
     second_backward,
     second_order,
     unused_outputs,
+    unwritten,
     writes,
 )
 from gradlint.runtime.checks.inquiry import Inquiry
@@ -44,8 +46,10 @@ from gradlint.runtime.verdict import (
 )
 
 CHECKS = (
+    unwritten.CHECK,
     repeatability.CHECK,
     formula.CHECK,
+    own_dtype.CHECK,
     region.CHECK,
     writes.CHECK,
     real_step.CHECK,

@@ -5,25 +5,26 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 
-import torch
-
 from gradlint.results.evidence import FORMULA, Answer
 from gradlint.results.status import Status
 from gradlint.runtime.checks.inquiry import Check, Inquiry
 from gradlint.runtime.explain import mismatch, zeros
-from gradlint.runtime.numerics.step_search import (
-    Agreement,
-    check_formula,
-)
+from gradlint.runtime.explain.estimators import dead_estimator
+from gradlint.runtime.numerics.formula import check_formula
+from gradlint.runtime.numerics.judgement import Agreement
 from gradlint.runtime.record.callee import Kind
+from gradlint.runtime.replay.flow import real_cotangent
 from gradlint.runtime.replay.replay import Replay, ReplayError
 from gradlint.runtime.verdict import (
     Evidence,
     excused,
+    failed,
     held,
+    undecided,
 )
 
-_TRAINING_DRIFT = 2**-4
+_TRAINING_DRIFT = 2**-2
+_EMPTY = "its tensors are empty, so there is nothing to compare; trace a step that gives it data"
 
 
 def _ask(inquiry: Inquiry) -> Sequence[Evidence]:
@@ -31,39 +32,49 @@ def _ask(inquiry: Inquiry) -> Sequence[Evidence]:
 
 
 def evidence_at(inquiry: Inquiry, replay: Replay) -> Sequence[Evidence]:
-    intent, precedent = inquiry.intent, inquiry.precedent
-    if intent.surrogate:
+    call, earlier = inquiry.call, inquiry.precedent.on(FORMULA) if inquiry.precedent else []
+    if inquiry.intent.surrogate:
         return [excused("a declared surrogate")]
-    if precedent is not None and precedent.status is Status.SURROGATE:
-        return [excused(precedent.reason)]
-    judgements = check_formula(replay, thorough=inquiry.is_first_custom_call)
-    evidence = mismatch.interpret(replay, judgements, intent) or [held()]
+    if inquiry.precedent and inquiry.precedent.status is Status.SURROGATE and earlier:
+        return [dataclasses.replace(each, fault=None) for each in earlier]
+    # A kernel's edges depend on its shapes and options, which an earlier call has vouched for.
+    is_vouched_for = bool(earlier) and all(each.answer is Answer.HELD for each in earlier)
+    thorough = call.callee.is_custom and not is_vouched_for
+    if thorough and inquiry.flow is not None:
+        replay.real_cotangent = real_cotangent(replay, inquiry.flow)
+    if not (judgements := check_formula(replay, thorough=thorough)):
+        return [undecided(_EMPTY, is_final=True) if call.callee.is_custom else held()]
+    evidence = mismatch.interpret(replay, judgements, inquiry.intent)
+    zero = [j.indices[0] for j in judgements if j.result is Agreement.BOTH_ZERO]
+    if thorough and not call.callee.is_from_torch and not any(each.fails for each in evidence):
+        dead = {i: fault for i in zero if (fault := dead_estimator(replay, i))}
+        evidence = [failed(dead[e.index]) if e.index in dead else e for e in evidence]
     if any(each.answer is not Answer.HELD for each in evidence):
         return evidence
-    if all(judgement.result is Agreement.BOTH_ZERO for judgement in judgements):
+    if len(zero) == len(judgements):
         return [zeros.evidence_of(replay)]
-    return (inquiry.is_first_custom_call and _once_trained(inquiry, replay)) or evidence
+    return (thorough and _once_trained(inquiry, replay)) or evidence
 
 
 def _once_trained(inquiry: Inquiry, replay: Replay) -> list[Evidence] | None:
     """A gain of all ones, or a bias of all zeros, hides a backward that forgets it."""
-    call = inquiry.call
     uniform = {
-        index: replay.direction(index, seed=11).abs().to(point.dtype)
+        index: replay.constrain(index, replay.direction(index, seed=11).abs().to(point.dtype))
         for index, point in replay.points.items()
-        if call.inputs[index].is_parameter and (bool((point == 1).all()) or not point.any())
+        if point.numel() and (bool((point == 1).all()) or not point.any())
     }
-    if not uniform or replay.precision is not torch.float64:
+    if not uniform:
         return None
     trained = replay.at(replay.moved(uniform, _TRAINING_DRIFT))
     try:
-        judgements = check_formula(trained, thorough=False)
-        if all(judgement.result is not Agreement.DISAGREES for judgement in judgements):
-            return None
-        evidence = mismatch.interpret(trained, judgements, inquiry.intent)
+        evidence = mismatch.interpret(
+            trained, check_formula(trained, thorough=False), inquiry.intent
+        )
     except ReplayError:
         return None
-    names = " and ".join(f"`{call.input_name(index)}`" for index in uniform)
+    if not any(each.fault for each in evidence):
+        return None
+    names = " and ".join(f"`{inquiry.call.input_name(index)}`" for index in uniform)
     return [_reworded(each, f"once training moves {names}, ") for each in evidence]
 
 

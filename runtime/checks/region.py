@@ -9,10 +9,8 @@ from gradlint.results.evidence import FORMULA, Answer
 from gradlint.results.status import Status
 from gradlint.runtime.checks.inquiry import Check, Inquiry
 from gradlint.runtime.explain import mismatch, zeros
-from gradlint.runtime.numerics.step_search import (
-    Agreement,
-    judge_throughout,
-)
+from gradlint.runtime.numerics.formula import judge_throughout
+from gradlint.runtime.numerics.judgement import Agreement
 from gradlint.runtime.record.callee import Kind
 from gradlint.runtime.replay.interior import functions_inside
 from gradlint.runtime.verdict import (

@@ -8,10 +8,8 @@ from gradlint.runtime.checks.inquiry import Check, Inquiry
 from gradlint.runtime.codes import (
     stale_state,
 )
-from gradlint.runtime.numerics.step_search import (
-    Agreement,
-    check_formula,
-)
+from gradlint.runtime.numerics.formula import check_formula
+from gradlint.runtime.numerics.judgement import Agreement
 from gradlint.runtime.replay.replay import Replay
 from gradlint.runtime.verdict import (
     Evidence,

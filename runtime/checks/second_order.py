@@ -11,14 +11,11 @@ from gradlint.runtime.checks.inquiry import Check, Inquiry
 from gradlint.runtime.codes import (
     incorrect_second_derivative,
 )
-from gradlint.runtime.explain import mismatch
+from gradlint.runtime.explain.approximation import gap_of, has_stopping_rule, is_negligible
 from gradlint.runtime.explain.wording import percent
-from gradlint.runtime.numerics.step_search import (
-    UNDECIDED,
-    Agreement,
-    Judgement,
-    check_formula,
-)
+from gradlint.runtime.numerics import tolerances
+from gradlint.runtime.numerics.formula import check_formula
+from gradlint.runtime.numerics.judgement import Agreement, Judgement
 from gradlint.runtime.record.call import Call
 from gradlint.runtime.record.callee import Kind
 from gradlint.runtime.replay.backward import Backward
@@ -36,20 +33,26 @@ def _ask(inquiry: Inquiry) -> Iterator[Evidence]:
     call, backward = inquiry.call, Backward(inquiry.replay, with_incoming=True)
     if is_once := backward.refuses_differentiation():
         if not (inquiry.flow and inquiry.flow.creates_graph):
-            yield undecided("its backward is `once_differentiable`")
+            yield undecided(
+                "its backward is `once_differentiable`; that matters only under `create_graph`"
+            )
             return
         backward = Backward(inquiry.replay, with_incoming=False)
     for judgement in check_formula(backward, thorough=call.callee.is_custom):
-        if judgement.result in UNDECIDED:
-            yield undecided(UNDECIDED[judgement.result])
+        if judgement.doubt:
+            yield undecided(judgement.doubt)
         elif judgement.result is not Agreement.DISAGREES:
             yield held(resolution=max(judgement.resolutions.values(), default=None))
-        elif mismatch.is_approximate(call, judgement, inquiry.intent):
+        elif is_negligible(call, judgement, inquiry.intent) or _iterates(inquiry, judgement):
             assert judgement.comparison is not None
             yield held(resolution=judgement.comparison.relative_gap)
         else:
             yield failed(_fault(call, judgement, is_once))
             return
+
+
+def _iterates(inquiry: Inquiry, judgement: Judgement) -> bool:
+    return gap_of(judgement) <= tolerances.SOLVER and has_stopping_rule(inquiry.replay)
 
 
 def _fault(call: Call, judgement: Judgement, is_once: bool) -> Fault:

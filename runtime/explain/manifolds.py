@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from gradlint.runtime.numerics.closeness import distance, magnitude, rounding_tolerance
-from gradlint.runtime.numerics.step_search import Agreement, Judgement, judge
+from gradlint.runtime.numerics.formula import judge
+from gradlint.runtime.numerics.judgement import Agreement, Judgement
 from gradlint.runtime.replay.replay import Replay
 
 _Projection = Callable[[Tensor], Tensor]

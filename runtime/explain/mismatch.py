@@ -1,69 +1,98 @@
-"""Decides what a confirmed mismatch means: declared, deliberate, approximate, or a fault."""
+"""Decides what each judgement means: held, undecided, declared, deliberate, or a fault."""
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Sequence
-
-import torch
 
 from gradlint.intent import Intent
 from gradlint.results.evidence import Answer
 from gradlint.runtime.codes import incorrect_gradient, surrogate_gradient
-from gradlint.runtime.explain import wording
-from gradlint.runtime.explain.patterns import elements_of
-from gradlint.runtime.explain.surrogates import is_beyond_excuse, surrogate_kind
+from gradlint.runtime.explain import approximation, wording
+from gradlint.runtime.explain.jumps import jump_in
+from gradlint.runtime.explain.surrogates import kinds_of
 from gradlint.runtime.numerics import tolerances
-from gradlint.runtime.numerics.closeness import magnitude
-from gradlint.runtime.numerics.comparison import Comparison
-from gradlint.runtime.numerics.step_search import UNDECIDED, Agreement, Judgement
+from gradlint.runtime.numerics.comparison import rms
+from gradlint.runtime.numerics.formula import judge_by_lines, look_closer
+from gradlint.runtime.numerics.judgement import Agreement, Judgement
 from gradlint.runtime.record.call import Call
 from gradlint.runtime.replay.replay import Replay
 from gradlint.runtime.verdict import Evidence, Fault, excused, failed, held, undecided
-
-_LEAST_ITERATIONS = 5
 
 
 def interpret(replay: Replay, judgements: Sequence[Judgement], intent: Intent) -> list[Evidence]:
     """The evidence on each input's formula."""
     evidence, excuse = [], replay.convention.excuse
+    if replay.call.callee.is_custom and excuse is None:
+        judgements = [_reconsidered(replay, judgement) for judgement in judgements]
     for judgement in judgements:
         for index in judgement.indices:
-            if judgement.result in (Agreement.AGREES, Agreement.BOTH_ZERO):
+            if judgement.holds:
                 evidence.append(held(index, judgement.resolutions.get(index)))
             elif excuse is not None:
                 evidence.append(excused(excuse, index))
-            elif judgement.result in UNDECIDED:
-                evidence.append(undecided(UNDECIDED[judgement.result], index))
-    wrong = [judgement for judgement in judgements if judgement.result is Agreement.DISAGREES]
-    if excuse is None and wrong:
-        return _of_mismatches(replay, judgements, wrong, intent) + evidence
+            elif judgement.doubt:
+                evidence.append(undecided(judgement.doubt, index))
+    if excuse is None and any(each.result is Agreement.DISAGREES for each in judgements):
+        return _of_mismatches(replay, judgements, intent) + evidence
     if intent.scale is not None and all(each.answer is Answer.HELD for each in evidence):
         for each in evidence:
-            # Fine enough to have seen the declared scale.
-            if each.index is not None and (each.resolution or 1e9) < abs(intent.scale - 1) / 2:
-                return [failed(broken_promise(replay.call, each.index, 1.0, intent.scale))]
+            is_fine_enough = (each.resolution or math.inf) < abs(intent.scale - 1) / 2
+            if each.index is not None and is_fine_enough:
+                return [failed(_broken_promise(replay.call, each.index, 1.0, intent.scale))]
     return evidence
 
 
+def _reconsidered(replay: Replay, judgement: Judgement) -> Judgement:
+    """To small steps, a kernel that rounds its operands is a step function. Long ones see past."""
+    comparison, function, (index, *_) = judgement.comparison, judgement.function, judgement.indices
+    if comparison is None or not judgement.is_rough or jump_in(replay, index) is not None:
+        return judgement
+    by_lines = judge_by_lines(function, index, thorough=True)
+    is_smooth = comparison.measurement.compared >= tolerances.MOSTLY_COMPARED
+    is_credible = is_smooth and comparison.size >= tolerances.MOSTLY_FLAT * rms(comparison.claimed)
+    is_cleared = by_lines.resolutions.get(index, math.inf) < comparison.relative_gap
+    return judgement if is_credible and not is_cleared else by_lines
+
+
 def _of_mismatches(
-    replay: Replay, judgements: Sequence[Judgement], wrong: Sequence[Judgement], intent: Intent
+    replay: Replay, judgements: Sequence[Judgement], intent: Intent
 ) -> list[Evidence]:
-    call = replay.call
+    call, evidence = replay.call, []
+    wrong = {each.indices[0]: each for each in judgements if each.result is Agreement.DISAGREES}
     if intent.scale is not None:
-        return [_held_to_scale(call, judgement, intent.scale) for judgement in wrong]
-    approximate = [j.indices[0] for j in wrong if is_approximate(call, j, intent)]
-    evidence = [excused("an approximate gradient", index) for index in approximate]
-    if not (wrong := [each for each in wrong if each.indices[0] not in approximate]):
+        return [_held_to_scale(call, judgement, intent.scale) for judgement in wrong.values()]
+    for index, judgement in list(wrong.items()):
+        is_negligible = approximation.is_negligible(call, judgement, intent)
+        is_solver = (
+            not is_negligible
+            and call.callee.is_custom
+            and approximation.is_solver_error(replay, judgement)
+        )
+        if not (is_negligible or is_solver):
+            continue
+        # What is small for random incoming gradients may be all that there is of the real one.
+        closer = look_closer(judgement) if call.callee.is_custom and not intent.rtol else judgement
+        if closer is not judgement and (
+            is_negligible or approximation.gap_of(closer) > tolerances.LOOSE_SOLVER
+        ):
+            wrong[index] = closer
+            continue
+        note = wording.surrogate_note(call, "solver", judgement) if is_solver else None
+        evidence.append(excused("an approximate gradient", index, note))
+        del wrong[index]
+    if wrong and call.callee.is_custom:
+        right = [each for each in judgements if each.result is not Agreement.DISAGREES]
+        for index, kind in kinds_of(replay, [*wrong.values(), *right]).items():
+            note = wording.surrogate_note(call, kind, wrong.pop(index))
+            evidence.append(excused(surrogate_gradient.KINDS[kind], index, note))
+    if not wrong:
         return evidence
-    if call.callee.is_custom and (kind := surrogate_kind(replay, judgements)):
-        mistaken = [judgement for judgement in wrong if is_beyond_excuse(replay, judgement, kind)]
-        if not mistaken:
-            note, reason = wording.surrogate_note(call, kind, wrong), surrogate_gradient.KINDS[kind]
-            return [excused(reason, each.indices[0], note) for each in wrong] + evidence
-        wrong = mistaken
-    fault = wording.wrong_gradient(replay, wrong)
-    return [Evidence(Answer.FAILED, each.indices[0], fault=fault) for each in wrong] + evidence
+    fault = wording.wrong_gradient(replay, list(wrong.values()))
+    # A note would make light of a Function that is at fault.
+    evidence = [dataclasses.replace(each, fault=None) for each in evidence]
+    return [Evidence(Answer.FAILED, index, fault=fault) for index in wrong] + evidence
 
 
 def _held_to_scale(call: Call, judgement: Judgement, declared: float) -> Evidence:
@@ -71,11 +100,11 @@ def _held_to_scale(call: Call, judgement: Judgement, declared: float) -> Evidenc
     assert comparison is not None
     slack = max(comparison.tolerance, tolerances.APPROXIMATE * comparison.size) * abs(declared)
     if comparison.gap_of(comparison.claimed, declared) > slack:
-        return failed(broken_promise(call, index, judgement.factor, declared))
+        return failed(_broken_promise(call, index, judgement.factor, declared))
     return excused("a declared scale, which holds", index)
 
 
-def broken_promise(call: Call, index: int, factor: float | None, declared: float) -> Fault:
+def _broken_promise(call: Call, index: int, factor: float | None, declared: float) -> Fault:
     name = call.input_name(index)
     found = "no constant multiple of" if factor is None else f"{wording.number(factor)} times"
     return Fault(
@@ -85,48 +114,4 @@ def broken_promise(call: Call, index: int, factor: float | None, declared: float
         {"input": name, "pattern": "factor", "factor": factor, "declared": declared},
         help="correct the backward or the declaration",
         input_index=index,
-    )
-
-
-def is_approximate(call: Call, judgement: Judgement, intent: Intent) -> bool:
-    """A small gap, spread over the elements, and not a constant factor."""
-    comparison, (index,) = judgement.comparison, judgement.indices
-    assert comparison is not None
-    stated = max(intent.rtol or 0.0, _solver_tolerance(call))
-    gap = comparison.relative_gap if judgement.factor is None else abs(judgement.factor - 1)
-    if gap <= stated or (judgement.factor is not None and gap <= tolerances.ROUNDED_CONSTANT):
-        return True
-    limit = max(tolerances.APPROXIMATE, 4 * torch.finfo(call.coarsest_dtype).eps)
-    if limit < gap <= tolerances.SOLVER and _iterates_to_convergence(judgement):
-        limit = tolerances.SOLVER
-    is_scaled = judgement.factor is not None and judgement.function.points[index].numel() > 1
-    if gap > limit or (is_scaled and not call.callee.is_from_torch):
-        return False
-    return _is_diffuse(judgement, comparison, limit)
-
-
-def _iterates_to_convergence(judgement: Judgement) -> bool:
-    """Whether forward keeps testing a tensor's value, as a loop with a stopping rule does."""
-    if not isinstance(judgement.function, Replay):
-        return False
-    operations = judgement.function.run().operations
-    return max(operations[name] for name in ("__bool__", "item")) >= _LEAST_ITERATIONS
-
-
-def _solver_tolerance(call: Call) -> float:
-    """A solver's gradient is only as exact as it was asked to be; its local errors add up."""
-    asked = [call.argument(name) for name in ("rtol", "atol", "tol", "tolerance")]
-    largest = max((value for value in asked if isinstance(value, float)), default=0.0)
-    return min(10 * largest, 0.1) if call.callee.is_custom else 0.0
-
-
-def _is_diffuse(judgement: Judgement, comparison: Comparison, limit: float) -> bool:
-    (index,) = judgement.indices
-    if judgement.function.precision is not torch.float64:
-        return True  # Noise hides single elements.
-    elements = elements_of(judgement.function, index, comparison)
-    count = judgement.function.points[index].numel()
-    typical = magnitude(comparison.pulled[0][index]) / math.sqrt(count)
-    return all(
-        e.error <= tolerances.DIFFUSE * limit * max(abs(e.measured), typical) for e in elements
     )

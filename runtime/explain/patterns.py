@@ -11,7 +11,8 @@ from torch import Tensor
 from gradlint.runtime.numerics.closeness import magnitude
 from gradlint.runtime.numerics.comparison import Comparison, compare
 from gradlint.runtime.numerics.differentiable import Differentiable, Gradients
-from gradlint.runtime.numerics.step_search import Judgement
+from gradlint.runtime.numerics.judgement import Judgement
+from gradlint.runtime.numerics.lines import Line
 from gradlint.runtime.numerics.vectors import inner
 
 _EXHAUSTIVE_UP_TO = 128
@@ -38,7 +39,7 @@ class Pattern:
 
 
 def pattern_of(judgement: Judgement, comparison: Comparison) -> Pattern:
-    function, (index,) = judgement.function, judgement.indices
+    function, (index,) = comparison.function, judgement.indices
     point, gradients = function.points[index], [pulled[index] for pulled in comparison.pulled]
     for other, other_point in function.points.items():
         is_alike = other != index and other_point.shape == point.shape
@@ -105,6 +106,8 @@ def elements_of(function: Differentiable, index: int, comparison: Comparison) ->
 
     A small input is searched whole. In a large one, bisection follows the larger error.
     """
+    if isinstance(comparison.function, Line):
+        return []  # Its rounding hides single elements.
     probe = _ElementProbe(function, index, comparison)
     count = function.points[index].numel()
     if count <= _EXHAUSTIVE_UP_TO:

@@ -14,7 +14,7 @@ from gradlint.runtime.codes import (
     surrogate_gradient,
 )
 from gradlint.runtime.explain.patterns import Element, Pattern, elements_of, pattern_of
-from gradlint.runtime.numerics.step_search import Judgement
+from gradlint.runtime.numerics.judgement import Judgement
 from gradlint.runtime.record.call import Call
 from gradlint.runtime.record.callee import Kind
 from gradlint.runtime.replay.replay import Replay
@@ -24,7 +24,7 @@ _PLOTTED = 48
 _DECLARE = "if it is deliberate, declare `# gradlint: surrogate` on the class"
 _DESCRIPTIONS = {
     "none": "returns None for `{name}`, although the output depends on it",
-    "zero": "returns a zero gradient for `{name}`, although the output depends on it",
+    "zero": "returns a zero gradient for `{name}`{where}, although the output depends on it",
     "spurious": "returns a gradient for `{name}`, although the output does not depend on it",
     "swapped": "returns the gradient of `{name}` in the place of `{other}`",
     "factor": "returns {factor} times the true gradient of `{name}`",
@@ -33,7 +33,7 @@ _DESCRIPTIONS = {
     "ignores-output": "drops what output {output} adds to the gradient of `{name}`",
     "transposed": "returns the transpose of the true gradient of `{name}`",
     "sign-of-incoming": "gets the gradient of `{name}` wrong where the incoming one is negative",
-    "formula": "returns a wrong gradient for `{name}`, off by {gap}",
+    "formula": "returns a wrong gradient for `{name}`{where}, off by {gap}",
 }
 _CURES = {
     "swapped": "return the gradients in the order of forward's inputs",
@@ -62,12 +62,16 @@ def wrong_gradient(replay: Replay, wrong: Sequence[Judgement]) -> Fault:
     comparison, (index,) = judgement.comparison, judgement.indices
     assert comparison is not None
     pattern = pattern_of(judgement, comparison)
+    # What holds for one part of the input, or one incoming gradient, is no pattern of the whole.
+    if judgement.where and pattern.name not in ("none", "zero", "ignores-output"):
+        pattern = Pattern("formula")
     words = {
         "name": call.input_name(index),
         "other": "" if pattern.other_input is None else call.input_name(pattern.other_input),
         "factor": number(pattern.factor or 0.0),
         "output": str(0 if pattern.output is None else call.output_positions[pattern.output]),
         "gap": percent(comparison.relative_gap),
+        "where": judgement.where,
     }
     message = _DESCRIPTIONS[pattern.name].format(**words)
     elements = elements_of(judgement.function, index, comparison)
@@ -104,6 +108,8 @@ def _evidence(
     }
     if not comparison.is_flat:
         evidence["resolution"] = comparison.resolution
+    if judgement.where:
+        evidence["where"] = judgement.where.strip()
     if pattern.factor is not None:
         evidence["factor"] = pattern.factor
     if elements:
@@ -118,13 +124,16 @@ def _evidence(
     return evidence
 
 
-def surrogate_note(call: Call, kind: str, wrong: Sequence[Judgement]) -> Fault:
-    (index,), factor = wrong[0].indices, wrong[0].factor
-    name = call.input_name(index)
+def surrogate_note(call: Call, kind: str, judgement: Judgement) -> Fault:
+    comparison, factor, (index,) = judgement.comparison, judgement.factor, judgement.indices
+    assert comparison is not None
+    name, gap = call.input_name(index), comparison.relative_gap
     message = f"the gradient of `{name}` is a surrogate: {surrogate_gradient.KINDS[kind]}"
-    evidence: dict[str, Any] = {"input": name, "kind": kind}
-    declaration = "surrogate"
-    if factor is not None:
+    evidence: dict[str, Any] = {"input": name, "kind": kind, "relative_gap": gap}
+    declaration = f"rtol={2 * gap:.1g}" if kind == "solver" else "surrogate"
+    if factor is None or kind == "solver":
+        message += f" ({percent(gap)} from the true gradient)"
+    else:
         message += f", here by a factor of {number(factor)}"
         evidence["factor"], declaration = factor, f"scale={number(factor)}"
     cure = f"if that is intended, declare `# gradlint: {declaration}` on the class"

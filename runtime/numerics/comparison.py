@@ -15,16 +15,14 @@ from gradlint.runtime.numerics.differentiable import Differentiable, Gradients
 from gradlint.runtime.numerics.vectors import inner, norm, random_vector
 
 
-def slack_for(precision: torch.dtype) -> float:
-    return tolerances.SLACK.get(precision, tolerances.FLOAT8_SLACK)
-
-
 def rms(values: Sequence[float]) -> float:
     return math.hypot(*values) / math.sqrt(len(values))
 
 
 @dataclass
 class Comparison:
+    function: Differentiable
+    """Whose `vjp` made the claims."""
     measurement: Measurement
     cotangents: list[Tensor]
     pulled: list[Gradients]
@@ -36,6 +34,8 @@ class Comparison:
     tolerance: float
     contributions: dict[int, float]
     """Each input's share of the first claim."""
+    aligned_gap: float | None = None
+    """The relative gap under a chosen incoming gradient, where random ones did not show it."""
 
     @property
     def gap(self) -> float:
@@ -54,7 +54,7 @@ class Comparison:
 
     @property
     def relative_gap(self) -> float:
-        return self.gap / (max(self.size, rms(self.claimed)) or 1.0)
+        return self.aligned_gap or self.gap / (max(self.size, rms(self.claimed)) or 1.0)
 
     @property
     def resolution(self) -> float:
@@ -97,11 +97,8 @@ def compare(
     slopes, weights = measurement.slopes, measurement.weights
     cotangents, pulled, claimed, measured = [], [], [], []
     contributions: dict[int, float] = {}
-    # Sums of many ones overflow float16.
-    gain = 2.0**-4 if function.precision is torch.float16 else 1.0
     for probe in range(probes):
         cotangent = shape(random_vector(len(slopes[0]), slopes[0].device, 2 * probe + 2))
-        cotangent = cotangent if gain == 1 else cotangent * gain
         measured += [float(torch.dot(cotangent, slope)) for slope in slopes]
         cotangents.append(cotangent if weights is None else cotangent.mul_(weights))
         pulled.append(function.vjp(cotangents[-1]))
@@ -109,9 +106,10 @@ def compare(
             parts = {index: inner(pulled[-1][index], value) for index, value in direction.items()}
             contributions = contributions or parts
             claimed.append(sum(parts.values()))
-    size = gain * rms([norm(slope) for slope in slopes])
+    size = rms([norm(slope) for slope in slopes])
     tolerance = (
-        tolerances.NOISE_MARGIN * gain * measurement.noise + slack_for(function.precision) * size
+        tolerances.NOISE_MARGIN * measurement.noise
+        + tolerances.SLACK.get(function.precision, 0.0) * size
     )
     if size <= tolerance:
         # Terms that should cancel leave dust in the claim, though the outputs never moved.
@@ -121,24 +119,7 @@ def compare(
             if function.precision is torch.float64
             else torch.finfo(function.precision).eps
         )
-        tolerance += gain * dust * reach
+        tolerance += dust * reach
     return Comparison(
-        measurement, cotangents, pulled, claimed, measured, size, tolerance, contributions
+        function, measurement, cotangents, pulled, claimed, measured, size, tolerance, contributions
     )
-
-
-def aligned_factor(function: Differentiable, comparison: Comparison) -> tuple[float, float]:
-    """Claimed over true gradient along the slope itself, with its margin of error.
-
-    Noise averages out of this projection, so it finds a wrong scale in half precision.
-    """
-    measurement = comparison.measurement
-    slope = measurement.slopes[0]
-    aligned = slope / (16 * float(slope.abs().max()))
-    weighted = aligned if measurement.weights is None else aligned * measurement.weights
-    pulled = function.vjp(weighted)
-    claimed = sum(inner(pulled[i], value) for i, value in measurement.directions[0].items())
-    noise = 2 * measurement.noise / norm(slope)
-    concentration = norm(aligned.square()) / norm(aligned) ** 2
-    margin = noise**2 + 3 * noise * concentration + slack_for(function.precision)
-    return claimed / float(torch.dot(aligned, slope)), margin

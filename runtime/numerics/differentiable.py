@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import abc
 import copy
+import math
 from collections.abc import Mapping
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from gradlint.runtime.numerics.vectors import random_direction
+from gradlint.runtime.numerics.vectors import in_float64, random_direction, random_vector
 
 Points = Mapping[int, Tensor]
 Gradients = dict[int, Tensor | None]
@@ -26,8 +27,14 @@ class Differentiable(abc.ABC):
     """The value of each differentiable input."""
     precision: torch.dtype
     """The dtype whose rounding limits the function's values."""
+    may_hide_rounding = False
+    """Whether it may run a narrower kernel than its dtypes show."""
+    real_cotangent: Tensor | None = None
+    """The incoming gradient of the real step."""
 
     def __init__(self) -> None:
+        self._claims: Gradients | None = None
+        self._gain: float | None = None
         self.held_still: dict[int, Tensor] = {}
         """Elements left out of the comparison, because their gradient is not finite."""
         self._centre: Tensor | None = None
@@ -56,6 +63,28 @@ class Differentiable(abc.ABC):
             self._centre = self.values({})
         return self._centre
 
+    def claim(self, index: int) -> Tensor:
+        """The gradient for one random incoming gradient, as a yardstick."""
+        if self._claims is None:
+            centre = self.centre()
+            self._claims = self.vjp(random_vector(len(centre), centre.device, seed=70))
+        claim = self._claims[index]
+        claim = torch.zeros_like(self.points[index]) if claim is None else claim
+        return in_float64(claim).nan_to_num(0, 0, 0)
+
+    def gain_for(self, cotangent: Tensor) -> float:
+        """A power of two at which neither the cotangent nor its gradient leaves float16's range."""
+        peak = float(cotangent.abs().max()) or 1.0
+        if self.precision is torch.float16:
+            if self._gain is None:
+                claims = [
+                    self.claim(index) for index, point in self.points.items() if point.numel()
+                ]
+                largest = max(float(claim.abs().max()) for claim in claims)
+                self._gain = min(max(1 / largest, 2**-4), 2**10) if largest else 1.0
+            peak /= self._gain
+        return float(2.0 ** -round(math.log2(peak)))
+
     def direction(self, index: int, seed: int, floor: float | None = None) -> Tensor:
         direction = random_direction(self.points[index], 31 * seed + 2 * index + 1, floor)
         if index in self.held_still:
@@ -70,7 +99,7 @@ class Differentiable(abc.ABC):
         return other
 
     def forget(self) -> None:
-        self.held_still, self._centre = {}, None
+        self.held_still, self._centre, self._claims = {}, None, None
 
     def moved(self, directions: Points, distance: float) -> dict[int, Tensor]:
         return {

@@ -1,17 +1,18 @@
-"""Is the formula right? Cheap while things agree, and thorough when they do not."""
+"""Judges an input by finite differences, in float64 or float32, searching for the step size."""
 
 from __future__ import annotations
 
-import enum
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 
 from gradlint.runtime.numerics import tolerances
-from gradlint.runtime.numerics.comparison import Comparison, aligned_factor, compare
+from gradlint.runtime.numerics.comparison import Comparison, compare
 from gradlint.runtime.numerics.differences import StepSize, measure_quickly, measure_thoroughly
 from gradlint.runtime.numerics.differentiable import Differentiable, Undefined
+from gradlint.runtime.numerics.judgement import Agreement, Judgement
+from gradlint.runtime.numerics.noise import backward_noise
 from gradlint.runtime.numerics.vectors import as_real, norm
 
 _PROBES = 4
@@ -25,13 +26,8 @@ class _StepSizes:
     steps: tuple[StepSize, ...]
     fine: float
     """A resolution at which no other step is tried."""
-    coarse: float
-    """The worst resolution that still counts as verified."""
 
 
-_HALF_STEPS = _StepSizes(
-    (StepSize(2**-4, 0.2), StepSize(2**-3, 0.2), StepSize(2**-6, 0.3)), 0.05, 0.6
-)
 _STEPS = {
     # The second step is large, because a narrow kernel inside ignores small ones.
     torch.float64: _StepSizes(
@@ -43,7 +39,6 @@ _STEPS = {
             StepSize(2**-14, 1e-3, floor=1.0),
         ),
         1e-4,
-        1e-2,
     ),
     torch.float32: _StepSizes(
         (
@@ -53,72 +48,11 @@ _STEPS = {
             StepSize(2**-14, 0.1),
         ),
         3e-3,
-        0.1,
     ),
 }
 
 
-class Agreement(enum.Enum):
-    AGREES = enum.auto()
-    BOTH_ZERO = enum.auto()
-    DISAGREES = enum.auto()
-    KINKED = enum.auto()
-    NOISY = enum.auto()
-    NOT_FINITE = enum.auto()
-
-
-UNDECIDED = {
-    Agreement.KINKED: "it is not smooth at or near these values",
-    Agreement.NOISY: "rounding noise hides the derivative",
-    Agreement.NOT_FINITE: "its values or gradients are not finite",
-}
-
-
-@dataclass
-class Judgement:
-    result: Agreement
-    function: Differentiable
-    """Where the comparison was made: at the real values, or at generic ones nearby."""
-    indices: Sequence[int]
-    comparison: Comparison | None = None
-    factor: float | None = None
-    resolutions: Mapping[int, float] = field(default_factory=dict)
-    """For each input that agrees, the smallest relative error that would have shown."""
-
-
-def check_formula(function: Differentiable, *, thorough: bool) -> list[Judgement]:
-    """One judgement for each input, or for each group of inputs that agree."""
-    indices = [index for index, point in function.points.items() if point.numel()]
-    if not indices or not sum(function.output_sizes()):
-        return [Judgement(Agreement.AGREES, function, indices)]
-    judgements = []
-    is_wide = function.precision is torch.float64
-    if is_wide and (not thorough or len(indices) > _MAX_SEPARATE_INPUTS):
-        agreed = _agree_quickly(function, indices)
-        judgements += [agreed] if agreed else []
-        indices = [index for index in indices if not agreed or index not in agreed.indices]
-    for index in indices:
-        agreed = (
-            _agree_quickly(function, [index]) if judgements and is_wide and not thorough else None
-        )
-        judgements.append(agreed or judge(function, index))
-    return judgements
-
-
-def judge_throughout(function: Differentiable) -> list[Judgement]:
-    """Stops at the first input that fails to agree: a region has hundreds."""
-    indices = [index for index, point in function.points.items() if point.numel()]
-    agreed = _agree_quickly(function, indices) if function.precision is torch.float64 else None
-    judgements = [agreed] if agreed else []
-    for index in indices:
-        if not (agreed and index in agreed.indices):
-            judgements.append(judge(function, index))
-            if judgements[-1].result not in (Agreement.AGREES, Agreement.BOTH_ZERO):
-                break
-    return judgements
-
-
-def _agree_quickly(
+def agree_quickly(
     function: Differentiable, indices: Sequence[int], may_move: bool = True
 ) -> Judgement | None:
     """The inputs whose gradient is plainly right."""
@@ -127,7 +61,7 @@ def _agree_quickly(
     except Undefined:
         return None
     if comparison.measurement.compared < tolerances.MIN_COMPARED:
-        return _agree_quickly(_nearby(function), indices, may_move=False) if may_move else None
+        return agree_quickly(_nearby(function), indices, may_move=False) if may_move else None
     # A single projection can be small by chance, so it must agree far more closely.
     tolerance = tolerances.NOISE_MARGIN * comparison.measurement.noise
     tolerance += tolerances.QUICK_SLACK * comparison.size
@@ -157,7 +91,7 @@ def _nearby(function: Differentiable) -> Differentiable:
     return function.at(function.moved(directions, _NEARBY_DISTANCE))
 
 
-def judge(function: Differentiable, index: int) -> Judgement:
+def judge_by_small_steps(function: Differentiable, index: int) -> Judgement:
     judgement = _search_steps(function, index)
     comparison = judgement.comparison
     hides_much = (
@@ -172,10 +106,10 @@ def judge(function: Differentiable, index: int) -> Judgement:
         nearby = _search_steps(_nearby(function), index)
         return judgement if nearby.result is not Agreement.AGREES else nearby
     if judgement.result in (Agreement.KINKED, Agreement.NOT_FINITE) or (
-        judgement.result in (Agreement.AGREES, Agreement.BOTH_ZERO) and hides_much
+        judgement.holds and hides_much
     ):
         nearby = _search_steps(_nearby(function), index)
-        if nearby.result not in UNDECIDED:
+        if nearby.doubt is None:
             return nearby
     return judgement
 
@@ -200,22 +134,30 @@ def _is_linear(function: Differentiable, index: int, comparison: Comparison) -> 
 
 def _search_steps(function: Differentiable, index: int) -> Judgement:
     """Try step sizes until one agrees finely, or two disagree alike."""
-    sizes = _STEPS.get(function.precision, _HALF_STEPS)
+    sizes = _STEPS[function.precision]
     failures: list[Comparison] = []
     best: Comparison | None = None
-    undecided = Agreement.KINKED
+    undecided, is_rough = Agreement.KINKED, False
     for step in sizes.steps:
         if (comparison := _compare_at(function, index, step)) is None:
             continue
         if not comparison.is_finite:
             return Judgement(Agreement.NOT_FINITE, function, [index])
+        is_rough |= comparison.measurement.compared < tolerances.MOSTLY_COMPARED
         if comparison.disagrees:
             for failure in failures:
                 if 1 / 3 < failure.gap / comparison.gap < 3 or (
                     0.7 < failure.relative_gap / comparison.relative_gap < 1.4
                 ):
                     finest = min(failure, comparison, key=lambda c: c.resolution)
-                    return Judgement(Agreement.DISAGREES, function, [index], finest, finest.factor)
+                    return Judgement(
+                        Agreement.DISAGREES,
+                        function,
+                        [index],
+                        finest,
+                        finest.factor,
+                        is_rough=is_rough,
+                    )
             failures.append(comparison)
         elif comparison.measurement.compared >= tolerances.MIN_COMPARED:
             undecided = Agreement.NOISY
@@ -227,26 +169,19 @@ def _search_steps(function: Differentiable, index: int) -> Judgement:
                 break
     if best is None or failures:
         return Judgement(undecided, function, [index])
-    return _conclude(function, index, best, sizes)
+    return _conclude(function, index, best)
 
 
-def _conclude(
-    function: Differentiable, index: int, best: Comparison, sizes: _StepSizes
-) -> Judgement:
+def _conclude(function: Differentiable, index: int, best: Comparison) -> Judgement:
     is_negligible = best.is_flat and best.tolerance <= tolerances.NEGLIGIBLE_SLOPE * max(
         1.0, norm(function.centre())
     )
     if _is_all_zero(best) or is_negligible:
         return Judgement(Agreement.BOTH_ZERO, function, [index], best)
-    if best.resolution > sizes.coarse:
+    # A few projections may show an error at half its size.
+    if (resolution := 2 * best.resolution) > tolerances.RESOLUTION:
         return Judgement(Agreement.NOISY, function, [index], best)
-    if sizes is _HALF_STEPS:
-        factor, margin = aligned_factor(function, best)
-        if abs(factor - 1) > 2 * margin:
-            return Judgement(Agreement.DISAGREES, function, [index], best, factor)
-        if not margin <= 0.15:
-            return Judgement(Agreement.NOISY, function, [index], best)
-    return Judgement(Agreement.AGREES, function, [index], best, None, {index: best.resolution})
+    return Judgement(Agreement.AGREES, function, [index], best, resolutions={index: resolution})
 
 
 def _compare_at(function: Differentiable, index: int, step: StepSize) -> Comparison | None:
@@ -257,6 +192,14 @@ def _compare_at(function: Differentiable, index: int, step: StepSize) -> Compari
     except Undefined:
         return None  # The step leaves the forward's domain, or changes the shape of its output.
     comparison = compare(function, measurement, _PROBES)
+    if (
+        function.may_hide_rounding
+        and comparison.disagrees
+        and comparison.relative_gap < tolerances.RESOLUTION
+    ):
+        # Twice the margin, as rounding by truncation, like TF32's, has a bias as well.
+        noise = backward_noise(function, index, comparison.cotangents[0])
+        comparison.tolerance += 2 * tolerances.NOISE_MARGIN * noise * comparison.size
     gradient = comparison.pulled[0][index]
     if not comparison.is_finite and gradient is not None and index not in function.held_still:
         # One NaN, which the real backward may never produce, must not hide all the rest.

@@ -5,16 +5,14 @@ from __future__ import annotations
 import torch
 
 RESOLUTION = 0.05
-"""A real gradient that is off by more than this is not put down to rounding."""
+"""What `verified` promises: a larger error, in the whole input or at an edge, would have shown."""
 
 # Differences
 
 NOISE_MARGIN = 3
 """Noise is estimated from few samples, so a gap must be this many times as large."""
-SLACK = {torch.float64: 1e-5, torch.float32: 1e-4, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
+SLACK = {torch.float64: 1e-5, torch.float32: 1e-4}
 """What a correct backward may be off by: its own rounding, and constants given to six digits."""
-FLOAT8_SLACK = 0.25
-"""Two units in the last place of its three-bit mantissa."""
 MIN_COMPARED = 0.5
 """With fewer of its outputs clear of kinks, a point proves nothing."""
 MOSTLY_COMPARED = 0.9
@@ -29,6 +27,30 @@ FLOAT64_DUST = 1e-12
 """Of the step: what terms that should cancel leave in a claim, though the outputs never moved."""
 MASK = 1e8
 """Larger values stand for minus infinity. No change to them shows, so they are left alone."""
+
+# Line integrals
+
+LINE_GAP = 0.02
+"""The gap that passes. Six projections show an error of 5% as more than this, 99 times in 100."""
+LINE_ROUNDING = 0.015
+"""A line is lengthened until rounding can have falsified its change by no more than this."""
+FINEST_LINE = 5e-3
+"""No finer resolution is claimed for a line: one with a smaller gap was not refined."""
+NEAR = 4
+"""In the elements' own sizes. On longer lines, the gap that fails grows with the length, since a
+backward that recomputes from rounded values loses accuracy as they grow."""
+FAR_GAP = 0.25
+"""The gap that fails on the longest lines."""
+JUMP = 0.1
+"""Of an output's change. One that jumps by more is left out."""
+FOURTH_DIFFERENCE_ULPS = 6
+"""What rounding alone makes of a fourth difference: eight at worst, and seldom over six."""
+LARGEST_ROUNDING = 2**-6
+"""Two units in bfloat16's last place. Anything larger that looks like noise is meant, or wrong."""
+FAINT = 0.05
+"""Of the input's typical gradient. An edge with less has next to no effect."""
+WIDE_RANGE = 8
+"""Outputs whose mean slope is this many times their median hide the small ones among them."""
 
 # The real gradient as the probe
 
@@ -62,6 +84,8 @@ APPROXIMATE = 1e-3
 """A diffuse gap below this is an approximation, as of `erf`, and no wrong formula."""
 SOLVER = 1e-2
 """The same for a forward that iterates until it has converged."""
+LOOSE_SOLVER = 0.1
+"""The same for a solver whose gap closes when its own tolerance is tightened."""
 ROUNDED_CONSTANT = 5e-5
 """What a constant given to five digits, such as 1.1284, may be off by."""
 DIFFUSE = 20
@@ -70,3 +94,11 @@ LARGEST_GUARD = 1e-2
 """A smaller constant that is added or clamped to is a guard against zero."""
 SAME_SLOPE = 0.02
 """Slopes this close count as equal, when the shape of a surrogate is told."""
+MOSTLY_FLAT = 0.6
+"""A forward with less than this share of the claimed slope may be a step function."""
+UPHILL = 0.4
+"""An estimator's alignment. Usual ones reach 0.7, and a transposed 8 x 8 weight about 0.1."""
+NEARLY_PARALLEL = 0.75
+"""The alignment of a gradient that uses a weight where forward used its sign is 0.8."""
+STANDARD_ERRORS = 4
+"""The mean of an unbiased sampler is further off less than once in 10,000 tries."""

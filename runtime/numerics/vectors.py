@@ -25,6 +25,11 @@ def as_real(tensor: Tensor) -> Tensor:
     return tensor.to(torch.float64).reshape(-1)
 
 
+def in_float64(tensor: Tensor) -> Tensor:
+    """Dense, in float64 or complex128."""
+    return tensor.detach().to_dense().to(torch.complex128 if tensor.is_complex() else torch.float64)
+
+
 def flatten(tensors: Sequence[Tensor]) -> Tensor:
     if len(tensors) == 1:
         return as_real(tensors[0])

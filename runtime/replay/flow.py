@@ -14,7 +14,13 @@ from torch import Tensor
 from gradlint.runtime.numerics import tolerances
 from gradlint.runtime.numerics.closeness import distance, magnitude, rounding_tolerance
 from gradlint.runtime.numerics.differentiable import Gradients
-from gradlint.runtime.numerics.vectors import as_real, random_vector, real_size, shaped_like
+from gradlint.runtime.numerics.vectors import (
+    as_real,
+    flatten,
+    random_vector,
+    real_size,
+    shaped_like,
+)
 from gradlint.runtime.record.memory import Snapshot
 from gradlint.runtime.record.watch import Flow
 from gradlint.runtime.replay import layout
@@ -48,6 +54,12 @@ def real_incoming(replay: Replay, flow: Flow) -> list[Tensor | None]:
         inner = _total(flow.internal.get(index, ()))
         incoming.append(total if total is None or inner is None else total - inner)
     return incoming
+
+
+def real_cotangent(replay: Replay, flow: Flow) -> Tensor:
+    """The same as one vector."""
+    pairs = zip(real_incoming(replay, flow), replay.call.outputs, strict=True)
+    return flatten([torch.zeros_like(output.like) if v is None else v for v, output in pairs])
 
 
 def real_outgoing(replay: Replay, flow: Flow) -> Gradients:

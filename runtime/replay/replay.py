@@ -16,6 +16,7 @@ from gradlint.runtime.record.call import Call, Slot
 from gradlint.runtime.record.memory import ValuesLost, address_of
 from gradlint.runtime.replay import conventions, layout
 from gradlint.runtime.replay.sandbox import NARROWING_CASTS, Sandbox, widened
+from gradlint.runtime.replay.unrounding import Unrounding
 from gradlint.runtime.sites import summarise
 from gradlint.runtime.trees import replace_leaves, tensors_in
 
@@ -41,11 +42,14 @@ class Replay(Differentiable):
         super().__init__()
         self.call, self.wide, self.on_run = call, wide, on_run
         self.precision = wide or call.coarsest_dtype
+        self.may_hide_rounding = call.callee.is_custom
         self.convention = conventions.convention_for(call)
         self.drops_guards: Collection[str] = ()
         """Where to ignore epsilon guards: in "forward", in "backward", or in both."""
-        self.drops_rounding = False
-        """Compute as if nothing were rounded, as a straight-through backward pretends."""
+        self.unrounding: Unrounding | None = None
+        self.filler = 0.0
+        """What uninitialised memory holds."""
+        self.random = call.random
         self.rewinds_random = False
         """Give backward the random state that forward began with."""
         self.needs_context = call.callee.runs_foreign_code or "strided" in call.callee.name
@@ -125,7 +129,8 @@ class Run:
         call = replay.call
         self._call, self._on_run = call, replay.on_run
         self._drops_guards, self._wide = replay.drops_guards, replay.wide
-        self._rewinds_random, self._drops_rounding = replay.rewinds_random, replay.drops_rounding
+        self._rewinds_random, self._unrounding = replay.rewinds_random, replay.unrounding
+        self._filler = replay.filler
         self.operations: Counter[str] = Counter()
         """How often foreign code has called each torch function in this run."""
         self._inputs = _PrivateInputs(replay, moved, frozen)
@@ -133,7 +138,7 @@ class Run:
             arguments = (call.args, call.kwargs)
             args, kwargs = replace_leaves(arguments, Slot, self._inputs.argument)
             args, kwargs = replay.convention.arguments(replay, args, kwargs)
-            call.random.restore()
+            replay.random.restore()
             if call.objects is not None:
                 call.objects.restore()
             with self.guarded("forward"), call.autocast.applied(enabled=replay.wide is None):
@@ -190,7 +195,8 @@ class Run:
         if self._call.callee.runs_foreign_code:
             sandbox = Sandbox(self._inputs.private_copy, self._wide, deadline)
             sandbox.drops_guards = phase in self._drops_guards
-            sandbox.drops_rounding, sandbox.operations = self._drops_rounding, self.operations
+            sandbox.unrounding, sandbox.operations = self._unrounding, self.operations
+            sandbox.filler = self._filler
             guard = sandbox.applied()
         elif self._call.callee.short_name in NARROWING_CASTS and phase == "forward":
             guard = Sandbox(lambda tensor: tensor, self._wide, deadline).applied()

@@ -18,9 +18,13 @@ from gradlint import ops
 from gradlint.runtime import internals
 from gradlint.runtime.numerics import tolerances
 from gradlint.runtime.record.call import Call
+from gradlint.runtime.replay.unrounding import Unrounding
 from gradlint.runtime.trees import replace_leaves
 
 NARROWING_CASTS = frozenset({"float", "half", "bfloat16", "cfloat", "chalf"})
+_ALLOCATIONS = frozenset(
+    {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
+)
 _BOUNDS = ops.CLAMPS | ops.EXTREMES
 _GUARDING = _BOUNDS | {"add", "__add__", "__radd__", "__iadd__", "gt", "ge", "lt", "le"}
 
@@ -45,7 +49,9 @@ class Sandbox(TorchFunctionMode):
         self.private_copy = private_copy
         self.drops_guards = False
         """Treat the tiny constants that guard against zero as if they were zero."""
-        self.drops_rounding = False
+        self.unrounding: Unrounding | None = None
+        self.filler = 0.0
+        """What memory that torch would leave uninitialised holds, so that runs repeat."""
         self.operations: Counter[str] = Counter()
         """How often each torch function was called."""
         self._wide = wide
@@ -62,8 +68,13 @@ class Sandbox(TorchFunctionMode):
         args, kwargs = replace_leaves((tuple(args), kwargs or {}), Tensor, self.private_copy)
         op = name.rstrip("_") if name[:1] != "_" else name
         self.operations[op] += 1
-        if self.drops_rounding and op in ops.STEPS and args:
-            return args[0] if name.endswith("_") else args[0].clone()
+        if self.unrounding is not None and op in ops.STEPS and args:
+            return self.unrounding.replace(
+                sum(self.operations[each] for each in ops.STEPS),
+                args[0],
+                lambda value: func(value, *args[1:], **kwargs),
+                in_place=name.endswith("_"),
+            )
         if self.drops_guards and op in _GUARDING:
             args, kwargs = replace_leaves((args, kwargs), float, _without_guard)
             if op in _BOUNDS:
@@ -76,7 +87,10 @@ class Sandbox(TorchFunctionMode):
                 return args[0].to(widened(narrow, self._wide))
             if name != "view":  # There a dtype reinterprets bits.
                 args, kwargs = replace_leaves((args, kwargs), torch.dtype, self._widen)
-        return func(*args, **kwargs)
+        result = func(*args, **kwargs)
+        if name in _ALLOCATIONS and result.is_floating_point() and result.layout == torch.strided:
+            result.data.fill_(self.filler)
+        return result
 
     def _widen(self, dtype: torch.dtype) -> torch.dtype:
         return widened(dtype, self._wide)

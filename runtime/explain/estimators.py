@@ -1,0 +1,204 @@
+"""What the backward of a step function or quantiser must still get right.
+
+It stands in for a derivative that is zero, so it may be masked, smoothed or scaled down. But a step
+along it must raise the loss, and an input that forward is smooth in must get its true gradient.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from gradlint import ops
+from gradlint.findings import Severity
+from gradlint.runtime.codes import missing_gradient
+from gradlint.runtime.explain.jumps import jump_in, rounds_visibly
+from gradlint.runtime.numerics import tolerances
+from gradlint.runtime.numerics.closeness import distance, magnitude
+from gradlint.runtime.numerics.differentiable import Differentiable
+from gradlint.runtime.numerics.formula import judge
+from gradlint.runtime.numerics.judgement import Judgement
+from gradlint.runtime.numerics.vectors import (
+    as_real,
+    in_float64,
+    norm,
+    random_vector,
+    shaped_like,
+)
+from gradlint.runtime.replay.replay import Replay, ReplayError
+from gradlint.runtime.replay.unrounding import Unrounding
+from gradlint.runtime.verdict import Fault
+
+_COTANGENTS = 4
+_SHORT, _LONG = (2**-6,), (2**-3, 2**-1, 2.0, 8.0)
+_LEAST_CHANGES = 8
+_LEAST_JUMPS = 24
+
+
+def is_estimator(replay: Replay, judgement: Judgement) -> bool:
+    """For an input in which forward jumps."""
+    (index,) = judgement.indices
+    references: list[tuple[Replay, Sequence[float]]] = [
+        (each, _SHORT) for each in _without_rounding(replay)
+    ]
+    # A quantiser's scale moves every level at once, so no long step shows what it is meant to do.
+    if not is_scale(replay, index):
+        if _misses_what_moves(replay, judgement) or _is_scaled_up(replay, judgement):
+            return False
+        references.append((replay, _LONG))
+    found = [_alignment(replay, reference, index, lengths) for reference, lengths in references]
+    return max((each for each in found if each is not None), default=1.0) >= tolerances.UPHILL
+
+
+def is_excused_beside_jumps(replay: Replay, judgement: Judgement) -> bool:
+    """For an input in which forward is smooth. Its gradient may be that of the unrounded values."""
+    (index,) = judgement.indices
+    if unrounded := _without_rounding(replay):
+        return judge(unrounded[0], index).holds
+    alignment = _alignment(replay, replay, index, _SHORT)
+    return judgement.factor is None and (alignment or 0.0) >= tolerances.NEARLY_PARALLEL
+
+
+def is_scale(replay: Replay, index: int) -> bool:
+    """A number, or one for each channel, beside a larger input: a step size, a bound or a bias."""
+    point = replay.points[index]
+    largest = max(item.snapshot.like.numel() for item in replay.call.inputs)
+    return point.numel() < largest and sum(size > 1 for size in point.shape) <= 1
+
+
+def is_slowed_scale(replay: Replay, judgement: Judgement) -> bool:
+    """A quantiser's own scale is often made to learn more slowly. A bias beside it is not."""
+    (index,) = judgement.indices
+    if not (is_scale(replay, index) and 0 < (judgement.factor or 0.0) < 1):
+        return False
+    others = {i: replay.direction(i, seed=13) for i in replay.points if i != index}
+    step = {index: replay.direction(index, seed=13)}
+    here, there = (
+        each.values(each.moved(step, 2**-3)) - each.centre()
+        for each in (replay, replay.at(replay.moved(others, 1.0)))
+    )
+    return not others or distance(here, there) > tolerances.RESOLUTION * magnitude(here)
+
+
+def dead_estimator(replay: Replay, index: int) -> Fault | None:
+    """For an input whose true gradient is zero, and so is its claim: was one meant to pass?"""
+    if (jump := jump_in(replay, index)) is None:
+        return None
+    # A masked estimator is alive at the jump, or else near zero.
+    places = [replay, replay.at({index: jump}), replay.at({index: replay.points[index] / 1024})]
+    for place in places:
+        with contextlib.suppress(ReplayError):
+            if place.claim(index).any():
+                return None
+    # An input that only chooses, as a threshold or an index does, rightly gets nothing.
+    if any(replay.claim(other).any() for other in replay.points):
+        step = replay.moved({index: replay.direction(index, seed=13)}, 2**-20)
+        unrounded = _without_rounding(replay)[:1]
+        is_rounded = any(not torch.equal(each.values(step), each.centre()) for each in unrounded)
+        if is_scale(replay, index) or not is_rounded:
+            return None
+    name = replay.call.input_name(index)
+    return Fault(
+        missing_gradient.RULE,
+        f"forward is a step function of `{name}`, and backward passes no gradient to it",
+        {"input": name, "pattern": "dead-estimator"},
+        help="pass the incoming gradient through; if none is meant to pass, call "
+        "`ctx.mark_non_differentiable`, or declare `# gradlint: surrogate` on the class",
+        severity=Severity.WARNING,
+        input_index=index,
+    )
+
+
+def _without_rounding(replay: Replay) -> list[Replay]:
+    """Forward with its rounding taken out, and with its rounding errors held as they are now."""
+    if not rounds_visibly(replay):
+        return []
+    dropped, frozen = replay.at({}), replay.at({})
+    dropped.unrounding, frozen.unrounding = Unrounding(), Unrounding(keeps_errors=True)
+    frozen.centre()
+    return [dropped, frozen]
+
+
+def _alignment(
+    replay: Replay, reference: Replay, index: int, lengths: Sequence[float]
+) -> float | None:
+    """How well steps along the claimed gradient raise `<v, reference>`: about 1 for the true
+    gradient or a masked one, 0 for an unrelated one, -1 for its negative. None if nothing moves."""
+    point, centre = in_float64(replay.points[index]), replay.centre()
+    spread = magnitude(point) / math.sqrt(point.numel()) or 1.0
+    cotangents = [random_vector(len(centre), centre.device, 80 + n) for n in range(_COTANGENTS)]
+    claims = [(v, replay.vjp(v)[index]) for v in cotangents]
+    steps = [
+        (v, in_float64(g).nan_to_num(0, 0, 0)) for v, g in claims if magnitude(g) and g is not None
+    ]
+    rise = uncancelled = ideal = changes = 0.0
+    best = None
+    for length in lengths:
+        for seed, (cotangent, step) in enumerate(steps):
+            step = step * (spread * math.sqrt(int(step.count_nonzero())) / norm(step))
+            signs = shaped_like(
+                random_vector(len(as_real(step)), step.device, 90 + seed), step
+            ).sgn()
+            with contextlib.suppress(ReplayError):
+                along, across = (_secant(reference, index, u, length) for u in (step, step * signs))
+                rise += float(torch.dot(cotangent, along))
+                uncancelled += float((cotangent * along).abs().sum())
+                # What a step of this size gains by chance, times what a parallel one gains more.
+                ideal += norm(cotangent * across) * norm(step) ** 2 / norm(step.abs().square())
+                changes += int(along.count_nonzero())
+        if uncancelled and (changes >= _LEAST_CHANGES or length == lengths[-1]):
+            found = rise / min(uncancelled, ideal or math.inf)
+            best = found if best is None else max(best, found)
+    return best
+
+
+def _secant(function: Differentiable, index: int, step: Tensor, length: float) -> Tensor:
+    ahead, behind = (function.values(function.moved({index: step}, h)) for h in (length, -length))
+    change = (ahead - behind).nan_to_num_(0, 0, 0)
+    noise = tolerances.ROUNDING_ULPS * torch.finfo(function.precision).eps * ahead.abs()
+    return change.masked_fill_(change.abs() <= noise, 0)
+
+
+def _misses_what_moves(replay: Replay, judgement: Judgement) -> bool:
+    """Whether backward passes nothing from the outputs that have a slope, or are about to jump."""
+    comparison, (index,) = judgement.comparison, judgement.indices
+    assert comparison is not None
+    slope = comparison.measurement.slopes[0]
+    if not comparison.is_flat and not magnitude(replay.vjp(slope / slope.abs().max())[index]):
+        return True
+    if not ops.ROUNDING.isdisjoint(replay.run().operations):
+        return False  # It has jumps everywhere, and its estimator may pass only some.
+    direction = replay.direction(index, seed=14)
+    for length in (2**-8, 2**-6, 2**-4, 2**-2):
+        with contextlib.suppress(ReplayError):
+            change = _secant(replay, index, direction, length)
+            if int(change.count_nonzero()) >= _LEAST_JUMPS:
+                return not magnitude(replay.vjp(change / change.abs().max())[index])
+    return False
+
+
+def _is_scaled_up(replay: Replay, judgement: Judgement) -> bool:
+    """Rounding to a grid has a slope of one on average, and so no more may be claimed for it."""
+    operations = replay.run().operations.keys()
+    if ops.ROUNDING.isdisjoint(operations) or operations & (ops.STEPS - ops.ROUNDING):
+        return False
+    if passes_through(judgement):
+        return False
+    factor = judge(_without_rounding(replay)[0], judgement.indices[0], thorough=False).factor
+    return factor is not None and factor > 1 + tolerances.RESOLUTION
+
+
+def passes_through(judgement: Judgement) -> bool:
+    """Whether each element's gradient is the incoming one, or zero."""
+    comparison = judgement.comparison
+    assert comparison is not None
+    incoming = comparison.cotangents[0]
+    gradient = judgement.function.vjp(incoming.clone())[judgement.indices[0]]
+    if gradient is None or len(claim := as_real(gradient)) != len(incoming):
+        return False
+    is_passed = torch.isclose(claim, incoming, rtol=tolerances.SAME_SLOPE, atol=0)
+    return bool(claim.any()) and bool((is_passed | (claim == 0)).all())

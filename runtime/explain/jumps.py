@@ -1,0 +1,64 @@
+"""Finds a jump in a forward, and tells it from the rounding of a narrow kernel."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+
+import torch
+from torch import Tensor
+
+from gradlint import ops
+from gradlint.runtime.numerics import tolerances
+from gradlint.runtime.numerics.differentiable import Differentiable
+from gradlint.runtime.numerics.vectors import (
+    norm,
+)
+from gradlint.runtime.replay.replay import Replay, ReplayError
+
+_BISECTIONS = 14
+_REACHES = (1, 30)
+
+
+def rounds_visibly(replay: Replay) -> bool:
+    return not ops.STEPS.isdisjoint(replay.run().operations)
+
+
+def jump_in(replay: Replay, index: int) -> Tensor | None:
+    """A value of the input at which forward jumps, if one is found."""
+    eps = torch.finfo(replay.precision).eps
+    is_meant = rounds_visibly(replay) and eps < tolerances.LEAST_ROUNDING
+    least = 64 * eps if is_meant else tolerances.LARGEST_ROUNDING
+    for reach in _REACHES:
+        # A step may leave the forward's domain.
+        with contextlib.suppress(ReplayError):
+            if (point := _bisect(replay, index, reach, least)) is not None:
+                return point
+    return None
+
+
+def _bisect(function: Differentiable, index: int, reach: float, least: float) -> Tensor | None:
+    direction = {index: function.direction(index, seed=8)}
+
+    def values(length: float) -> Tensor:
+        return function.values(function.moved(direction, reach * length)).nan_to_num(0, 0, 0)
+
+    low, high = -0.71, 0.83
+    line = [values(length) for length in (low, (low + high) / 2, high)]
+    bends = []
+    for _ in range(_BISECTIONS):
+        # Follow the half that bends most: a steep slope must not draw the search from a jump.
+        quarter = (high - low) / 4
+        line = [line[0], values(low + quarter), line[1], values(high - quarter), line[2]]
+        halves = [(line[n] - 2 * line[n + 1] + line[n + 2]).abs().max(0) for n in (0, 2)]
+        half = int(halves[0].values < halves[1].values)
+        low, line = low + 2 * half * quarter, line[2 * half : 2 * half + 3]
+        high = low + 2 * quarter
+        bends.append(float(halves[half].values))
+    # Halving the interval at least halves a continuous bend, and leaves a jump as it is.
+    is_narrow = torch.finfo(function.precision).bits < 32
+    typical = float(line[1].abs().max()) if is_narrow else norm(line[1]) / math.sqrt(len(line[1]))
+    size = max(abs(float(line[1][halves[half].indices])), typical)
+    if bends[-1] > max(0.5 * max(bends[-6:-3]), least * size):
+        return function.moved(direction, reach * low)[index]
+    return None
