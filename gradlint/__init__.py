@@ -28,10 +28,12 @@ def trace(
     start_step: int = 1,
     time_budget: float | None = None,
     repro: str | PathLike[str] | None = None,
+    require_verified: bool = False,
 ) -> AbstractContextManager[Report]:
     """Check every backward inside a `with` block; its forward must run in the block too.
 
-    The arguments mean the same as the flags of `gradlint trace`.
+    The arguments mean the same as the flags of `gradlint trace`. With `require_verified`, leaving
+    the block raises `GradientError` if a custom Function ran and was not decided.
     """
     from gradlint.launch.block import trace_block
     from gradlint.launch.options import TraceOptions
@@ -45,5 +47,6 @@ def trace(
         start_step=start_step,
         time_budget=time_budget,
         repro=None if repro is None else str(repro),
+        require_verified=require_verified,
     )
     return trace_block(options)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
+import inspect
 import re
 from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
@@ -253,6 +254,14 @@ def registered_backward(generated: Any) -> Callable[..., Any] | None:
     return None
 
 
+def operator_behind(generated: Any) -> str | None:
+    """The name of the custom op for which `register_autograd` generated this Function."""
+    if not generated.__name__.startswith("GeneratedBackwardFor_"):
+        return None
+    schema = schema_of(inspect.getclosurevars(generated.forward).nonlocals.get("op"))
+    return str(schema.name if schema else generated.__name__)
+
+
 def declare_script_builtin(function: Callable[..., Any], operator: str) -> None:
     _torch.jit._builtins._register_builtin(function, operator)
 
@@ -317,6 +326,17 @@ def is_generated_by_transform(function: type) -> bool:
     return function.__module__.startswith(("torch._functorch", "torch.autograd")) and not (
         traced_lines(function)
     )
+
+
+def function_behind(function: Any) -> type:
+    """The Function for which a transform generated this one, through any depth of transforms."""
+    while function.__module__.startswith("torch._functorch"):
+        wrapped = inspect.getclosurevars(function.backward).nonlocals.get("autograd_function")
+        if wrapped is None:
+            break
+        function = wrapped
+    source: type = function
+    return source
 
 
 def outside_transforms() -> contextlib.AbstractContextManager[Any]:

@@ -93,9 +93,11 @@ def check(
     if files:
         checked = f"{counted(functions, 'Function')} in {counted(len(files), 'file')}"
         fixed = f" Fixed {counted(sum(r.count for r in repairs), 'finding')}." if repairs else ""
-        console.say(
-            f"Checked {checked}: {tally(report.findings)}.{fixed}{_fixable(report.findings)}"
-        )
+        found = tally(report.findings)
+        if known := report.summary.get("baselined"):
+            found = found if report.findings else "nothing new"
+            found += f", but the baseline hid {counted(known, 'finding')}"
+        console.say(f"Checked {checked}: {found}.{fixed}{_fixable(report.findings)}")
     else:
         console.say("warning: no Python files found under the given paths")
     sys.exit(1 if failed else 0)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
+import shutil
 import sys
+import textwrap
 from typing import TextIO
 
 from gradlint.output.text import encodable
@@ -26,3 +28,13 @@ def write(stream: TextIO, text: str) -> None:
 
 def say(line: str) -> None:
     write(sys.stderr, f"{line}\n")
+
+
+def say_wrapped(line: str) -> None:
+    """Only for a terminal: in a log, a whole line is easier to search for."""
+    if sys.stderr.isatty():
+        columns = shutil.get_terminal_size().columns
+        line = textwrap.fill(
+            line, columns, subsequent_indent="    ", break_long_words=False, break_on_hyphens=False
+        )
+    say(line)

@@ -16,6 +16,8 @@ from gradlint.config import settings_for
 from gradlint.findings import display_path
 from gradlint.launch.options import TORCH_MISSING, TraceOptions, has_torch
 from gradlint.output import CONSOLE_FORMATS
+from gradlint.output.coverage import sentence
+from gradlint.output.text import harmless
 
 
 class _ProgramCommand(click.Command):
@@ -89,6 +91,11 @@ def _steps(ctx: click.Context, param: click.Parameter, value: str) -> int | None
     metavar="DIR",
     help="Write a pytest file, with its tensors, for each failing call.",
 )
+@click.option(
+    "--require-verified",
+    is_flag=True,
+    help="Exit with 3 if a custom Function ran and was not decided.",
+)
 @reporting_options
 @click.argument(
     "program", nargs=-1, type=click.UNPROCESSED, metavar="(SCRIPT | -m MODULE) [ARG]..."
@@ -120,15 +127,17 @@ def trace(program: tuple[str, ...], reporting: Reporting, **choices: Any) -> Non
         for finding in report.findings
         if not (finding.path and settings.ignores_in(finding.path, all_rules()[finding.code]))
     ]
-    problem = shortfall(report, outcome)
+    problem = shortfall(report, outcome, require_verified=options.require_verified)
     report.summary |= {"script": script and display_path(script), "incomplete": problem}
     if reporting.output_format == "github" and reporting.output_file is None:
         console.say("")  # An annotation must start its line, which a progress bar leaves open.
     fails = reporting.deliver(report, sys.stderr)
-    for line in summary_lines(report):
-        console.say(line)
+    *details, totals = map(harmless, summary_lines(report))
+    for line in details:
+        console.say_wrapped(line)
+    console.say(totals)
     if problem:
-        console.say(f"{problem[0].upper()}{problem[1:]}.")
+        console.say(harmless(sentence(problem)))
     sys.exit(1 if fails else 3 if problem else 0)
 
 

@@ -15,12 +15,15 @@ from gradlint.results.process import Results
 class _ReportKeeper(Monitor):
     """Keeps the report current, so that it can be read inside the block too."""
 
-    def __init__(self, results: Results) -> None:
+    def __init__(self, results: Results, *, require_verified: bool) -> None:
         self._results = results
-        self.report = merge([results])
+        self.report = Report(require_verified=require_verified)
+        self.changed()
 
     def changed(self) -> None:
-        vars(self.report).update(vars(merge([self._results])))
+        report, merged = self.report, merge([self._results])
+        report.findings, report.summary = merged.findings, merged.summary
+        report.graphs = merged.graphs
 
 
 @contextlib.contextmanager
@@ -30,7 +33,7 @@ def trace_block(options: TraceOptions) -> Iterator[Report]:
     from gradlint.runtime.session.tracer import Tracer
 
     results = Results()
-    keeper = _ReportKeeper(results)
+    keeper = _ReportKeeper(results, require_verified=options.require_verified)
     tracer = Tracer(options, results, keeper)
     tracer.start()
     try:
@@ -38,3 +41,5 @@ def trace_block(options: TraceOptions) -> Iterator[Report]:
     finally:
         tracer.stop()
         keeper.changed()
+    if options.require_verified and keeper.report.summary["undecided_functions"]:
+        keeper.report.raise_for_findings()

@@ -27,6 +27,7 @@ class TraceOptions:
     time_budget: float | None = None
     replay_timeout: float = 30.0
     repro: str | None = None
+    require_verified: bool = False
     root: str | None = None
     """The file or folder whose configuration applies; by default the working directory."""
 

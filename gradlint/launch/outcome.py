@@ -8,14 +8,13 @@ from collections.abc import Iterator
 
 from gradlint.findings import Finding, Location
 from gradlint.launch.supervisor import Ending, Outcome
-from gradlint.output.text import counted, tally
+from gradlint.output.coverage import conclusion, coverage_lines, listed
+from gradlint.output.text import counted
 from gradlint.report import Report
 from gradlint.results.coverage import undecided
 from gradlint.results.merging import merge
 from gradlint.results.status import Status
 from gradlint.runtime.codes import replay_unfinished
-
-_REASONS_SHOWN = 6
 
 
 def report_of(outcome: Outcome) -> Report:
@@ -52,7 +51,7 @@ def _death(status: int) -> str:
     return f"exited with status {status}"
 
 
-def shortfall(report: Report, outcome: Outcome) -> str | None:
+def shortfall(report: Report, outcome: Outcome, *, require_verified: bool = False) -> str | None:
     """Why a run without a failing finding still vouches for nothing, or not for all."""
     if outcome.ending is Ending.INTERRUPTED:
         return "the run was interrupted"
@@ -60,6 +59,8 @@ def shortfall(report: Report, outcome: Outcome) -> str | None:
         return "the program was ended, because a replay hung"
     if outcome.status != 0:
         return f"the program {_death(outcome.status)}"
+    if require_verified and (names := list(report.summary["undecided_functions"])):
+        return f"`--require-verified` is not met: {listed(names)} went undecided"
     return undecided(report.summary)
 
 
@@ -68,13 +69,7 @@ def summary_lines(report: Report) -> Iterator[str]:
     if summary.get("stopped"):
         passes = f"{summary['steps']} backward pass{'es' * (summary['steps'] != 1)}"
         yield f"Stopped the program after {passes}; `--steps all` lets it finish."
-    unverified = [r for r in summary["reasons"] if r["status"] != Status.SURROGATE]
-    for entry in unverified[:_REASONS_SHOWN]:
-        yield f"{entry['nodes']} {entry['status']}: {entry['reason']}"
-    if hidden := sum(entry["nodes"] for entry in unverified[_REASONS_SHOWN:]):
-        yield f"{hidden} more not verified; the JSON report gives every reason"
-    for error, times in summary["tracer_errors"].items():
-        yield f"The tracer failed {counted(times, 'time')}, and may have missed calls: {error}"
+    yield from coverage_lines(summary)
     split = [
         f"{summary[status.value]} {status.value}" for status in Status if summary[status.value]
     ]
@@ -82,5 +77,5 @@ def summary_lines(report: Report) -> Iterator[str]:
     yield (
         f"Traced {counted(summary['nodes'], 'node')} in {counted(summary['steps'], 'step')}"
         f"{repeats}{': ' if split else ''}{', '.join(split)}. "
-        f"Found {tally(report.findings) if report.findings else 'no problems'}."
+        f"{conclusion(report)}"
     )

@@ -31,6 +31,11 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         help="Also fail on the cut graphs and caught errors that tests often mean to have.",
     )
     add(
+        "--gradlint-require-verified",
+        action="store_true",
+        help="Fail a test in which a custom Function ran and was not decided.",
+    )
+    add(
         "--gradlint-quick",
         action="store_true",
         help="In each backward, check one call for each line and shape.",

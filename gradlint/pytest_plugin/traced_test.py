@@ -8,7 +8,7 @@ from typing import TypedDict
 from gradlint.findings import Finding, Severity
 from gradlint.launch.block import trace_block
 from gradlint.launch.options import TraceOptions
-from gradlint.output import render
+from gradlint.output import coverage, render
 from gradlint.report import Report
 from gradlint.runtime.hooks.mode_order import sink_recorder
 from gradlint.runtime.session.usage import watch_usage
@@ -25,6 +25,9 @@ class Digest(TypedDict):
     steps: int
     nodes: dict[str, int]
     functions: dict[str, dict[str, int]]
+    resolutions: dict[str, float]
+    undecided: dict[str, str]
+    has_silenced: bool
     in_gradcheck: list[str]
     ran: list[str]
     remarks: list[str]
@@ -37,6 +40,7 @@ class TracedTest:
         self._fail_on, self._strict = fail_on, strict
         self._shown: set[tuple[object, ...]] = set()
         self._excused: set[tuple[object, ...]] = set()
+        self._settled: set[str] = set()
         with contextlib.ExitStack() as stack:
             self._usage = stack.enter_context(watch_usage())
             self._report = stack.enter_context(trace_block(options)) if options else Report()
@@ -64,6 +68,20 @@ class TracedTest:
         self._shown.update(map(_key, findings))
         return render(Report(findings), "full").rstrip()
 
+    def show_undecided(self) -> str:
+        """Empty if every custom Function was decided."""
+        fresh = {name: why for name, why in self._undecided.items() if name not in self._settled}
+        return coverage.unmet_requirement(fresh) if fresh else ""
+
+    def settle_undecided(self) -> None:
+        """The test has its outcome, so the Functions so far must not fail its teardown too."""
+        self._settled.update(self._undecided)
+
+    @property
+    def _undecided(self) -> dict[str, str]:
+        undecided: dict[str, str] = self._report.summary.get("undecided_functions", {})
+        return undecided
+
     def digest(self) -> Digest:
         summary, unshown = self._report.summary, self.unshown()
         provoked = {finding.subject for finding in unshown if _was_raised(finding)}
@@ -80,6 +98,13 @@ class TracedTest:
             steps=summary.get("steps", 0),
             nodes={status: summary.get(status, 0) for status in statuses},
             functions=functions,
+            resolutions={
+                name: resolution
+                for name in functions
+                if (resolution := coverage.resolution_of(summary, name)) is not None
+            },
+            undecided=self._undecided,
+            has_silenced=any(coverage.hidden(self._report)),
             in_gradcheck=sorted(self._usage.in_gradcheck),
             ran=sorted(self._usage.elsewhere),
             remarks=render(Report(remarks), "concise").splitlines(),

@@ -61,8 +61,12 @@ class Tracing:
         if call.when == "teardown":
             self._stop()
         # What a fixture's set-up finds waits for the call, so that the test fails but still runs.
-        failing = test.failing() if call.when != "setup" and call.excinfo is None else []
-        failure = _failure(test.show(failing)) if failing else None
+        may_fail = call.when != "setup" and call.excinfo is None
+        failing = test.failing() if may_fail else []
+        texts = [test.show(failing)]
+        if self._flags.gradlint_require_verified and may_fail:
+            texts.append(test.show_undecided())
+        failure = _failure("\n\n".join(filter(None, texts))) if any(texts) else None
         call.excinfo = call.excinfo or failure
         report = yield
         if report.failed and call.excinfo is not failure:
@@ -71,6 +75,8 @@ class Tracing:
                 _attach(report, test.show(findings))
         elif report.skipped:
             test.excuse()
+        if call.when == "call" or report.outcome != "passed":
+            test.settle_undecided()
         if call.when == "teardown":
             vars(report)["gradlint"] = test.digest()
         return report

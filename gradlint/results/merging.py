@@ -12,6 +12,7 @@ from gradlint.report import Report
 from gradlint.results.evidence import note_entry, to_json
 from gradlint.results.process import Key, Results
 from gradlint.results.status import Status
+from gradlint.results.undecided import undecided_functions
 
 
 def merge(processes: Sequence[Results]) -> Report:
@@ -25,6 +26,8 @@ def merge(processes: Sequence[Results]) -> Report:
         total.nodes += results.nodes
         total.internal_errors += results.internal_errors
         total.torch_version = total.torch_version or results.torch_version
+        for pattern, has_matched in results.only_matches.items():
+            total.only_matches[pattern] = has_matched or total.only_matches.get(pattern, False)
         for name, counts in results.functions.items():
             total.functions[name] += counts
         for name, entries in results.evidence.items():
@@ -37,7 +40,7 @@ def merge(processes: Sequence[Results]) -> Report:
         _with_spread(finding, total.occurrences[key], ranks[key])
         for key, finding in total.findings.items()
     ]
-    summary = _summary(total)
+    summary = _summary(total, undecided_functions(total, processes))
     if traced := {
         results.rank for results in processes if results.steps and results.rank is not None
     }:
@@ -58,7 +61,7 @@ def _with_spread(finding: Finding, occurrences: int, ranks: set[int]) -> Finding
     return dataclasses.replace(finding, evidence=evidence)
 
 
-def _summary(results: Results) -> dict[str, Any]:
+def _summary(results: Results, undecided: dict[str, str]) -> dict[str, Any]:
     by_status = dict.fromkeys((status.value for status in Status), 0)
     for (status, _), nodes in results.nodes.items():
         by_status[status.value] += nodes
@@ -78,6 +81,8 @@ def _summary(results: Results) -> dict[str, Any]:
             for name, counts in sorted(results.functions.items())
         },
         "evidence": {name: to_json(entries) for name, entries in sorted(results.evidence.items())},
+        "undecided_functions": undecided,
+        "unmatched_only": [pattern for pattern, found in results.only_matches.items() if not found],
         "tracer_errors": dict(results.internal_errors),
         "torch": results.torch_version,
         "program_status": None,

@@ -28,6 +28,10 @@ class Results:
     functions: dict[str, collections.Counter[Status]] = field(default_factory=_counters)
     evidence: dict[str, Entries] = field(default_factory=dict)
     """By custom Function."""
+    unrecorded: dict[tuple[str, Place | None], str] = field(default_factory=dict)
+    """Why a custom Function has no call of its own, by its name and the region that it is in."""
+    only_matches: dict[str, bool] = field(default_factory=dict)
+    """Whether each pattern of `--only` has matched a call."""
     findings: dict[Key, Finding] = field(default_factory=dict)
     provisional: dict[Key, Finding] = field(default_factory=dict)
     """Findings that rest on all the steps so far, and that the next step may withdraw."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import FrameType, ModuleType
 from typing import Any
 
@@ -14,9 +14,10 @@ import torch
 from gradlint.launch.import_hooks import when_imported
 from gradlint.runtime import internals
 from gradlint.runtime.hooks.patches import Patches
-from gradlint.runtime.record.callee import Callee, Kind
+from gradlint.runtime.record.callee import Callee, Kind, torch_callee
 from gradlint.runtime.record.recorder import Recorder
 
+_FUNCTIONS = "gradlint_functions"
 _recorders: list[Recorder] = []
 """Dynamo caches compiled graphs beyond any one trace, so they look their recorder up."""
 
@@ -61,24 +62,44 @@ def _hide_from_frames(patches: Patches, recorder: Recorder) -> None:
 def _record_graphs(patches: Patches) -> None:
     owner, name = internals.graph_compiler_slot()
     compile_graph = getattr(owner, name)
+    trace_apply = getattr(*internals.traced_apply_slot())
+
+    def trace_and_note(variable: Any, translator: Any, *args: Any, **kwargs: Any) -> Any:
+        result = trace_apply(variable, translator, *args, **kwargs)
+        # On the graph that is being built, so that an abandoned attempt takes its notes along.
+        vars(translator.output).setdefault(_FUNCTIONS, set()).add(variable.fn_cls)
+        return result
 
     @functools.wraps(compile_graph)
     def compile_and_wrap(output: Any, graph: Any, *args: Any, **kwargs: Any) -> Any:
         compiled = compile_graph(output, graph, *args, **kwargs)
-        return _RecordedGraph(graph, compiled) if callable(compiled) else compiled
+        if not callable(compiled):
+            return compiled
+        return _RecordedGraph(graph, compiled, _custom_in(graph, vars(output).get(_FUNCTIONS, ())))
 
+    patches.set(*internals.traced_apply_slot(), trace_and_note)
     patches.set(owner, name, compile_and_wrap)
+
+
+def _custom_in(graph: Any, functions: Iterable[type]) -> tuple[Callee, ...]:
+    targets = {node.target for node in graph.graph.nodes if internals.schema_of(node.target)}
+    operators = [callee for callee in map(torch_callee, targets) if callee.is_custom]
+    return (*operators, *(Callee(each.__name__, Kind.FUNCTION, each, each) for each in functions))
 
 
 class _RecordedGraph:
     """A graph has no Python side effects and takes all its weights as arguments, so it can be
     replayed eagerly, in float64."""
 
-    def __init__(self, graph: Any, compiled: Callable[..., Any]) -> None:
+    def __init__(
+        self, graph: Any, compiled: Callable[..., Any], applies: tuple[Callee, ...]
+    ) -> None:
         self._compiled = compiled
         # It may be a CUDA graph, which owns its outputs' memory: a replay would overwrite them.
         exact = None if torch.cuda.is_initialized() else compiled
-        self._callee = Callee("a compiled graph", Kind.REGION, graph, exact=exact, is_pure=True)
+        self._callee = Callee(
+            "a compiled graph", Kind.REGION, graph, exact=exact, is_pure=True, applies=applies
+        )
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not _recorders:

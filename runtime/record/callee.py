@@ -39,6 +39,8 @@ class Callee:
     """What really ran, if `run` is only an equivalent that also works in a wider dtype."""
     is_pure: bool = False
     """A region that is known to be torch ops on its arguments, and nothing else."""
+    applies: tuple[Callee, ...] = ()
+    """The custom Functions and ops that a compiled graph was traced through."""
 
     @property
     def is_custom(self) -> bool:

@@ -112,6 +112,18 @@ def claim_second_order(call: Call, gradients: Iterable[Tensor | None], since: in
             pending += [following for following, _ in node.next_functions]
 
 
+def walk_unowned(roots: Iterable[Node | None]) -> list[Node]:
+    """The nodes that no call owns, from the roots up to the recorded graph."""
+    found: dict[Node, None] = {}
+    pending = list(roots)
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in found and owner_of(node) is None:
+            found[node] = None
+            pending += [following for following, _ in node.next_functions]
+    return list(found)
+
+
 def walk(roots: Iterable[Node | None]) -> Iterator[Node]:
     """Every node at or behind the roots, accumulators included."""
     seen: set[Node] = set()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import fnmatch
 
 from gradlint.launch.options import TraceOptions
+from gradlint.results.undecided import PASSED_OVER
 from gradlint.runtime.record.call import Call
 from gradlint.runtime.record.callee import Kind
 
@@ -18,6 +19,8 @@ def key_of(call: Call, creates_graph: bool) -> Key:
 class ReplaySelection:
     def __init__(self, options: TraceOptions) -> None:
         self._options = options
+        self.matches = dict.fromkeys(options.only, False)
+        """Whether each pattern of `--only` has matched a call."""
         self._settled: set[Key] = set()
         """Lines and shapes that an earlier step has dealt with."""
         self._settling: set[Key] = set()
@@ -41,8 +44,8 @@ class ReplaySelection:
 
     def why_not(self, call: Call) -> str:
         if not self._is_included(call):
-            return "left out by `--only`"
-        return "`--quick` checked another call from the same line with the same shapes"
+            return "left out by `--only`; add a pattern that matches it, or drop the option"
+        return PASSED_OVER
 
     def is_repeat(self, call: Call, creates_graph: bool) -> bool:
         return call.was_counted or key_of(call, creates_graph) in self._settled
@@ -56,7 +59,9 @@ class ReplaySelection:
         self._sampled.clear()
 
     def _is_included(self, call: Call) -> bool:
-        return not self._options.only or any(_matches(p, call) for p in self._options.only)
+        matching = [pattern for pattern in self._options.only if _matches(pattern, call)]
+        self.matches.update(dict.fromkeys(matching, True))
+        return bool(matching) or not self._options.only
 
 
 def _matches(pattern: str, call: Call) -> bool:

@@ -17,12 +17,14 @@ from gradlint.results.process import Results
 from gradlint.runtime import internals
 from gradlint.runtime.hooks import compiled, eager, extensions, regions, variables
 from gradlint.runtime.hooks.patches import Patches
+from gradlint.runtime.record import ownership
 from gradlint.runtime.record.call import Call
 from gradlint.runtime.record.callee import Callee
 from gradlint.runtime.record.recorder import Recorder
 from gradlint.runtime.record.scope import OpaqueCall
 from gradlint.runtime.record.watch import Watch
 from gradlint.runtime.replay.sandbox import neutral_settings
+from gradlint.runtime.session import unrecorded
 from gradlint.runtime.session.diagnosis import Diagnosis
 from gradlint.runtime.session.graph_summary import summarise_graph
 from gradlint.runtime.session.review import Reviewer
@@ -59,6 +61,7 @@ class Tracer:
         results.torch_version = str(torch.__version__)
         self._options, self._results, self._monitor = options, results, monitor
         self._reviewer = Reviewer(options, results, monitor)
+        results.only_matches = dict(self._reviewer.selection.matches)
         self._recorder = Recorder(self)
         self._recorder.is_paused = options.start_step > 1
         self._diagnosis = Diagnosis(self._recorder, self._reviewer)
@@ -100,10 +103,14 @@ class Tracer:
             return run(*args, **kwargs)
         if recorder.is_paused and self._results.steps + 1 < self._options.start_step:
             return self._pass_over(run, args, kwargs)
+        if recorder.is_paused:
+            return run(*args, **kwargs)
         # A backward inside a Function, a region or a transform is part of that one call.
-        if recorder.is_paused or internals.transforms_active():
+        if internals.transforms_active():
+            self._note_unwatched(args, kwargs)
             return run(*args, **kwargs)
         if recorder.thread.scope is not None:
+            self._note_unwatched(args, kwargs)
             with internals.with_mode(recorder):
                 return run(*args, **kwargs)
         recorder.finish_postponed()
@@ -123,6 +130,14 @@ class Tracer:
         self._finish(watch, request, None)
         self._monitor.step_finished()
         return result
+
+    def _note_unwatched(self, args: Any, kwargs: Any) -> None:
+        with self._recorder.bookkeeping():
+            request, scope = _Request(*args, **kwargs), self._recorder.thread.scope
+            nodes, known = ownership.walk_unowned(request.roots), len(self._results.unrecorded)
+            unrecorded.note_unwatched(self._results, nodes, scope.call if scope else None)
+            if len(self._results.unrecorded) > known:
+                self._monitor.changed()
 
     def _pass_over(self, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """A step before the first that is to be traced."""
@@ -152,12 +167,14 @@ class Tracer:
     def _finish(self, watch: Watch, request: _Request, error: Exception | None) -> None:
         recorder = self._recorder
         watch.detach()
+        self._results.only_matches = dict(self._reviewer.selection.matches)
         try:
             with recorder.paused(), neutral_settings():
                 blamed = self._diagnosis.of_pass(
                     watch, request.tensors, request.grad_tensors, error
                 )
                 self._summarise_graph(watch, fills_grad=request.accumulate_grad and error is None)
+                unrecorded.note_watched(self._results, watch.executions)
                 watch.executions.clear()
                 self._reviewer.review(watch, blamed, keeps_graph=request.keep_graph)
                 self._diagnosis.judge_all_steps(may_go_on=self._monitor.may_go_on())

@@ -228,6 +228,41 @@ def test_strict_fails_on_cuts_and_ignore_leaves_rules_out(run_pytest):
     assert "FAILED test_healthy.py::test_detached_encoder_stays" in done.stdout
 
 
+PARTLY_DECIDED = """
+import pytest, torch
+from ops import *
+
+@pytest.fixture(scope="module")
+def early_loss():
+    return Good.apply(torch.ones(3, requires_grad=True)).sum()
+
+@pytest.mark.no_gradlint
+def test_untraced(early_loss): ...
+
+def test_forward_unseen(early_loss):
+    early_loss.backward()
+
+def test_decided():
+    run(Good)
+    run(Unused)
+
+def test_without_backward(): ...
+"""
+
+
+@pytest.mark.parametrize(
+    ("options", "outcome"),
+    [((), " 4 passed in"), (("--gradlint-require-verified",), " 1 failed, 3 passed in")],
+)
+def test_a_function_with_an_undecided_call_is_not_verified(run_pytest, options, outcome):
+    done = run_pytest("--gradlint", *options, ops=OPS, test_partly=PARTLY_DECIDED)
+    assert outcome in done.stdout
+    assert listed(done.stdout, "Functions verified") == ["ops.Unused"]
+    assert listed(done.stdout, "Functions not verified") == ["ops.Good"]
+    assert "ops.Unused (1 verified, resolution " in done.stdout
+    assert "Not all is verified: the custom Function `ops.Good` went undecided" in done.stdout
+
+
 def test_it_is_inert_without_the_flag(run_pytest):
     source = """
 import sys, pytest

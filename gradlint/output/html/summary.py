@@ -7,10 +7,10 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 from xml.etree.ElementTree import Element
 
+from gradlint.output import coverage
 from gradlint.output.html.markup import MARKS, Content, badge, meter, prose, split, tag, worst
 from gradlint.output.text import counted, tally
 from gradlint.report import Report
-from gradlint.results.coverage import undecided
 
 _ROWS_OPEN = 6
 _MEANINGS = {
@@ -25,8 +25,10 @@ _MEANINGS = {
 def headline(report: Report) -> str:
     if report.findings:
         return tally(report.findings)
-    if _shortfall(report.summary):
+    if coverage.shortfall(report.summary):
         return "The trace is incomplete"
+    if any(coverage.gaps(report.summary)):
+        return "No findings, but not all was checked"
     hides_some = report.summary.get("failed") or report.summary.get("baselined")
     return "No findings to show" if hides_some else "No problems found"
 
@@ -66,16 +68,12 @@ def _facts(summary: Mapping[str, Any]) -> Iterator[str]:
         yield f"torch {summary['torch']}"
 
 
-def _shortfall(summary: Mapping[str, Any]) -> str | None:
-    """The command says how its program ended; a block has only its counts."""
-    return summary.get("incomplete") or (undecided(summary) if "nodes" in summary else None)
-
-
 def _caveats(report: Report) -> Iterator[str]:
-    if shortfall := _shortfall(report.summary):
-        yield f"{shortfall[0].upper()}{shortfall[1:]}."
-    if report.summary.get("failed") and not report.failing():
-        yield f"{counted(report.summary['failed'], 'node')} failed, with no error or warning shown."
+    if shortfall := coverage.shortfall(report.summary):
+        yield coverage.sentence(shortfall)
+    # The tracer's errors are spelt out below.
+    gaps = coverage.gaps({**report.summary, "tracer_errors": {}})
+    yield from map(coverage.sentence, [*coverage.hidden(report), *gaps])
     for error, times in report.summary.get("tracer_errors", {}).items():
         yield f"The tracer failed {counted(times, 'time')}, and may have missed calls: {error}"
 
@@ -96,16 +94,26 @@ def _verdicts(summary: Mapping[str, Any]) -> Content:
         _row(entry["status"], prose(entry["reason"]), Counter({entry["status"]: entry["nodes"]}))
         for entry in summary.get("reasons", ())
     ]
-    functions = [
-        _row(worst(Counter(counts)), tag("code", "", name), Counter(counts))
-        for name, counts in summary.get("custom_functions", {}).items()
-    ]
+    names = {**summary.get("undecided_functions", {}), **summary.get("custom_functions", {})}
+    functions = [_function_row(name, summary) for name in names]
     return [
         meter(verdicts),
         tag("div", "tiles", tiles),
         _listing("Why nodes are not verified", reasons),
         _listing("Custom Functions", functions),
     ]
+
+
+def _function_row(name: str, summary: Mapping[str, Any]) -> Element:
+    counts = Counter(summary["custom_functions"].get(name, {}))
+    status, remarks = worst(counts), []
+    if (resolution := coverage.resolution_of(summary, name)) is not None:
+        remarks.append(coverage.resolution_text(resolution))
+    if reason := summary.get("undecided_functions", {}).get(name):
+        remarks.append(reason)
+        status = worst(counts + Counter(["skipped"]))
+    details = [tag("small", "remark", prose(remark)) for remark in remarks]
+    return _row(status, [tag("code", "", name), details], counts)
 
 
 def _row(status: str, subject: Content, verdicts: Counter[str]) -> Element:

@@ -22,6 +22,7 @@ def test_only_new_findings_fail_after_lines_move(cli, found, record, project, wr
     result = cli("check", *KNOWN)
     assert (result.exit_code, result.stdout) == (0, "")
     assert "Left out 2 findings known to known.json." in result.stderr
+    assert result.stderr.endswith("nothing new, but the baseline hid 2 findings.\n")
     assert record() == before
     (project / "ops.py").write_text(wrong("New") + wrong())
     assert found(*KNOWN) == [("ops.py", "New")]

@@ -28,11 +28,13 @@ def test_annotations_and_a_baseline_shared_with_check(cli, project, wrong):
     done = trace("--baseline", "known.json")
     assert done.returncode == 0
     assert "Left out 1 finding known to known.json." in done.stderr
+    assert done.stderr.endswith("No findings to show, but the baseline hid 1 finding.\n")
 
 
 def test_per_file_ignores(run_trace):
     done = run_trace(TRAIN, "--per-file-ignores", "ops.py:GL501")
     assert (done.status, done.findings, done.summary["failed"]) == (0, [], 1)
+    assert done.stderr.endswith("but 1 node failed under a rule that is silenced.\n")
 
 
 def test_a_failed_program_writes_no_baseline_and_outlasts_exit_zero(run_trace, project):

@@ -91,3 +91,33 @@ def test_an_average_updated_after_the_last_backward_is_no_alarm(run_trace):
         """
     )
     assert (run.status, run.failing) == (0, [])
+
+
+SEALED = """
+import torch
+class Sealed(torch.autograd.Function):  # gradlint: no-replay
+    forward = staticmethod(lambda ctx, x: 2 * x)
+    @staticmethod
+    def backward(ctx, grad):
+        return 2 * grad
+weight = torch.ones(3, requires_grad=True)
+Sealed.apply(weight).exp().sum().backward()
+"""
+
+
+@pytest.mark.parametrize(
+    ("source", "options", "status", "words"),
+    [
+        (SEALED, [], 0, "but the custom Function `train.Sealed` went undecided."),
+        (SEALED, ["--require-verified"], 3, "is not met: train.Sealed went undecided."),
+        (SEALED + "(0 * weight).sqrt().sum().backward()", ["--require-verified"], 1, "not met"),
+        (HEALTHY, ["--require-verified"], 0, "2 verified. Found no problems."),
+        (HEALTHY, ["--only", "*", "--only", "head"], 0, "matched nothing with `head`."),
+    ],
+    ids=["undecided", "required", "failing", "healthy", "unmatched"],
+)
+def test_the_last_line_says_what_was_not_checked(source, options, status, words, run_trace):
+    run = run_trace(source, *options)
+    assert run.status == status
+    assert words in run.stderr.splitlines()[-1]
+    assert run.summary["unmatched_only"] == ["head"] * ("head" in options)

@@ -1,0 +1,142 @@
+"""Words what a run checked, how finely, and what it left unchecked."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from gradlint.output.text import counted, tally
+from gradlint.report import Report
+from gradlint.results.coverage import undecided
+from gradlint.results.status import Status
+
+_REASONS_SHOWN = 6
+_FUNCTIONS_SHOWN = 5
+_NAMES_SHOWN = 3
+
+
+def listed(names: Sequence[str]) -> str:
+    rest = len(names) - _NAMES_SHOWN
+    return ", ".join(names[:_NAMES_SHOWN]) + (f" and {rest} more" if rest > 0 else "")
+
+
+def _quoted(names: Sequence[str]) -> str:
+    return listed([f"`{name}`" for name in names])
+
+
+def sentence(text: str) -> str:
+    return f"{text[0].upper()}{text[1:]}."
+
+
+def split(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{count} {status}" for status, count in counts.items() if count) or "none"
+
+
+def resolution_of(summary: Mapping[str, Any], function: str) -> float | None:
+    resolution: float | None = summary.get("evidence", {}).get(function, {}).get("resolution")
+    return resolution
+
+
+def resolution_text(resolution: float) -> str:
+    size = f"{100 * resolution:.2g}%" if 1e-3 <= resolution < 0.995 else f"{resolution:.1g}"
+    return f"resolution {size}"
+
+
+def function_counts(counts: Mapping[str, int], resolution: float | None) -> str:
+    return split(counts) + ("" if resolution is None else f", {resolution_text(resolution)}")
+
+
+def gaps(summary: Mapping[str, Any]) -> Iterator[str]:
+    """The parts of a trace for which having no finding means nothing."""
+    if functions := list(summary.get("undecided_functions", ())):
+        yield f"the custom Function{'s' * (len(functions) > 1)} {_quoted(functions)} went undecided"
+    left = summary.get("inconclusive", 0) + summary.get("skipped", 0)
+    if 2 * left > summary.get("nodes", 0):
+        yield f"{left} of {counted(summary['nodes'], 'node')} went undecided"
+    if patterns := summary.get("unmatched_only"):
+        yield f"`--only` matched nothing with {_quoted(patterns)}"
+    if errors := sum(summary.get("tracer_errors", {}).values()):
+        yield f"the tracer failed {counted(errors, 'time')}"
+
+
+def hidden(report: Report) -> Iterator[str]:
+    """What was found, and is not shown."""
+    summary = report.summary
+    if summary.get("baselined"):
+        yield f"the baseline hid {counted(summary['baselined'], 'finding')}"
+    elif summary.get("failed") and not report.failing():
+        yield f"{counted(summary['failed'], 'node')} failed under a rule that is silenced"
+
+
+def shortfall(summary: Mapping[str, Any]) -> str | None:
+    """The command says how its program ended; a block has only its counts."""
+    return summary.get("incomplete") or (undecided(summary) if "nodes" in summary else None)
+
+
+def conclusion(report: Report) -> str:
+    """ "Found no problems" is kept for a trace that needs no reservation."""
+    reservations = " and ".join([*hidden(report), *gaps(report.summary)])
+    if report.findings:
+        return f"Found {tally(report.findings)}{f'; {reservations}' if reservations else ''}."
+    if reservations or shortfall(report.summary):
+        return f"No findings to show, but {reservations or 'the trace is incomplete'}."
+    return "Found no problems."
+
+
+def unmet_requirement(functions: Mapping[str, str]) -> str:
+    """The failure of a block or a test that requires every custom Function to be decided."""
+    lines = [f"  {name}: {reason}" for name, reason in functions.items()]
+    heading = f"{counted(len(lines), 'custom Function')} ran and could not be verified:"
+    return "\n".join([heading, *lines])
+
+
+def coverage_lines(summary: Mapping[str, Any]) -> Iterator[str]:
+    groups = _by_reason(summary)
+    for (status, reason), entries in groups[:_REASONS_SHOWN]:
+        callees = listed([callee for callee in entries if callee])
+        yield f"{sum(entries.values())} {status}: {callees}{': ' * bool(callees)}{reason}"
+    if rest := sum(sum(entries.values()) for _, entries in groups[_REASONS_SHOWN:]):
+        yield f"{rest} more not verified; the JSON report gives every reason"
+    yield from _function_lines(summary, {reason for (_, reason), _ in groups[:_REASONS_SHOWN]})
+    for pattern in summary["unmatched_only"]:
+        yield (
+            f"`--only {pattern}` matched no call that backward reached; give `custom`, "
+            "the name of an op or Function, or a module path such as `blocks.3`"
+        )
+    for error, times in summary["tracer_errors"].items():
+        yield f"The tracer failed {counted(times, 'time')}, and may have missed calls: {error}"
+
+
+def _by_reason(summary: Mapping[str, Any]) -> list[tuple[tuple[str, str], dict[str, int]]]:
+    """The nodes of each callee, so that a reason which many ops share is spelt out once."""
+    groups: dict[tuple[str, str], dict[str, int]] = {}
+    for entry in summary["reasons"]:
+        if entry["status"] != Status.SURROGATE:
+            callee, colon, reason = entry["reason"].partition(": ")
+            callee, reason = (callee, reason) if colon else ("", callee)
+            groups.setdefault((entry["status"], reason), {})[callee] = entry["nodes"]
+    return sorted(groups.items(), key=lambda group: -sum(group[1].values()))
+
+
+def _function_lines(summary: Mapping[str, Any], already_said: set[str]) -> Iterator[str]:
+    """Those that most need a look come first: the undecided, the unverified, the coarsest."""
+    counts, reasons = summary["custom_functions"], summary["undecided_functions"]
+
+    def concern(name: str) -> tuple[bool, bool, float]:
+        is_verified = set(counts.get(name, ())) == {Status.VERIFIED.value}
+        return name not in reasons, is_verified, -(resolution_of(summary, name) or 0.0)
+
+    names = sorted({**counts, **reasons}, key=concern)
+    for name in names[:_FUNCTIONS_SHOWN]:
+        facts = []
+        if name in counts:
+            facts.append(function_counts(counts[name], resolution_of(summary, name)))
+        if name in reasons and reasons[name] not in already_said:
+            facts.append(f"undecided: {reasons[name]}")
+        yield f"{name}: {'; '.join(facts) or 'undecided'}"
+    if rest := names[_FUNCTIONS_SHOWN:]:
+        resolutions = [each for name in rest if (each := resolution_of(summary, name)) is not None]
+        more = counted(len(rest), "more custom Function")
+        if len(resolutions) == len(rest) and reasons.keys().isdisjoint(rest):
+            more += f", at {resolution_text(max(resolutions))} or finer"
+        yield f"{more}; the JSON report lists each"
