@@ -12,18 +12,20 @@ EXAMPLES = {
     for code, rule in all_rules().items()
     if code.startswith("GL5") and "```python" in rule.doc
 }
+BAD_EXAMPLE_RAISES = {"GL504": ValueError, "GL512": RuntimeError}
 
 
-def trace_example(source, path):
+def trace_example(source, path, raises=None):
+    ending = pytest.raises(raises) if raises else contextlib.nullcontext()
     path.write_text(source)
-    with gradlint.trace() as report, contextlib.suppress(RuntimeError, ValueError):
+    with gradlint.trace() as report, ending:
         runpy.run_path(str(path))
     return report
 
 
 @pytest.mark.parametrize("code", EXAMPLES)
 def test_the_bad_example_gets_this_finding_alone(code, tmp_path):
-    report = trace_example(EXAMPLES[code][0], tmp_path / "bad.py")
+    report = trace_example(EXAMPLES[code][0], tmp_path / "bad.py", BAD_EXAMPLE_RAISES.get(code))
     assert [finding.code for finding in report.findings] == [code]
     assert report.findings[0].path.endswith("bad.py")
 

@@ -1,5 +1,6 @@
 """Runs each program in fixtures/runtime, and holds its findings against its inline markers."""
 
+import builtins
 import contextlib
 import inspect
 import re
@@ -27,9 +28,15 @@ def markers(program):
     return {(first + n, marker[1], bool(marker[2])) for n, marker in enumerate(found) if marker}
 
 
+def ending(program):
+    """Only a program marked `# raises: SomeError` may raise, and it must."""
+    marker = re.search(r"# raises: (\w+)", inspect.getsource(program))
+    return pytest.raises(getattr(builtins, marker[1])) if marker else contextlib.nullcontext()
+
+
 def trace(program):
     torch.manual_seed(0)
-    with gradlint.trace() as report, contextlib.suppress(RuntimeError), warnings.catch_warnings():
+    with gradlint.trace() as report, ending(program), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         program()
     return report
