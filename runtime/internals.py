@@ -108,6 +108,12 @@ def is_engine_entry(frame: FrameType) -> bool:
     return frame.f_code.co_name == "_engine_run_backward"
 
 
+def is_backward_entry(frame: FrameType) -> bool:
+    """Whether the engine runs a custom Function's backward from this frame."""
+    code = frame.f_code
+    return code.co_name.startswith("apply") and code.co_filename == torch.autograd.function.__file__
+
+
 def function_of(node: Node) -> type | None:
     """The custom Function whose backward this node runs."""
     return getattr(node, "_forward_cls", None)

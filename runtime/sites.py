@@ -108,13 +108,6 @@ class SiteFinder:
         return all(frame.f_code.co_name != "__init__" for frame, _ in frames)
 
     @staticmethod
-    def is_called_by_engine(line: Line) -> bool:
-        """False for the line that called `backward`, which is all that torch's own hooks have."""
-        frames = traceback.walk_stack(sys._getframe(1))
-        below = itertools.takewhile(lambda entry: entry[0].f_code is not line.code, frames)
-        return not any(internals.is_engine_entry(frame) for frame, _ in below)
-
-    @staticmethod
     def is_inside_distribution() -> bool:
         frames = (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe(1)))
         own = itertools.takewhile(lambda c: origin_of(c.co_filename) is Origin.PLUMBING, frames)

@@ -1,8 +1,12 @@
 """A backward or a hook writes into the gradient that it was given.
 
 Autograd hands the same tensor to several nodes, as to both sides of an addition, so the write
-reaches branches that have nothing to do with the writer. For a hook, this is an error when the
-gradient really was shared, and otherwise a note.
+reaches branches that have nothing to do with the writer.
+
+A hook gets a warning if the gradient really was shared, or if the write is only a step towards
+something that it logs or stores, as in `history.append(grad.abs_().mean())`. A deliberate edit,
+such as clipping, masking, scaling or noise, is a note. A write that changes no value is
+not reported.
 
 Bad:
 
@@ -53,7 +57,7 @@ RULE = RuntimeRule(
     "gradient-overwritten",
     Severity.WARNING,
     __doc__,
-    impact="another branch that shares this gradient is silently corrupted",
+    impact="whatever else reads this gradient is silently corrupted",
     help="compute the result out of place, or clone the gradient first",
     causes=("GL3",),
 )

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import functools
 import gc
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import torch
 from torch.autograd.graph import Node
 
+from gradlint.runtime.missing.captures import Captures
 from gradlint.runtime.missing.escapes import EscapeRoute
 from gradlint.runtime.missing.terms import dead_terms
 from gradlint.runtime.record.call import Call
@@ -35,6 +36,7 @@ class Untrained:
 class UntrainedFinder:
     def __init__(self, lineages: Lineages) -> None:
         self._lineages = lineages
+        self.captures = Captures(lineages)
         self._at_losses = NO_LINEAGE
         self._has_grad = 0
         self._dead_terms: dict[Line | None, Lineage] = {}
@@ -52,8 +54,9 @@ class UntrainedFinder:
         self._refused_losses |= lineage.last_cuts * raised
 
     def saw_backward(
-        self, roots: Sequence[Node | None], calls: Iterable[Call], line: Line | None
+        self, roots: Sequence[Node | None], calls: Collection[Call], line: Line | None
     ) -> None:
+        self.captures.saw_backward(roots, calls)
         for call, lineage in dead_terms(roots):
             known = self._dead_terms.get(call.site.line, NO_LINEAGE)
             self._dead_terms[call.site.line] = joined([known, lineage])
@@ -64,7 +67,8 @@ class UntrainedFinder:
                 self._lineages.cuts[bit].source_was_trained = True
 
     def is_trained(self, bit: int) -> bool:
-        return bool((self._at_losses.live | self._has_grad) >> bit & 1)
+        live = self._at_losses.live & ~self.captures.unreached
+        return bool((live | self._has_grad) >> bit & 1)
 
     def shapes_a_loss(self, parameter: torch.nn.Parameter) -> bool:
         return bool(self._at_losses.lost & self._lineages.bit_of(parameter))

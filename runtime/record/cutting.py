@@ -14,7 +14,15 @@ from gradlint.runtime import internals
 from gradlint.runtime.record import ownership
 from gradlint.runtime.record.call import Call
 from gradlint.runtime.record.callee import Callee, Kind
-from gradlint.runtime.record.lineage import NO_LINEAGE, UNOWNED_KEY, How, Lineage, Lineages, joined
+from gradlint.runtime.record.lineage import (
+    NO_LINEAGE,
+    UNOWNED_KEY,
+    Capture,
+    How,
+    Lineage,
+    Lineages,
+    joined,
+)
 from gradlint.runtime.sites import Line, SiteFinder
 from gradlint.runtime.trees import tensors_in
 
@@ -82,7 +90,7 @@ class Cutter:
         """`captured` are the parameters that foreign code read without being passed them."""
         lineage = joined(read)
         if captured:
-            lineage = joined([lineage, self._of_captured(callee, captured, call is not None)])
+            lineage = joined([lineage, self._of_captured(callee, captured, call)])
         if callee.short_name == "register_hook" and (at := ownership.owner_of(tensors[0].grad_fn)):
             at.call.hooked_at = self._sites.current().line
         if callee.short_name in _ESCAPES:
@@ -152,13 +160,21 @@ class Cutter:
             line = self._sites.current().line
             self.lineages.mark([variable], self.lineages.cut(lineage, How.REWRAP, "Variable", line))
 
-    def _of_captured(self, callee: Callee, captured: Sequence[Tensor], made_nodes: bool) -> Lineage:
+    def _of_captured(
+        self, callee: Callee, captured: Sequence[Tensor], call: Call | None
+    ) -> Lineage:
         lineage = joined(map(self.lineages.of, captured))
         if not lineage.live or callee.kind is Kind.REGION or not torch.is_grad_enabled():
             return lineage
-        # A Function that takes code differentiates it by itself, in backward.
-        if made_nodes and (callee.kind is Kind.CHECKPOINT or "checkpoint" in callee.name.lower()):
+        if call is not None and callee.kind is Kind.CHECKPOINT:
             return lineage
+        if call is not None and callee.is_custom:
+            # It may differentiate them by itself, as a checkpoint does. Its backward will tell.
+            bit = self._cut(NO_LINEAGE, How.CAPTURED, callee, ()).cuts
+            self.lineages.captures[call] = Capture(
+                self.lineages.cuts[bit.bit_length() - 1], lineage.live
+            )
+            return lineage._replace(lost=lineage.lost | lineage.live, cuts=lineage.cuts | bit)
         how = How.CHECKPOINT if callee.kind is Kind.CHECKPOINT else How.CAPTURED
         return self._cut(lineage, how, callee, ())
 

@@ -81,6 +81,14 @@ class Cut:
         return self.how.value.format(op=self.operation)
 
 
+class Capture(NamedTuple):
+    """Parameters that a custom Function read without being passed them."""
+
+    cut: Cut
+    """Takes effect if the Function's backward leaves them without a gradient."""
+    parameters: int
+
+
 class Lineages:
     def __init__(self, lineage_of_node: Callable[[Node], Lineage | None]) -> None:
         self.parameters: dict[int, Parameter] = {}
@@ -94,6 +102,8 @@ class Lineages:
         """The parameters that the program wrote to after they ran, as it does to an EMA model."""
         self.assigned: dict[int, Lineage] = {}
         """What was copied into a parameter past autograd, by the parameter's mask."""
+        self.captures: weakref.WeakKeyDictionary[object, Capture] = weakref.WeakKeyDictionary()
+        """By call."""
         self._lineage_of_node = lineage_of_node
         self._bits: dict[int, int] = {}
         self._next_bit = 0

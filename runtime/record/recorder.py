@@ -39,7 +39,10 @@ class Listener(Protocol):
 
     def call_raised(self, call: Call | None, error: Exception) -> None: ...
 
-    def wrote_inside(self, call: Call | None, op: Callee, written: Sequence[Tensor]) -> None: ...
+    def writes_inside(
+        self, call: Call | None, op: Callee, written: Tensor, tensors: Sequence[Tensor]
+    ) -> Callable[[], None] | None:
+        """Returns what is to be called once the write is done."""
 
     def internal_error(self, error: Exception) -> None: ...
 
@@ -163,16 +166,19 @@ class Recorder(TorchFunctionMode):
         run: Callable[..., Any],
     ) -> Any:
         tensors: list[Tensor] = []
+        after_write = None
         with self.bookkeeping():
             tensors = tensors_in((args, kwargs))
             scope.saw_arguments(tensors)
             written = effects.written_by(callee, args, kwargs)
             self._before_effects(callee, tensors, written)
             if written:
-                self._listener.wrote_inside(scope.call, callee, written)
+                after_write = self._listener.writes_inside(scope.call, callee, written[0], tensors)
         result = run(*args, **kwargs)
         with self.bookkeeping():
             scope.saw_result(result, tensors)
+            if after_write is not None:
+                after_write()
         return result
 
     def _begin(self, callee: Callee, args: Sequence[Any], kwargs: Mapping[str, Any]) -> _Sighting:

@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import Node
 
 from gradlint.findings import Severity
 from gradlint.runtime.codes import backward_raises, gradient_overwritten
-from gradlint.runtime.diagnose import exceptions, nan_origin
+from gradlint.runtime.diagnose import exceptions, hook_writes, nan_origin
 from gradlint.runtime.diagnose.nonfinite import explain_origin
 from gradlint.runtime.missing.findings import missing_gradients
 from gradlint.runtime.missing.untrained import UntrainedFinder
 from gradlint.runtime.record.autocast import Autocast
 from gradlint.runtime.record.call import Call
 from gradlint.runtime.record.callee import Callee, Kind
+from gradlint.runtime.record.memory import storage_of
 from gradlint.runtime.record.random_state import RandomState
 from gradlint.runtime.record.recorder import Recorder
 from gradlint.runtime.record.watch import Watch
@@ -47,6 +49,9 @@ class Diagnosis:
             if not is_outermost:
                 lineage = lineage._replace(last_cuts=0)
             self._finder.saw_loss(lineage, raised=is_tensor and not root.requires_grad)
+
+    def note_nested_backward(self, roots: Sequence[Node | None], inputs: Sequence[Any]) -> None:
+        self._finder.captures.saw_nested_backward(roots, inputs)
 
     def of_pass(
         self,
@@ -90,24 +95,40 @@ class Diagnosis:
             self._reviewer.report(fault, call)
 
     def of_hook_write(
-        self, watch: Watch, op: Callee, written: Sequence[Tensor], *, is_first_step: bool
-    ) -> None:
-        others = watch.others_waiting_for(written[0])
+        self,
+        op: Callee,
+        written: Tensor,
+        tensors: Sequence[Tensor],
+        others: int | None,
+        *,
+        is_first_step: bool,
+    ) -> Callable[[], None] | None:
+        """What to call after the write. `others` is as in `Watch.others_waiting_for`."""
+        if storage_of(written) is None or not (frames := hook_writes.hook_frames()):
+            return None
+        if others is None and not hook_writes.was_given(frames[-1], written):
+            return None
+        only_looks = hook_writes.only_looks(frames, op, written, tensors[1:])
         # In later steps, a leaf's own `.grad` cannot be told from the gradient on its way there.
-        if others is None or not (others or is_first_step):
-            return
-        here = self._here(op)
-        inner = here.site.inner
-        if inner is None or not self._recorder.sites.is_called_by_engine(inner):
-            return
-        if others or origin_of(inner.path) is Origin.USER:
-            shared = ", which another branch has yet to read" * bool(others)
-            message = f"a hook changes its gradient in place with `{op.name}`{shared}"
-            cure = "return a new tensor from the hook"
-            severity = None if others else Severity.NOTE
-            self._reviewer.report(
-                Fault(gradient_overwritten.RULE, message, {}, cure, severity), here
-            )
+        is_noted = others is not None and is_first_step
+        is_own = origin_of(frames[0].f_code.co_filename) is Origin.USER
+        if not (only_looks or others or (is_noted and is_own)):
+            return None
+        shared = ", which another branch has yet to read" * bool(others)
+        deed, cure = "changes its gradient", "return a new tensor from the hook"
+        if only_looks:
+            deed = "that records its gradient also changes it"
+            cure = "compute what is recorded out of place, or from a clone of the gradient"
+        message = f"a hook {deed} in place with `{op.name}`{shared}"
+        severity = None if others or only_looks else Severity.NOTE
+        fault = Fault(gradient_overwritten.RULE, message, {}, cure, severity)
+        here, before = self._here(op), written.detach().clone()
+
+        def report_if_changed() -> None:
+            if hook_writes.has_changed(before, written.detach()):
+                self._reviewer.report(fault, here)
+
+        return report_if_changed
 
     def judge_all_steps(self, *, may_go_on: bool) -> None:
         self._may_go_on = may_go_on

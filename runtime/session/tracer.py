@@ -136,6 +136,8 @@ class Tracer:
             request, scope = _Request(*args, **kwargs), self._recorder.thread.scope
             nodes, known = ownership.walk_unowned(request.roots), len(self._results.unrecorded)
             unrecorded.note_unwatched(self._results, nodes, scope.call if scope else None)
+            if self._watch is not None:
+                self._diagnosis.note_nested_backward(request.roots, request.inputs)
             if len(self._results.unrecorded) > known:
                 self._monitor.changed()
 
@@ -192,10 +194,16 @@ class Tracer:
     def call_raised(self, call: Call | None, error: Exception) -> None:
         self._diagnosis.of_forward_error(call, error)
 
-    def wrote_inside(self, call: Call | None, op: Callee, written: Sequence[Tensor]) -> None:
-        if self._watch is not None and (call is None or call.callee.is_from_torch):
-            is_first = self._results.steps == self._options.start_step
-            self._diagnosis.of_hook_write(self._watch, op, written, is_first_step=is_first)
+    def writes_inside(
+        self, call: Call | None, op: Callee, written: Tensor, tensors: Sequence[Tensor]
+    ) -> Callable[[], None] | None:
+        if self._watch is None or not internals.in_backward():
+            return None
+        # Inside a custom Function, backward may have been nested, past the watch.
+        is_watched = call is None or call.callee.is_from_torch
+        others = self._watch.others_waiting_for(written) if is_watched else None
+        is_first = self._results.steps == self._options.start_step
+        return self._diagnosis.of_hook_write(op, written, tensors, others, is_first_step=is_first)
 
     def internal_error(self, error: Exception) -> None:
         if os.environ.get("GRADLINT_DEBUG"):
