@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import enum
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor
 
 _LONGEST_INDEX = 16
+_MOST_OPTIONS = 64
 
 
 def _is_plain_data(sequence: list[Any] | tuple[Any, ...]) -> bool:
@@ -52,3 +55,14 @@ def replace_leaves(tree: Any, kind: type, replace: Callable[[Any], Any]) -> Any:
     if all(new is old for new, old in zip(items, tree, strict=True)):
         return tree
     return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
+
+
+def options_in(tree: object) -> Iterator[object]:
+    """The flags, numbers, names and dtypes in the tree."""
+    if isinstance(tree, (bool, int, float, str, type(None), enum.Enum, torch.dtype)):
+        yield tree
+    elif isinstance(tree, dict):
+        yield from options_in(tuple(tree.items()))
+    elif isinstance(tree, (tuple, list)) and len(tree) <= _MOST_OPTIONS:
+        for item in tree:
+            yield from options_in(item)

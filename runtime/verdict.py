@@ -58,6 +58,11 @@ class Evidence:
     def fails(self) -> bool:
         return self.answer is Answer.FAILED and (self.fault is None or self.fault.fails)
 
+    @property
+    def is_decisive(self) -> bool:
+        """Whether it shows this call's gradient to be wrong, and not only at risk."""
+        return self.fails and not (self.fault and self.fault.is_latent)
+
 
 def held(index: int | None = None, resolution: float | None = None) -> Evidence:
     return Evidence(Answer.HELD, index, resolution)
@@ -83,7 +88,7 @@ def status_of(evidence: Sequence[Evidence]) -> tuple[Status, str]:
     """With the reason why the call is not simply verified or failed."""
     failures = [each for each in evidence if each.fails]
     # A hazard says nothing of the formula, so it must not hide that the formula was undecided.
-    if any(not (each.fault and each.fault.is_latent) for each in failures):
+    if any(each.is_decisive for each in failures):
         return Status.FAILED, ""
     reasons = {each.answer: each.reason for each in reversed(evidence)}
     if Answer.UNDECIDED in reasons:

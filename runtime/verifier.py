@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import torch
 
+from gradlint.findings import Severity
 from gradlint.intent import Intent
 from gradlint.results.evidence import Answer
 from gradlint.results.status import Status
@@ -29,16 +30,19 @@ from gradlint.runtime.checks import (
     writes,
 )
 from gradlint.runtime.checks.inquiry import Inquiry
+from gradlint.runtime.diagnose.source import is_installed
 from gradlint.runtime.numerics.closeness import rounding_tolerance
 from gradlint.runtime.record.call import Call
 from gradlint.runtime.record.callee import Callee, Kind
 from gradlint.runtime.record.memory import ValuesLost
+from gradlint.runtime.record.obstacles import TOO_LITTLE_MEMORY
 from gradlint.runtime.record.watch import Flow
 from gradlint.runtime.replay.precision import Irreproducible, replays_of
 from gradlint.runtime.replay.replay import Replay, ReplayError
 from gradlint.runtime.replay.sandbox import ReplayRefused, leaving_no_trace
 from gradlint.runtime.verdict import (
     REAL_STEP,
+    Evidence,
     Verdict,
     held,
     not_asked,
@@ -67,6 +71,8 @@ class Verifier:
     intents: Callable[[Callee], Intent] = lambda callee: Intent()
     on_run: Callable[[], float] = lambda: math.inf
     """Told before each run of a replay; returns the time by which that run must end."""
+    spares_packages: bool = False
+    """Make notes of the hazards in installed packages, which their users cannot mend."""
 
     def verify(
         self,
@@ -80,7 +86,9 @@ class Verifier:
         if call.obstacle is not None:
             return Verdict.of(not_asked(call.obstacle))
         if self.intents(call.callee).no_replay:
-            return Verdict.of(not_asked("it is declared `no-replay`"))
+            return Verdict.of(
+                not_asked("it is declared `no-replay`; remove that to have it checked")
+            )
         try:
             if call.callee.kind is Kind.CHECKPOINT:
                 return Verdict.of(recomputation.evidence_of(call, flow), check=REAL_STEP)
@@ -93,7 +101,7 @@ class Verifier:
         except (ReplayRefused, ValuesLost) as reason:
             return Verdict.of(not_asked(str(reason)))
         except (MemoryError, torch.OutOfMemoryError):
-            return Verdict.of(not_asked("too little memory to replay it"))
+            return Verdict.of(not_asked(TOO_LITTLE_MEMORY))
 
     def _verify_directly(self, call: Call, flow: Flow) -> Verdict | None:
         if call.callee.kind is not Kind.BUILTIN:
@@ -112,30 +120,40 @@ class Verifier:
         first, intent = None, self.intents(call.callee)
         try:
             for replay, is_faithful in replays_of(call, self.on_run):
-                verdict = _inquire(
+                verdict = self._inquire(
                     Inquiry(replay, is_faithful, flow, intent, precedent, second_order, self.verify)
                 )
                 is_final = any(each.is_final for each in verdict.evidence)
                 if verdict.status is not Status.INCONCLUSIVE or is_final:
                     return verdict
                 first = first or verdict
-        except (Irreproducible, ReplayError) as reason:
+        except Irreproducible as reason:
             first = first or Verdict.of(undecided(str(reason)))
+        except ReplayError as error:
+            first = first or Verdict.of(undecided(error.reason))
         assert first is not None
         return first
 
+    def _inquire(self, inquiry: Inquiry) -> Verdict:
+        obstacle = None
+        for check in CHECKS:
+            if not check.applies(inquiry):
+                continue
+            try:
+                answers = [not_asked(obstacle)] if obstacle else list(check.ask(inquiry))
+            except ReplayError as error:
+                answers = [undecided(error.reason)]
+            if self.spares_packages and is_installed(inquiry.call.callee):
+                answers = [_as_note(each) for each in answers]
+            inquiry.evidence += [dataclasses.replace(each, check=check.name) for each in answers]
+            is_unfounded = check.is_premise and any(e.answer is not Answer.HELD for e in answers)
+            if obstacle is None and (is_unfounded or any(each.is_decisive for each in answers)):
+                obstacle = f"the {check.name} check did not hold"
+        return Verdict(inquiry.evidence)
 
-def _inquire(inquiry: Inquiry) -> Verdict:
-    obstacle = None
-    for check in CHECKS:
-        if not check.applies(inquiry):
-            continue
-        try:
-            answers = [not_asked(obstacle)] if obstacle else list(check.ask(inquiry))
-        except ReplayError as error:
-            answers = [undecided(f"its replay raised {error.summary}")]
-        inquiry.evidence += [dataclasses.replace(each, check=check.name) for each in answers]
-        is_unfounded = check.is_premise and any(e.answer is not Answer.HELD for e in answers)
-        if obstacle is None and (is_unfounded or any(each.fails for each in answers)):
-            obstacle = f"the {check.name} check did not hold"
-    return Verdict(inquiry.evidence)
+
+def _as_note(evidence: Evidence) -> Evidence:
+    if evidence.fault is None or not evidence.fault.is_latent:
+        return evidence
+    note = dataclasses.replace(evidence.fault, severity=Severity.NOTE)
+    return dataclasses.replace(evidence, fault=note)

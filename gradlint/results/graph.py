@@ -36,6 +36,8 @@ class GraphSummary:
         if nodes:
             key = (self.number(place, has_failed=status == "failed"), status)
             self.verdicts[key] = self.verdicts.get(key, 0) + nodes
+            if not self.verdicts[key]:
+                del self.verdicts[key]
 
     def connect(self, sender: int, receiver: int) -> None:
         if sender != receiver and len(self.edges) < MAX_EDGES:

@@ -45,6 +45,8 @@ class Results:
     def count(self, place: Place, status: Status, nodes: int, reason: str) -> None:
         if nodes:
             self.nodes[status, reason] += nodes
+            if not self.nodes[status, reason]:
+                del self.nodes[status, reason]
             self.graph.count(place, status.value, nodes)
 
     def add(self, key: Key, finding: Finding, occurrences: int = 1) -> None:

@@ -33,7 +33,11 @@ def resolutions_of(replay: Replay, flow: Flow) -> dict[int, float] | None:
         *(o.like for o in call.outputs),
         *(call.inputs[i].snapshot.like for i in replay.points),
     ]
-    if flow.is_altered or any(t.layout != torch.strided or t.is_complex() for t in tensors):
+    if (
+        flow.is_mixed
+        or flow.is_lost
+        or any(t.layout != torch.strided or t.is_complex() for t in tensors)
+    ):
         return None
     directions = {index: replay.direction(index, seed=0) for index in replay.points}
     try:

@@ -35,8 +35,8 @@ class Inquiry:
 
     @property
     def status(self) -> Status:
-        """After the checks so far."""
-        return Verdict(self.evidence).status
+        """What the checks so far have made of the gradient, hazards aside."""
+        return Verdict([e for e in self.evidence if e.is_decisive or not e.fails]).status
 
     @functools.cached_property
     def probe(self) -> Probe:

@@ -15,6 +15,7 @@ from gradlint.runtime.explain.wording import percent
 from gradlint.runtime.numerics import tolerances
 from gradlint.runtime.numerics.closeness import rounding_tolerance
 from gradlint.runtime.record.call import Call
+from gradlint.runtime.record.obstacles import TOO_LITTLE_MEMORY
 from gradlint.runtime.record.watch import Flow
 from gradlint.runtime.replay.flow import FlowResult, Match, check_flow
 from gradlint.runtime.replay.replay import Replay
@@ -30,18 +31,29 @@ from gradlint.runtime.verdict import (
     undecided,
 )
 
-_UNEXPLAINED = "the real step's gradient differs from the replay's, for no known cause"
+NOT_FINITE = (
+    "its real gradient held NaN or Inf; trace a step with finite "
+    "gradients (`--steps`, `--start-step`)"
+)
+_UNEXPLAINED = (
+    "the real step got another gradient than a clean call gives; look for state or memory that "
+    "changes between its forward and its backward"
+)
+_ROUNDED_AWAY = "its formula is right, but rounding dominated its real gradient; run it in float32"
 
 
 def _ask(inquiry: Inquiry) -> Iterator[Evidence]:
     call, flow = inquiry.call, inquiry.flow
-    if flow is None or flow.is_altered:
-        yield not_asked("its real gradient was not seen")
+    if flow is None or flow.is_mixed:
+        yield not_asked("it had no real gradient of its own")
+        return
+    if flow.is_lost:
+        yield undecided(TOO_LITTLE_MEMORY, is_final=True)
         return
     result = check_flow(inquiry.replay, flow, is_faithful=inquiry.is_faithful)
     is_surrogate = inquiry.status is Status.SURROGATE
     if result.match is Match.NOT_FINITE:
-        yield not_asked(NOT_FINITE)
+        yield undecided(NOT_FINITE, is_final=True)
     elif result.match is Match.STALE:
         fault = stale.cause_of(call, result.index, result.relative_gap, is_surrogate=is_surrogate)
         if fault is not None:
@@ -76,14 +88,12 @@ def _of_narrow_kernel(inquiry: Inquiry, result: FlowResult) -> Sequence[Evidence
         return [held(result.index, gap)]
     exact = formula.evidence_at(inquiry, Replay(call, None, inquiry.replay.on_run))
     if status_of(exact)[0] is Status.VERIFIED:
-        return exact
+        return [held(result.index, gap)]
     # Where the true gradient cancels to nothing, rounding is all that is left of it.
     is_dust = any(e.fault and e.fault.evidence.get("pattern") == "spurious" for e in exact)
     if any(each.fails for each in exact) and not is_dust and gap > tolerances.RESOLUTION:
         return exact
-    reason = "its formula is right, but rounding dominated the real gradient"
-    return [undecided(reason, result.index, is_final=True)]
+    return [undecided(_ROUNDED_AWAY, result.index, is_final=True)]
 
 
-NOT_FINITE = "its incoming gradient was not finite"
 CHECK = Check(REAL_STEP, _ask)

@@ -20,7 +20,10 @@ from gradlint.runtime.verdict import (
     undecided,
 )
 
-_DIFFERS = "it differs from finite differences as a whole, as any stop-gradient inside would"
+_DIFFERS = (
+    "it differs from finite differences as a whole, as any stop-gradient inside would; "
+    "trace it as eager code to check it op by op"
+)
 
 
 def _ask(inquiry: Inquiry) -> Sequence[Evidence]:

@@ -20,6 +20,8 @@ from gradlint.runtime.verdict import (
     undecided,
 )
 
+_RANDOM = "its backward is random; if it is an estimator, declare `# gradlint: surrogate`"
+
 
 def _ask(inquiry: Inquiry) -> Iterator[Evidence]:
     probe, run = inquiry.probe, inquiry.replay.run()
@@ -38,7 +40,7 @@ def _ask(inquiry: Inquiry) -> Iterator[Evidence]:
     elif inquiry.intent.surrogate:
         yield excused("a declared surrogate")
     else:
-        yield undecided("its backward is random", is_final=True)
+        yield undecided(_RANDOM, is_final=True)
 
 
 def _is_right_with_the_draws_of_forward(replay: Replay) -> bool:

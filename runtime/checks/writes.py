@@ -47,7 +47,11 @@ def _writes(inquiry: Inquiry) -> Iterator[Fault]:
     pairs = zip(cotangents, probe.cotangents, strict=True)
     if not all(same_values(used.to_dense(), given.to_dense()) for used, given in pairs):
         message = "backward writes into its incoming gradient"
-        yield Fault(gradient_overwritten.RULE, message, is_latent=True)
+        flow = inquiry.flow
+        shared = flow.incoming.values() if flow is not None and flow.shares_incoming else ()
+        did_harm = any(each.is_overwritten() for each in shared)
+        message += ", which another branch has yet to read" * did_harm
+        yield Fault(gradient_overwritten.RULE, message, is_latent=not did_harm)
 
 
 def _input_written(inquiry: Inquiry, index: int, phase: str) -> Fault:
@@ -61,7 +65,8 @@ def _input_written(inquiry: Inquiry, index: int, phase: str) -> Fault:
         {"input": name, "phase": phase},
         severity=Severity.NOTE if inquiry.probe.baseline.get(index) is None else None,
         line=lines[0] if lines else None,
-        is_latent=True,
+        # An op that saved the old values is found out by its own check.
+        is_latent=not (phase == "forward" and snapshot.was_read_after_a_write()),
     )
 
 

@@ -14,6 +14,7 @@ from types import CodeType
 from typing import Any
 
 from gradlint.findings import Location
+from gradlint.runtime.record.callee import Callee
 from gradlint.runtime.sites import Line, Origin, origin_of
 
 
@@ -129,3 +130,11 @@ def definition_of(target: Any) -> Definition | None:
     is_backward = isinstance(innermost, ast.FunctionDef) and innermost.name != "forward"
     backward = innermost if is_backward and isinstance(innermost, ast.FunctionDef) else None
     return Definition(code.co_filename, classes[-1] if classes else innermost, backward)
+
+
+def is_installed(callee: Callee) -> bool:
+    """Whether a custom Function or op comes from an installed package."""
+    definition = definition_of(callee.definition) if callee.is_custom else None
+    return callee.is_custom and (
+        callee.is_from_torch if definition is None else not definition.is_editable
+    )

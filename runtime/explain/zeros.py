@@ -12,7 +12,9 @@ from gradlint.runtime.verdict import Evidence, held, undecided
 def evidence_of(replay: Replay) -> Evidence:
     """Zero against zero proves something only if a perturbation can reach the output."""
     if replay.call.callee.runs_foreign_code and not _responds_at_all(replay):
-        return undecided("no change to its inputs reaches its output")
+        return undecided(
+            "no change to its inputs reaches its output; trace it on values that it responds to"
+        )
     return held()
 
 

@@ -51,14 +51,14 @@ def first_difference(
     """The first input whose two gradients differ, with their relative distance."""
     for index, gradient in expected.items():
         gap, size = distance(found[index], gradient), max(sizes[index], magnitude(gradient))
-        if _is_finite(gradient) and not _is_finite(found[index]):
+        if is_finite(gradient) and not is_finite(found[index]):
             return index, math.inf
         if gap > tolerance * size:
             return index, gap / size if size else math.inf
     return None
 
 
-def _is_finite(tensor: Tensor | None) -> bool:
+def is_finite(tensor: Tensor | None) -> bool:
     return tensor is None or bool(_dense(tensor).isfinite().all())
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +16,7 @@ from gradlint.runtime.record.memory import Snapshot
 from gradlint.runtime.record.objects import ObjectState
 from gradlint.runtime.record.random_state import RandomState
 from gradlint.runtime.sites import Line, Site
+from gradlint.runtime.trees import options_in
 
 if TYPE_CHECKING:
     from gradlint.results.status import Status
@@ -70,6 +72,10 @@ class Call:
     """The half precisions that a custom Function was seen to compute in."""
     hooked_at: Line | None = None
     """The line that registered a hook on one of its outputs."""
+    path: set[object] = field(default_factory=set)
+    """The ops that a custom forward ran, and the flags that it left on ctx."""
+    number: int = field(default_factory=itertools.count().__next__)
+    """Counts up in the order in which calls begin."""
     seconds: float = 0.0
     obstacle: str | None = None
     """Why the call cannot be replayed."""
@@ -89,13 +95,24 @@ class Call:
 
     @functools.cached_property
     def signature(self) -> tuple[object, ...]:
-        """Equal for calls from the same line with the same shapes."""
+        """Equal for calls from the same line with the same shapes and options."""
         shapes = tuple(
             (item.snapshot.like.shape, item.snapshot.like.dtype, item.differentiable)
             for item in self.inputs
             if item.is_argument
         )
-        return (self.callee.name, self.site.line, self.site.inner, shapes)
+        # A rate that follows a schedule does not make every step's call a new one.
+        options = tuple(
+            (each > 0, each == 0, each == 1) if isinstance(each, float) else each
+            for each in self.options
+        )
+        return (self.callee.name, self.site.line, self.site.inner, shapes, options)
+
+    @functools.cached_property
+    def options(self) -> tuple[object, ...]:
+        """The arguments that are plain values. An index is a position, and no option."""
+        is_indexing = self.callee.short_name in ("__getitem__", "__setitem__", "select", "narrow")
+        return () if is_indexing else tuple(options_in((self.args, self.kwargs)))
 
     @property
     def coarsest_dtype(self) -> torch.dtype:
@@ -128,4 +145,6 @@ class Call:
         """Drop the tensors: the graph may live on long after the check."""
         _ = self.signature
         self.args, self.kwargs, self.inputs, self.outputs, self.objects = (), {}, [], [], None
-        self.obstacle = "its graph was already freed"
+        self.obstacle = (
+            "an earlier backward pass freed its graph; pass `retain_graph=True` to that one"
+        )

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from gradlint.runtime import internals
 from gradlint.runtime.record.memory_budget import MemoryBudget
+from gradlint.runtime.record.obstacles import TOO_LITTLE_MEMORY
 from gradlint.runtime.sites import Site
 
 if TYPE_CHECKING:
@@ -42,6 +43,8 @@ class _History:
         self.storage = storage
         self.writes: collections.deque[StorageWrite] = collections.deque(maxlen=_WRITES_REMEMBERED)
         self.count = 0
+        self.read_at = 0
+        """The count of writes when a recorded call last took it as an input."""
         self.current: Callable[[], _Contents | None] = lambda: None
 
 
@@ -73,9 +76,9 @@ class Snapshot:
         if contents is None:
             return alias
         if contents.storage is None:
-            raise ValuesLost("too little memory to keep a copy of its inputs")
+            raise ValuesLost(TOO_LITTLE_MEMORY)
         if alias.numel() and not contents.storage.nbytes():
-            raise ValuesLost("its inputs were freed before the check")
+            raise ValuesLost("its inputs were freed before the check; trace it without offloading")
         if contents.storage is contents.history.storage:
             return alias
         value = torch.empty(0, dtype=alias.dtype, device=alias.device)
@@ -89,6 +92,9 @@ class Snapshot:
         history = self._contents.history
         count = history.count - self._contents.since
         return list(history.writes)[-count:] if count else []
+
+    def was_read_after_a_write(self) -> bool:
+        return self._contents is not None and self._contents.history.read_at > self._contents.since
 
     def is_overwritten(self) -> bool:
         """Whether the program's own tensor now holds other values."""
@@ -124,6 +130,11 @@ class Memory:
             contents = _Contents(history)
             history.current = weakref.ref(contents)
         return Snapshot(alias, contents)
+
+    def note_read(self, tensor: Tensor) -> None:
+        storage = storage_of(tensor)
+        if storage is not None and (history := self._histories.get(internals.storage_id(storage))):
+            history.read_at = history.count
 
     def before_write(
         self, storage: torch.UntypedStorage, describe: Callable[[], StorageWrite]

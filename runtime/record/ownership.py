@@ -12,6 +12,7 @@ from gradlint.runtime import internals
 from gradlint.runtime.record.call import Call
 
 _KEY = "gradlint"
+_HIDDEN_INPUT = "it uses a tensor that is not among its arguments; pass that tensor to it"
 
 Edge = tuple[object, int]
 """A node and one of its inputs or, for a leaf, the tensor's id and zero."""
@@ -90,7 +91,7 @@ def claim(call: Call, inputs: dict[Edge, int], outputs: Sequence[Edge], since: i
                 if edge in output_index:
                     owned[node].to_outputs[slot] = output_index[edge]
             else:
-                call.obstacle = call.obstacle or "it reads a tensor that the tracer cannot see"
+                call.obstacle = call.obstacle or _HIDDEN_INPUT
 
 
 def _cached_cast_of(call: Call, node: Node) -> Edge:

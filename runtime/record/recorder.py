@@ -169,7 +169,7 @@ class Recorder(TorchFunctionMode):
         after_write = None
         with self.bookkeeping():
             tensors = tensors_in((args, kwargs))
-            scope.saw_arguments(tensors)
+            scope.saw_call(callee, tensors)
             written = effects.written_by(callee, args, kwargs)
             self._before_effects(callee, tensors, written)
             if written:

@@ -17,6 +17,7 @@ from gradlint.runtime.record.call import Call, Input, Slot
 from gradlint.runtime.record.callee import Callee, Kind
 from gradlint.runtime.record.memory import Memory, Snapshot, StorageWrite, address_of, storage_of
 from gradlint.runtime.record.objects import ObjectState
+from gradlint.runtime.record.obstacles import COMMUNICATES, TOO_LITTLE_MEMORY
 from gradlint.runtime.record.random_state import RandomState
 from gradlint.runtime.sites import NOWHERE, Site
 from gradlint.runtime.trees import replace_leaves, tensors_in
@@ -49,7 +50,7 @@ class Recording:
         generators = [v for v in (*args, *kwargs.values()) if isinstance(v, torch.Generator)]
         objects = None
         if callee.drives_other_ranks:
-            self._obstacle = "it communicates with other ranks"
+            self._obstacle = COMMUNICATES
         elif callee.runs_foreign_code and not callee.is_pure:
             objects = ObjectState([callee.definition or callee.run, *args, *kwargs.values()])
             generators = objects.generators
@@ -74,7 +75,9 @@ class Recording:
             return Slot(index)
         # Autograd books a write to a view as an operation on the whole base.
         if base.dtype != tensor.dtype:
-            self._obstacle = "it writes to a view of another dtype"
+            self._obstacle = (
+                "it writes to a view of another dtype; write to a copy to have it checked"
+            )
         offset = int(tensor.storage_offset() - base.storage_offset())
         return Slot(index, (tuple(tensor.shape), tensor.stride(), offset))
 
@@ -84,6 +87,7 @@ class Recording:
             if tensor.requires_grad:
                 self._edges[ownership.edge_of(tensor)] = len(self._inputs)
             self.tensors.append(tensor)
+            self._memory.note_read(tensor)
             self._inputs.append(describe_input(tensor, self._snapshot(tensor)))
             if self._callee.runs_foreign_code:
                 self._inputs[-1].address = address_of(tensor)
@@ -91,11 +95,11 @@ class Recording:
 
     def _snapshot(self, tensor: Tensor) -> Snapshot:
         if not internals.is_ordinary(tensor):
-            self._obstacle = f"{type(tensor).__name__} values cannot be copied"
+            self._obstacle = f"{type(tensor).__name__} values cannot be copied; use plain tensors"
         elif self._memory.budget.allows(tensor.device, tensor.numel() * tensor.element_size()):
             return self._memory.snapshot(tensor)
         else:
-            self._obstacle = "too little memory to keep its inputs"
+            self._obstacle = TOO_LITTLE_MEMORY
         return Snapshot(torch.empty(0, dtype=tensor.dtype, device="meta"), None)
 
     def _expose(self, tensors: Sequence[Tensor]) -> None:
@@ -156,6 +160,8 @@ class Recording:
             call.callee = dataclasses.replace(call.callee, definition=formula)
         storages = [storage_of(tensor) for tensor in self.tensors]
         for name, value in getattr(context, "__dict__", {}).items():
+            if isinstance(value, (bool, str)):
+                call.path.add((name, value))
             if any(tensor is output for tensor in tensors_in(value) for output in outputs):
                 call.output_on_ctx = name
             kept = {id(storage_of(tensor)) for tensor in tensors_in(value)} - {id(None)}

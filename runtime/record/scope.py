@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from gradlint.runtime.record.call import Call
-from gradlint.runtime.record.callee import Kind
+from gradlint.runtime.record.callee import Callee, Kind
 from gradlint.runtime.record.memory import Memory, address_of, storage_of
 from gradlint.runtime.record.recording import Recording, describe_input
 from gradlint.runtime.trees import tensors_in
@@ -31,11 +31,13 @@ class OpaqueCall:
         self._recording = recording
         self._made_inside: weakref.WeakSet[torch.UntypedStorage] | None = None
 
-    def saw_arguments(self, tensors: Sequence[Tensor]) -> None:
+    def saw_call(self, op: Callee, tensors: Sequence[Tensor]) -> None:
         call = self.call
         self.parameters |= {id(t): t for t in tensors if isinstance(t, torch.nn.Parameter)}
         if call is None or call.objects is None or len(call.inputs) >= _MAX_INPUTS:
             return
+        if self._recording is not None:
+            call.path.add(op.name)
         known = {item.address for item in call.inputs}
         for tensor in tensors:
             address = address_of(tensor)

@@ -5,9 +5,9 @@ from __future__ import annotations
 import collections
 import functools
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -47,8 +47,12 @@ class Flow:
     creates_graph: bool = False
     is_partial: bool = False
     """Only some inputs were asked for, so the others' gradients may rightly be absent."""
-    is_altered: bool = False
-    """What the call sent does not follow from what it received, as when a node hook replaces it."""
+    is_mixed: bool = False
+    """A second derivative's gradient joined it, so what it sent is not from what it received."""
+    is_lost: bool = False
+    """A gradient could not be kept."""
+    shares_incoming: bool = False
+    """Another node had yet to read an incoming gradient when a custom backward got it."""
     is_unfinished: bool = False
     """Backward raised before all of the call's nodes had run."""
     recomputed: list[Tensor] | None = None
@@ -63,6 +67,13 @@ class Execution:
     owner: Ownership | None
     totals: list[Tensor | None]
     """The sum of each outgoing gradient, left on its device: finite if the gradient is."""
+
+
+class Link(NamedTuple):
+    maker: Call
+    output: int
+    user: Call | None
+    input: int | None
 
 
 class Watch:
@@ -89,11 +100,17 @@ class Watch:
                 continue
             self._watched.add(node)
             owner = ownership.owner_of(node)
-            after = node.register_hook(functools.partial(self._after, node, owner))
-            is_altered = len(internals.hooks_beside(after)) > 1
-            manner = (create_graph, partial, is_altered)
+            manner = (create_graph, partial)
             before = node.register_prehook(functools.partial(self._before, node, owner, manner))
+            after = node.register_hook(functools.partial(self._after, node, owner, False))
             self._handles += [before, after]
+            if len(hooks := internals.hooks_beside(after)) > 1:
+                # What the node sent is kept before the program's hooks can replace it.
+                sent = node.register_hook(functools.partial(self._sent, owner))
+                hooks[after.id] = functools.partial(self._after, node, owner, True)
+                for key in [key for key in hooks if key != sent.id]:
+                    hooks[key] = hooks.pop(key)
+                self._handles.append(sent)
 
     def detach(self) -> None:
         for handle in self._handles:
@@ -121,7 +138,7 @@ class Watch:
             waiting[offset] = max(waiting[offset] + change, 0)
 
     def _before(
-        self, node: Node, owner: Ownership | None, manner: tuple[bool, bool, bool], incoming: Any
+        self, node: Node, owner: Ownership | None, manner: tuple[bool, bool], incoming: Any
     ) -> None:
         recorder = self._recorder
         with recorder.bookkeeping():
@@ -142,13 +159,12 @@ class Watch:
         incoming: _NodeGradients,
         create_graph: bool,
         partial: bool,
-        altered: bool,
     ) -> None:
         call = owner.call
         if call not in self.flows:
             self.flows[call] = Flow(self._wants(call, create_graph))
             # Those nodes send gradient into the middle of the call, past its outputs.
-            self.flows[call].is_altered = call.has_second_order_nodes and not call.callee.is_custom
+            self.flows[call].is_mixed = call.has_second_order_nodes and not call.callee.is_custom
         flow = self.flows[call]
         if owner.is_second_order:
             flow.second_order_nodes += 1
@@ -156,18 +172,19 @@ class Watch:
         flow.nodes += 1
         flow.creates_graph |= create_graph
         flow.is_partial |= partial
-        flow.is_altered |= altered
         for position, output in owner.receives.items():
             if position < len(incoming) and (kept := self._keep(flow, incoming[position])):
                 flow.incoming[output] = kept
         if call.callee.is_custom:
             present = [gradient for gradient in incoming if gradient is not None]
+            flow.shares_incoming |= any(map(self.others_waiting_for, present))
             self._recorder.before_writing(present, call.callee.name, certain=False)
 
     def _after(
         self,
         node: Node,
         owner: Ownership | None,
+        is_noted: bool,
         outgoing: _NodeGradients,
         incoming: _NodeGradients,
     ) -> None:
@@ -187,6 +204,16 @@ class Watch:
                 self.unowned.append(node.name())
                 return
             flow = self.flows[owner.call]
+            if not is_noted:
+                self._sent(owner, outgoing, incoming)
+            if flow.creates_graph and not owner.is_second_order:
+                ownership.claim_second_order(owner.call, outgoing, first_node)
+
+    def _sent(self, owner: Ownership | None, outgoing: _NodeGradients, _: object) -> None:
+        if owner is None:
+            return
+        with self._recorder.bookkeeping():
+            flow = self.flows[owner.call]
             for edges, sent in (
                 (owner.to_inputs, flow.outgoing),
                 (owner.to_outputs, flow.internal),
@@ -194,8 +221,16 @@ class Watch:
                 for slot, index in edges.items():
                     if kept := self._keep(flow, outgoing[slot]):
                         sent[index].append(kept)
-            if flow.creates_graph and not owner.is_second_order:
-                ownership.claim_second_order(owner.call, outgoing, first_node)
+
+    def links(self) -> Iterator[Link]:
+        """Each use of one call's output, by another call or by a node that none owns."""
+        for node in self._watched:
+            user = ownership.owner_of(node)
+            for slot, (following, position) in enumerate(node.next_functions):
+                maker = ownership.owner_of(following)
+                if maker and position in maker.receives and not (user and user.call is maker.call):
+                    call, used_as = (user.call, user.to_inputs.get(slot)) if user else (None, None)
+                    yield Link(maker.call, maker.receives[position], call, used_as)
 
     def _keep(self, flow: Flow, gradient: Tensor | None) -> Snapshot | None:
         if gradient is None or not flow.is_kept:
@@ -203,7 +238,7 @@ class Watch:
         size = gradient.numel() * gradient.element_size() * (gradient.layout == torch.strided)
         memory = self._recorder.memory
         if not (internals.is_ordinary(gradient) and memory.budget.allows(gradient.device, size)):
-            flow.is_altered = True
+            flow.is_lost = True
             return None
         flow.held.append(gradient)
         return memory.snapshot(gradient)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from gradlint.runtime.numerics import tolerances
-from gradlint.runtime.numerics.closeness import distance, magnitude, rounding_tolerance
+from gradlint.runtime.numerics.closeness import distance, is_finite, magnitude, rounding_tolerance
 from gradlint.runtime.numerics.differentiable import Gradients
 from gradlint.runtime.numerics.vectors import (
     as_real,
@@ -30,7 +30,7 @@ from gradlint.runtime.replay.replay import Replay
 class Match(enum.Enum):
     SAME = enum.auto()
     NOT_FINITE = enum.auto()
-    """The incoming gradient was already NaN or Inf."""
+    """The incoming gradient was NaN or Inf, or the real step alone made such a value."""
     STALE = enum.auto()
     """An exact replay gives another gradient than the real step got."""
     LAYOUT = enum.auto()
@@ -79,7 +79,10 @@ def check_flow(replay: Replay, flow: Flow, *, is_faithful: bool) -> FlowResult:
     if flow.is_partial:
         flowed = {index: gradient for index, gradient in flowed.items() if gradient is not None}
     yardstick = _Yardstick(replay, flow, incoming)
-    departure = yardstick.departure(flowed, _vjp(replay, incoming)) if is_faithful else None
+    expected = _vjp(replay, incoming) if is_faithful else {}
+    if any(not is_finite(g) and is_finite(expected.get(index)) for index, g in flowed.items()):
+        return FlowResult(Match.NOT_FINITE)
+    departure = yardstick.departure(flowed, expected) if is_faithful else None
     if is_faithful and departure is None:
         return FlowResult(Match.SAME)
 

@@ -20,7 +20,10 @@ class Irreproducible(Exception):
 def replays_of(call: Call, on_run: Callable[[], float]) -> Iterator[tuple[Replay, bool]]:
     """Usable replays, the most precise first, each with whether it gives the real outputs."""
     is_half = torch.finfo(call.coarsest_dtype).bits < 32
-    problem = "its replay does not reproduce its output"
+    problem = (
+        "called again on the same inputs, it gives another output; pass it the state or generator "
+        "that it depends on, or declare `# gradlint: no-replay`"
+    )
     for wide in (torch.float64, *[torch.float32] * is_half, None):
         replay = Replay(call, wide, on_run)
         try:
@@ -33,7 +36,7 @@ def replays_of(call: Call, on_run: Callable[[], float]) -> Iterator[tuple[Replay
             elif is_faithful and _keeps_precision(replay):
                 yield replay, True
         except ReplayError as error:
-            problem = f"its replay raised {error.summary}"
+            problem = error.reason
     if call.coarsest_dtype is torch.float64 and call.callee.runs_foreign_code:
         # A float32 kernel behind a float64 interface.
         replay = Replay(call, None, on_run)

@@ -30,6 +30,12 @@ class ReplayError(Undefined):
     def summary(self) -> str:
         return summarise(self.__cause__) if self.__cause__ else str(self)
 
+    @property
+    def reason(self) -> str:
+        """Why the call is undecided."""
+        advice = "let it accept copies of its inputs, or declare `# gradlint: no-replay`"
+        return f"called again, it raised {self.summary}; {advice}"
+
 
 class Replay(Differentiable):
     def __init__(
@@ -62,7 +68,9 @@ class Replay(Differentiable):
         value = self.call.inputs[index].snapshot.value()
         if value.layout != torch.strided:
             if value.numel() > _LARGEST_DENSIFIED:
-                raise ValuesLost("a sparse input is too large to perturb")
+                raise ValuesLost(
+                    "a sparse input is too large to perturb; trace it with a smaller one"
+                )
             value = value.to_dense()
         return value.resolve_conj().resolve_neg().to(widened(value.dtype, self.wide))
 

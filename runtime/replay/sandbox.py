@@ -18,6 +18,7 @@ from gradlint import ops
 from gradlint.runtime import internals
 from gradlint.runtime.numerics import tolerances
 from gradlint.runtime.record.call import Call
+from gradlint.runtime.record.obstacles import COMMUNICATES
 from gradlint.runtime.replay.unrounding import Unrounding
 from gradlint.runtime.trees import replace_leaves
 
@@ -61,7 +62,7 @@ class Sandbox(TorchFunctionMode):
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         if time.monotonic() > self._deadline:
-            raise ReplayRefused("its replay did not finish in time")
+            raise ReplayRefused("its replay did not finish in time; raise `--replay-timeout`")
         name = getattr(func, "__name__", "")
         if name == "__hash__":
             return func(*args)
@@ -122,7 +123,7 @@ def _without_margin(bound: float) -> float:
 
 
 def _refuse_collective(operation: str) -> BaseException:
-    return ReplayRefused("it communicates with other ranks")
+    return ReplayRefused(COMMUNICATES)
 
 
 @contextlib.contextmanager

@@ -2,36 +2,37 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 from gradlint.findings import Finding
+from gradlint.intent import Intent
 from gradlint.launch.monitor import Monitor
 from gradlint.launch.options import TraceOptions
 from gradlint.launch.progress import progress
-from gradlint.results.evidence import Entry, note_entry
+from gradlint.results.evidence import FORMULA
 from gradlint.results.process import Results
 from gradlint.results.status import Status
-from gradlint.runtime.checks.real_step import NOT_FINITE
+from gradlint.runtime.checks.chains import Chains, as_link
 from gradlint.runtime.codes import RuntimeRule, output_kept_alive
-from gradlint.runtime.diagnose.declared import Declarations, qualified_names
+from gradlint.runtime.diagnose.declared import Declarations
 from gradlint.runtime.diagnose.placing import place
 from gradlint.runtime.record.call import Call
+from gradlint.runtime.record.callee import Callee
 from gradlint.runtime.record.watch import Flow, Watch
-from gradlint.runtime.session.graph_summary import place_of, place_of_unowned
+from gradlint.runtime.session.counting import NodeCounter
+from gradlint.runtime.session.precedents import Precedents
 from gradlint.runtime.session.reproducers import with_reproducer
 from gradlint.runtime.session.selection import ReplaySelection
 from gradlint.runtime.sites import summarise
 from gradlint.runtime.verdict import (
     REAL_STEP,
-    SECOND_DERIVATIVE,
     Fault,
     Verdict,
     failed,
     not_asked,
-    status_of,
-    undecided,
 )
 from gradlint.runtime.verifier import Verifier
 
@@ -44,44 +45,64 @@ class Reviewer:
         self.selection = ReplaySelection(options)
         self.declarations = Declarations(options)
         self._options, self._results, self._monitor = options, results, monitor
-        self._precedents: dict[tuple[object, ...], Verdict] = {}
+        self._counter = NodeCounter(results, self.selection)
+        self._precedents = Precedents()
         self._seconds_spent = 0.0
 
     def review(self, watch: Watch, blamed: dict[Call, Fault], *, keeps_graph: bool) -> None:
         """`blamed` holds the calls that the real backward has already shown to be at fault."""
         for name in watch.unowned:
-            reason = f"no call that the tracer saw made it ({name})"
-            self._results.count(place_of_unowned(name), Status.SKIPPED, 1, reason)
+            self._counter.count_unowned(name)
         # The largest replay comes last, when the other records have been freed.
         calls = sorted(watch.flows, key=lambda call: (not call.callee.is_custom, call.size))
+        custom = [call for call in calls if call.callee.is_custom]
+        mismatched: dict[Call, Verdict] = {}
         for call in progress(calls, f"gradlint: checking step {self._results.steps}"):
-            flow = watch.flows.pop(call)
-            self._book(call, flow, self._verdict(call, flow, blamed.get(call)))
-            if flow.nodes and not keeps_graph:
-                call.release()
-        self.selection.end_step()
+            verdict = self._verdict(call, watch.flows[call], blamed.get(call))
+            if call.callee.is_custom and _is_mismatch(verdict) and len(custom) > 1:
+                mismatched[call] = verdict
+                self._report_for_now(call, verdict)
+            else:
+                self._conclude(call, watch.flows[call], verdict)
+            # Custom calls are kept to the last of them, since neighbours may form a chain.
+            done = [] if call.callee.is_custom else [call]
+            if custom and call is custom[-1]:
+                for each, final in (mismatched | self._of_chains(watch, mismatched)).items():
+                    self._conclude(each, watch.flows[each], final)
+                done = custom
+            for each in done:
+                if watch.flows.pop(each).nodes and not keeps_graph:
+                    each.release()
+        self._counter.end_step()
 
-    def _verdict(self, call: Call, flow: Flow, blame: Fault | None) -> Verdict | None:
-        """None for a call that is not replayed."""
+    def _verdict(self, call: Call, flow: Flow, blame: Fault | None) -> Verdict:
         if blame is not None:
             return Verdict.of(failed(blame), check=REAL_STEP)
         if not (flow.is_kept and flow.nodes):
-            return None
+            return Verdict.of(not_asked(self.selection.why_not(call)))
         if flow.is_unfinished:
-            return Verdict.of(not_asked("backward raised before it was done"))
+            return Verdict.of(not_asked("backward raised before it was done; mend that first"))
         budget = self._options.time_budget
         if budget is not None and self._seconds_spent >= budget:
-            return Verdict.of(not_asked("the time budget was spent"))
-        started = time.monotonic()
-        verdict = self._check(call, flow)
-        self._seconds_spent += time.monotonic() - started
-        if verdict.status is not Status.SKIPPED:
-            self._precedents.setdefault(call.signature, verdict)
+            return Verdict.of(not_asked("the time budget was spent; raise it to check more"))
+        verdict = self._verify(call, flow, self.declarations.intent_of)
+        self._precedents.note(call, verdict)
         return verdict
 
-    def _check(self, call: Call, flow: Flow) -> Verdict:
+    def _verify(self, call: Call, flow: Flow, intents: Callable[[Callee], Intent]) -> Verdict:
+        precedent = self._precedents.of(call)
+        wants_order_two = self._options.order == 2 and call.callee.is_custom and precedent is None
+        with self._replaying(call) as on_run:
+            return Verifier(intents, on_run, spares_packages=True).verify(
+                call, flow, precedent=precedent, second_order=flow.creates_graph or wants_order_two
+            )
+        return Verdict.of(not_asked("gradlint itself failed to check it; please report that"))
+
+    @contextlib.contextmanager
+    def _replaying(self, call: Call) -> Iterator[Callable[[], float]]:
+        """Tells the monitor, spends the budget, and books a crash as the tracer's own error."""
         patience = self._options.replay_timeout + _PATIENCE_PER_REAL_SECOND * call.seconds
-        line = call.site.line
+        line, started = call.site.line, time.monotonic()
         self._monitor.replaying(
             call.callee.name, *((line.path, line.number) if line else (None, None))
         )
@@ -90,63 +111,50 @@ class Reviewer:
             self._monitor.expect_progress_within(patience)
             return time.monotonic() + patience
 
-        wants_order_two = self._options.order == 2 and call.callee.is_custom
-        precedent = self._precedents.get(call.signature)
         try:
-            verdict = Verifier(self.declarations.intent_of, on_run).verify(
-                call,
-                flow,
-                precedent=precedent,
-                second_order=flow.creates_graph or (wants_order_two and precedent is None),
-            )
+            yield on_run
         except Exception as error:
-            if os.environ.get("GRADLINT_DEBUG"):
-                raise
-            verdict = Verdict.of(undecided(f"the check itself failed: {summarise(error)}"))
+            self.internal_error(error)
         self._monitor.idle()
-        return verdict
+        self._seconds_spent += time.monotonic() - started
 
-    def _book(self, call: Call, flow: Flow, verdict: Verdict | None) -> None:
-        results = self._results
-        is_repeat = self.selection.is_repeat(call, flow.creates_graph)
-        verdict = verdict or Verdict.of(not_asked(self.selection.why_not(call)))
+    def internal_error(self, error: Exception) -> None:
+        if os.environ.get("GRADLINT_DEBUG"):
+            raise error
+        self._results.internal_errors[summarise(error)] += 1
+
+    def _of_chains(self, watch: Watch, mismatched: dict[Call, Verdict]) -> dict[Call, Verdict]:
+        """New verdicts on the failed calls that are exact together with their neighbours."""
+        wrong = {call for call, verdict in mismatched.items() if verdict.status is Status.FAILED}
+        if not wrong or len({call.callee.name for call in mismatched}) < 2:
+            return {}
+        chains, verdicts = Chains(watch.links()), dict[Call, Verdict]()
+        for group in (*chains.among(wrong), *chains.among(mismatched)):
+            if not (links := group & wrong - verdicts.keys()):
+                continue
+            is_exact = False
+            with self._replaying(max(group, key=lambda call: call.seconds)) as on_run:
+                is_exact = chains.is_exact(group, on_run)
+            for call in links if is_exact else ():
+                rest = self._verify(call, watch.flows[call], lambda _: Intent(surrogate=True))
+                verdicts[call] = as_link(mismatched[call], rest)
+        return verdicts
+
+    def _conclude(self, call: Call, flow: Flow, verdict: Verdict) -> None:
         for fault in verdict.faults:
             self.report(fault, call, flow)
         if call.output_on_ctx is not None:
             message = f"forward keeps its output as `ctx.{call.output_on_ctx}`, a reference cycle"
             self.report(Fault(output_kept_alive.RULE, message, {"phase": "forward"}), call, flow)
-        if flow.nodes and is_repeat and verdict.status is not Status.FAILED:
-            results.repeated += flow.nodes
-        elif flow.nodes:
-            reason = f"{call.callee.name}: {verdict.reason}" if verdict.reason else ""
-            results.count(place_of(call), verdict.status, flow.nodes, reason)
-            if call.callee.is_custom and not call.callee.is_from_torch:
-                self._note_function(call, verdict, flow.nodes)
-            if flow.creates_graph:
-                call.second_order_status = _second_order_status(verdict)
-            call.was_counted = True
-            if all(each.reason != NOT_FINITE for each in verdict.on(REAL_STEP)):
-                self.selection.settle(call, flow.creates_graph)
-        if call.second_order_status is None:
-            results.repeated += flow.second_order_nodes
-        else:
-            reason = f"{call.callee.name}: its second derivative was not decided"
-            is_decided = call.second_order_status in (Status.VERIFIED, Status.FAILED)
-            results.count(
-                place_of(call, is_second_order=True),
-                call.second_order_status,
-                flow.second_order_nodes,
-                "" if is_decided else reason,
-            )
+        self._counter.count(call, flow, verdict)
 
-    def _note_function(self, call: Call, verdict: Verdict, nodes: int) -> None:
-        name = qualified_names(call.callee)[0]
-        self._results.functions[name][verdict.status] += nodes
-        for each in verdict.evidence:
-            key = (each.check, None if each.index is None else call.input_name(each.index))
-            reason = each.fault.message if each.fault else each.reason
-            entry = Entry(each.answer, each.resolution, reason)
-            note_entry(self._results.evidence.setdefault(name, {}), key, entry)
+    def _report_for_now(self, call: Call, verdict: Verdict) -> None:
+        """So that a crash in a later replay does not lose the finding."""
+        for fault in verdict.faults:
+            finding, key = place(fault, call, self._results.steps)
+            if not self.declarations.silence(fault.rule, finding, call.callee):
+                self._results.provisional[key] = finding
+                self._monitor.changed()
 
     def report_provisionally(self, findings: Iterable[tuple[RuntimeRule, Finding]]) -> None:
         self._results.provisional = {
@@ -170,7 +178,5 @@ class Reviewer:
             self._monitor.changed()
 
 
-def _second_order_status(verdict: Verdict) -> Status:
-    if evidence := verdict.on(SECOND_DERIVATIVE):
-        return status_of(evidence)[0]
-    return Status.SURROGATE if verdict.status is Status.SURROGATE else Status.SKIPPED
+def _is_mismatch(verdict: Verdict) -> bool:
+    return any(each.fault is not None for each in verdict.on(FORMULA))

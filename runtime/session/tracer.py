@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -28,7 +27,6 @@ from gradlint.runtime.session import unrecorded
 from gradlint.runtime.session.diagnosis import Diagnosis
 from gradlint.runtime.session.graph_summary import summarise_graph
 from gradlint.runtime.session.review import Reviewer
-from gradlint.runtime.sites import summarise
 
 _installed: list[Tracer] = []
 """Tracers nest; only the last is at work."""
@@ -206,6 +204,4 @@ class Tracer:
         return self._diagnosis.of_hook_write(op, written, tensors, others, is_first_step=is_first)
 
     def internal_error(self, error: Exception) -> None:
-        if os.environ.get("GRADLINT_DEBUG"):
-            raise error
-        self._results.internal_errors[summarise(error)] += 1
+        self._reviewer.internal_error(error)

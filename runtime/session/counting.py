@@ -1,0 +1,104 @@
+"""Counts each call's nodes under its verdict, once for each line and shape."""
+
+from __future__ import annotations
+
+import collections
+
+from gradlint.results.evidence import Entry, note_entry
+from gradlint.results.graph import Place
+from gradlint.results.process import Results
+from gradlint.results.status import Status
+from gradlint.runtime.checks.real_step import NOT_FINITE
+from gradlint.runtime.diagnose.declared import qualified_names
+from gradlint.runtime.record.call import Call
+from gradlint.runtime.record.watch import Flow
+from gradlint.runtime.session.graph_summary import place_of, place_of_unowned
+from gradlint.runtime.session.selection import Key, ReplaySelection, key_of
+from gradlint.runtime.verdict import REAL_STEP, SECOND_DERIVATIVE, Verdict, status_of
+
+_Count = tuple[Place, Status, int, str, str | None]
+
+
+class NodeCounter:
+    def __init__(self, results: Results, selection: ReplaySelection) -> None:
+        self._results, self._selection = results, selection
+        self._overflowed: dict[Key, list[_Count]] = {}
+        """Earlier steps' calls whose real gradient was not finite, as under a loss scaler."""
+        self._overflowing: dict[Key, list[_Count]] = collections.defaultdict(list)
+
+    def count_unowned(self, node_name: str) -> None:
+        reason = (
+            f"{node_name}: no call that the tracer saw made it; run its forward inside the trace, "
+            "as eager code"
+        )
+        self._results.count(place_of_unowned(node_name), Status.SKIPPED, 1, reason)
+
+    def count(self, call: Call, flow: Flow, verdict: Verdict) -> None:
+        is_repeat = self._selection.is_repeat(call, flow.creates_graph)
+        if is_repeat and verdict.status is not Status.FAILED:
+            self._results.repeated += flow.nodes
+        elif flow.nodes:
+            self._count_first_order(call, flow, verdict)
+        if (status := call.second_order_status) is None:
+            self._results.repeated += flow.second_order_nodes
+        else:
+            is_decided = status in (Status.VERIFIED, Status.FAILED)
+            reason = (
+                f"{call.callee.name}: its second derivative was not decided; "
+                "try `torch.autograd.gradgradcheck` on it"
+            )
+            place = place_of(call, is_second_order=True)
+            self._results.count(
+                place, status, flow.second_order_nodes, "" if is_decided else reason
+            )
+
+    def end_step(self) -> None:
+        self._selection.end_step()
+        self._overflowed |= self._overflowing
+        self._overflowing.clear()
+
+    def _count_first_order(self, call: Call, flow: Flow, verdict: Verdict) -> None:
+        key, callee = key_of(call, flow.creates_graph), call.callee
+        for earlier in self._overflowed.pop(key, ()):
+            self._withdraw(*earlier)
+        name = qualified_names(callee)[0] if callee.is_custom and not callee.is_from_torch else None
+        reason = f"{callee.name}: {verdict.reason}" if verdict.reason else ""
+        self._results.count(place_of(call), verdict.status, flow.nodes, reason)
+        if name is not None:
+            self._note_function(name, call, verdict, flow.nodes)
+        if flow.creates_graph:
+            call.second_order_status = _second_order_status(verdict)
+        call.was_counted = True
+        if any(each.reason == NOT_FINITE for each in verdict.on(REAL_STEP)):
+            self._overflowing[key].append(
+                (place_of(call), verdict.status, flow.nodes, reason, name)
+            )
+        else:
+            self._selection.settle(call, flow.creates_graph)
+
+    def _withdraw(
+        self, place: Place, status: Status, nodes: int, reason: str, name: str | None
+    ) -> None:
+        """A later step's call takes the place of one that overflowed."""
+        results = self._results
+        results.count(place, status, -nodes, reason)
+        results.repeated += nodes
+        if name is not None:
+            results.functions[name] -= collections.Counter({status: nodes})
+            entry = results.evidence[name].get((REAL_STEP, None))
+            if entry is not None and entry.reason == NOT_FINITE:
+                del results.evidence[name][REAL_STEP, None]
+
+    def _note_function(self, name: str, call: Call, verdict: Verdict, nodes: int) -> None:
+        self._results.functions[name][verdict.status] += nodes
+        for each in verdict.evidence:
+            key = (each.check, None if each.index is None else call.input_name(each.index))
+            reason = each.fault.message if each.fault else each.reason
+            entry = Entry(each.answer, each.resolution, reason)
+            note_entry(self._results.evidence.setdefault(name, {}), key, entry)
+
+
+def _second_order_status(verdict: Verdict) -> Status:
+    if evidence := verdict.on(SECOND_DERIVATIVE):
+        return status_of(evidence)[0]
+    return Status.SURROGATE if verdict.status is Status.SURROGATE else Status.SKIPPED
