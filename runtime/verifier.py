@@ -135,14 +135,17 @@ class Verifier:
         return first
 
     def _inquire(self, inquiry: Inquiry) -> Verdict:
-        obstacle = None
+        obstacle = hazard = None
         for check in CHECKS:
             if not check.applies(inquiry):
                 continue
             try:
-                answers = [not_asked(obstacle)] if obstacle else list(check.ask(inquiry))
+                why_not = obstacle or (hazard if check.is_of_hazard else None)
+                answers = [not_asked(why_not)] if why_not else list(check.ask(inquiry))
             except ReplayError as error:
                 answers = [undecided(error.reason)]
+            if any(each.fails for each in answers):
+                hazard = f"the {check.name} check did not hold"
             if self.spares_packages and is_installed(inquiry.call.callee):
                 answers = [_as_note(each) for each in answers]
             inquiry.evidence += [dataclasses.replace(each, check=check.name) for each in answers]

@@ -42,4 +42,4 @@ def _applies(inquiry: Inquiry) -> bool:
     return inquiry.is_first_third_party_call and len(inquiry.replay.points) > 1
 
 
-CHECK = Check("frozen inputs", _ask, _applies)
+CHECK = Check("frozen inputs", _ask, _applies, is_of_hazard=True)

@@ -51,4 +51,4 @@ def _expanded(cotangent: Tensor) -> Tensor:
     return memory.as_strided(cotangent.shape, [0] * cotangent.dim())
 
 
-CHECK = Check("layouts", _ask, lambda inquiry: inquiry.is_first_third_party_call)
+CHECK = Check("layouts", _ask, lambda inquiry: inquiry.is_first_third_party_call, is_of_hazard=True)

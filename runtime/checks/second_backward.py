@@ -59,4 +59,6 @@ def _updates_a_memory(inquiry: Inquiry) -> bool:
     return any(not same_values(here.inputs[i], there.inputs[i]) for i in buffers)
 
 
-CHECK = Check("second backward", _ask, lambda inquiry: inquiry.is_first_third_party_call)
+CHECK = Check(
+    "second backward", _ask, lambda inquiry: inquiry.is_first_third_party_call, is_of_hazard=True
+)

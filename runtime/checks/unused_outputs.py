@@ -41,4 +41,4 @@ def _applies(inquiry: Inquiry) -> bool:
     return is_one_op and inquiry.precedent is None and len(call.outputs) > 1
 
 
-CHECK = Check("unused outputs", _ask, _applies)
+CHECK = Check("unused outputs", _ask, _applies, is_of_hazard=True)

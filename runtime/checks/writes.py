@@ -70,4 +70,4 @@ def _input_written(inquiry: Inquiry, index: int, phase: str) -> Fault:
     )
 
 
-CHECK = Check("writes", _ask, lambda inquiry: inquiry.is_first_custom_call)
+CHECK = Check("writes", _ask, lambda inquiry: inquiry.is_first_custom_call, is_of_hazard=True)

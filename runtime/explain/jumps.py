@@ -15,8 +15,8 @@ from gradlint.runtime.numerics.vectors import (
     norm,
 )
 from gradlint.runtime.replay.replay import Replay, ReplayError
+from gradlint.runtime.replay.sandbox import INTEGER_CAST
 
-_BISECTIONS = 14
 _REACHES = (1, 30)
 
 
@@ -26,9 +26,12 @@ def rounds_visibly(replay: Replay) -> bool:
 
 def jump_in(replay: Replay, index: int) -> Tensor | None:
     """A value of the input at which forward jumps, if one is found."""
-    eps = torch.finfo(replay.precision).eps
-    is_meant = rounds_visibly(replay) and eps < tolerances.LEAST_ROUNDING
-    least = 64 * eps if is_meant else tolerances.LARGEST_ROUNDING
+    operations = replay.run().operations
+    is_meant = INTEGER_CAST in operations or not ops.STEPS.isdisjoint(operations)
+    if torch.finfo(replay.precision).bits < 32:
+        least = tolerances.LARGEST_ROUNDING
+    else:
+        least = tolerances.LEAST_JUMP[replay.precision][is_meant]
     for reach in _REACHES:
         # A step may leave the forward's domain.
         with contextlib.suppress(ReplayError):
@@ -46,7 +49,7 @@ def _bisect(function: Differentiable, index: int, reach: float, least: float) ->
     low, high = -0.71, 0.83
     line = [values(length) for length in (low, (low + high) / 2, high)]
     bends = []
-    for _ in range(_BISECTIONS):
+    for _ in range(24 if function.precision is torch.float64 else 14):
         # Follow the half that bends most: a steep slope must not draw the search from a jump.
         quarter = (high - low) / 4
         line = [line[0], values(low + quarter), line[1], values(high - quarter), line[2]]

@@ -12,8 +12,10 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
+from gradlint.runtime.explain.approximation import gap_of
+from gradlint.runtime.numerics import tolerances
 from gradlint.runtime.numerics.closeness import distance, magnitude, rounding_tolerance
-from gradlint.runtime.numerics.formula import judge
+from gradlint.runtime.numerics.formula import judge, judge_by_lines
 from gradlint.runtime.numerics.judgement import Agreement, Judgement
 from gradlint.runtime.replay.replay import Replay
 
@@ -23,9 +25,14 @@ _READ_ONE_TRIANGLE = frozenset(
 )
 
 
-def holds_on_manifold(replay: Replay, judgement: Judgement) -> bool:
-    (index,) = judgement.indices
-    return any(_agrees_along(replay, index, each) for each in _projections(replay, index))
+def agreement_on_manifold(replay: Replay, index: int) -> Agreement:
+    """At best, over the manifolds that the input lies on. It disagrees if there are none."""
+    result = Agreement.DISAGREES
+    for project in _projections(replay, index):
+        if (found := _agreement_along(replay, index, project)) is Agreement.AGREES:
+            return found
+        result = result if found in (Agreement.DISAGREES, Agreement.BOTH_ZERO) else found
+    return result
 
 
 def _projections(replay: Replay, index: int) -> Iterator[_Projection]:
@@ -53,10 +60,19 @@ def _tangent(normal: Tensor, along: Tensor, dim: int) -> _Projection:
     return lambda direction: direction - along * (normal * direction).sum(dim, keepdim=True)
 
 
-def _agrees_along(replay: Replay, index: int, project: _Projection) -> bool:
+def _agreement_along(replay: Replay, index: int, project: _Projection) -> Agreement:
     confined = replay.at({})
     confined.convention = dataclasses.replace(
         replay.convention,
         constrain=lambda _, moved, direction: project(direction) if moved == index else direction,
     )
-    return judge(confined, index).result is Agreement.AGREES
+    if (result := _leniently(judge(confined, index, thorough=False))) is Agreement.AGREES:
+        return result
+    # Eigenvalues that are nearly equal bend a function too sharply for any one step.
+    return _leniently(judge_by_lines(confined, index, thorough=False))
+
+
+def _leniently(judgement: Judgement) -> Agreement:
+    """Such forwards iterate, or add jitter, so that their backward is seldom exact."""
+    is_close = judgement.result is Agreement.DISAGREES and gap_of(judgement) <= tolerances.SOLVER
+    return Agreement.AGREES if is_close else judgement.result

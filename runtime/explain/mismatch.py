@@ -11,7 +11,7 @@ from gradlint.results.evidence import Answer
 from gradlint.runtime.codes import incorrect_gradient, surrogate_gradient
 from gradlint.runtime.explain import approximation, wording
 from gradlint.runtime.explain.jumps import jump_in
-from gradlint.runtime.explain.surrogates import kinds_of
+from gradlint.runtime.explain.surrogates import UNTOLD, kinds_of
 from gradlint.runtime.numerics import tolerances
 from gradlint.runtime.numerics.comparison import rms
 from gradlint.runtime.numerics.formula import judge_by_lines, look_closer
@@ -85,8 +85,12 @@ def _of_mismatches(
     if wrong and call.callee.is_custom:
         right = [each for each in judgements if each.result is not Agreement.DISAGREES]
         for index, kind in kinds_of(replay, [*wrong.values(), *right]).items():
-            note = wording.surrogate_note(call, kind, wrong.pop(index))
-            evidence.append(excused(surrogate_gradient.KINDS[kind], index, note))
+            judgement = wrong.pop(index)
+            if kind == UNTOLD:
+                evidence.append(undecided(kind, index))
+            else:
+                note = wording.surrogate_note(call, kind, judgement)
+                evidence.append(excused(surrogate_gradient.KINDS[kind], index, note))
     if not wrong:
         return evidence
     fault = wording.wrong_gradient(replay, list(wrong.values()))

@@ -15,7 +15,7 @@ from gradlint.runtime.explain import estimators, identities
 from gradlint.runtime.explain.clamps import is_clamp
 from gradlint.runtime.explain.expectation import is_unbiased
 from gradlint.runtime.explain.jumps import jump_in, rounds_visibly
-from gradlint.runtime.explain.manifolds import holds_on_manifold
+from gradlint.runtime.explain.manifolds import agreement_on_manifold
 from gradlint.runtime.numerics import tolerances
 from gradlint.runtime.numerics.closeness import distance
 from gradlint.runtime.numerics.comparison import rms
@@ -28,19 +28,26 @@ from gradlint.runtime.numerics.vectors import (
 )
 from gradlint.runtime.replay.replay import Replay, ReplayError
 
+UNTOLD = (
+    "it is wrong for moves that leave its input's symmetry or normalisation, and the other moves "
+    "could not be measured; try it in float64, or on better conditioned values"
+)
+
 
 def kinds_of(replay: Replay, judgements: Sequence[Judgement]) -> dict[int, str]:
-    """For each mismatch that is explained, a key of `surrogate_gradient.KINDS`."""
+    """For each mismatch that is explained, a key of `surrogate_gradient.KINDS`, or `UNTOLD`."""
     wrong = {each.indices[0]: each for each in judgements if each.result is Agreement.DISAGREES}
     with contextlib.suppress(ReplayError):
         if (sources := identities.sources_of(replay)) is not None:
             return {i: "identity" for i in wrong if not identities.is_misrouted(replay, sources, i)}
     kinds = _of_steps(replay, judgements, wrong)
+    on_manifold = functools.cache(functools.partial(agreement_on_manifold, replay))
     tests: dict[str, Callable[[Judgement], bool]] = {
-        "clamp": is_clamp,
+        "clamp": lambda each: is_clamp(each) and jump_in(replay, each.indices[0]) is None,
         "epsilon": lambda judgement: _is_guarded(replay, judgement),
-        "constrained": lambda judgement: holds_on_manifold(replay, judgement),
+        "constrained": lambda judgement: on_manifold(judgement.indices[0]) is Agreement.AGREES,
         "unbiased": lambda judgement: is_unbiased(replay, judgement.indices[0]),
+        UNTOLD: lambda judgement: on_manifold(judgement.indices[0]) is not Agreement.DISAGREES,
     }
     for index in wrong.keys() - kinds.keys():
         if kind := next((k for k, test in tests.items() if _tried(test, wrong[index])), None):

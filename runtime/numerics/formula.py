@@ -101,7 +101,7 @@ def _located(whole: Judgement) -> Judgement:
     worst, gap, factor = whole, 2 * whole.comparison.relative_gap, whole.factor
     for region in regions.edges(function, index):
         part = judge_region(function, index, region)
-        if part.comparison is None or part.doubt or region.is_faint:
+        if part.comparison is None or part.doubt or (region.is_faint and part.holds):
             continue
         fit = part.comparison.gap_of(part.comparison.claimed, factor or 0.0)
         if factor is not None and fit > tolerances.RESOLUTION * abs(factor) * part.comparison.size:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from gradlint.runtime.numerics import tolerances
+from gradlint.runtime.numerics.closeness import magnitude
 from gradlint.runtime.numerics.comparison import Comparison, compare, rms
 from gradlint.runtime.numerics.differentiable import Differentiable, Undefined
 from gradlint.runtime.numerics.judgement import Agreement, Judgement
@@ -129,12 +130,14 @@ def _judge_line(line: Line) -> Judgement:
     if integral is None or integral.gap > line.region.allowance:
         # The integral of a gradient knows nothing of jumps, so outputs that have any are left out.
         jumps = jumps_along(function, index, line.span, line.ulps)
-        is_jumpy = jumps * line.weights > tolerances.JUMP * line.yardsticks()
-        if dropped := int(is_jumpy.count_nonzero()):
-            counted = int((line.weights * (line.change != 0)).count_nonzero())
+        counted, before = int((line.weights * line.change).count_nonzero()), line.weights
+        # Without the large jumps, smaller ones stand out.
+        while (is_jumpy := jumps * line.weights > tolerances.JUMP * line.yardsticks()).any():
             line.weights = line.weights * ~is_jumpy
+        if line.weights is not before:
+            kept = int((line.weights * line.change).count_nonzero())
+            line.is_resolved &= kept >= tolerances.MIN_COMPARED * counted
             integral = _refine(line) if line.weights.any() else None
-            line.is_resolved &= dropped <= (1 - tolerances.MIN_COMPARED) * counted
     if integral is None:
         return judgement
     judgement.comparison = integral.random
@@ -169,21 +172,27 @@ def _is_wrong(line: Line, integral: _Integral, jumps: Tensor) -> bool:
     allowance = min(allowance, tolerances.FAR_GAP)
     jumps, rounding = jumps * line.weights, line.ulps * line.weights / math.sqrt(6)
     wobble = tolerances.NOISE_MARGIN * backward_noise(function, line.index, random.cotangents[0])
-    # Terms that should cancel leave dust in a claim, in proportion to the gradient elsewhere.
-    dust = max(torch.finfo(line.precision).eps, tolerances.APPROXIMATE) * max(
-        norm(claim) / math.sqrt(claim.numel() or 1)
-        for claim in map(function.claim, [line.index] if line.size else function.points)
-    )
+    dust = _dust(line, random)
     noise = tolerances.NOISE_MARGIN * norm(rounding) + 2 * norm(jumps) + integral.random_error
-    noise += wobble * random.size + dust * norm(line.span) * float(line.weights.max())
+    noise += wobble * random.size + dust * norm(line.span)
     random.tolerance = max(allowance * random.size, noise)
     noise = tolerances.NOISE_MARGIN * norm(aligned * rounding) + norm(rounding) ** 2 * line.is_rich
-    noise += float((aligned.abs() * jumps).sum()) + integral.aligned_error
-    noise += dust * float(line.span.abs().sum() * (aligned * line.weights).abs().max()) / 4
+    noise += 1.5 * float((aligned.abs() * jumps).sum()) + integral.aligned_error
+    noise += dust * float(line.span.abs().sum() * aligned.abs().max()) / 4
     is_scaled = integral.aligned_gap > max(allowance * integral.yardstick, noise)
     if is_scaled and not (random.disagrees and line.is_rich):
         random.aligned_gap = integral.aligned_gap / max(integral.yardstick, abs(integral.claimed))
     return (random.disagrees and (line.is_rich or not line.size)) or is_scaled
+
+
+def _dust(line: Line, random: Comparison) -> float:
+    """What terms that should cancel leave in an element, in proportion to the typical one."""
+    if line.region.cotangent is not None:
+        claims = [random.pulled[0][line.index]]
+    else:
+        claims = [line.function.claim(i) for i in ([line.index] if line.size else line.points)]
+    typical = max(magnitude(g) / math.sqrt(g.numel() or 1) if g is not None else 0 for g in claims)
+    return max(torch.finfo(line.precision).eps, tolerances.APPROXIMATE) * typical
 
 
 def _factor(line: Line, integral: _Integral) -> float | None:

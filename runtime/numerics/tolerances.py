@@ -102,3 +102,6 @@ NEARLY_PARALLEL = 0.75
 """The alignment of a gradient that uses a weight where forward used its sign is 0.8."""
 STANDARD_ERRORS = 4
 """The mean of an unbiased sampler is further off less than once in 10,000 tries."""
+LEAST_JUMP = {torch.float64: (2**-9, 1e-9), torch.float32: (LARGEST_ROUNDING, 1e-5)}
+"""Of an output. A smaller jump may be the rounding of TF32, or of bfloat16 behind float32; the
+second number is for a forward that is seen to round, and need only exceed the dtype's own noise."""

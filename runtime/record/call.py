@@ -115,6 +115,12 @@ class Call:
         return () if is_indexing else tuple(options_in((self.args, self.kwargs)))
 
     @property
+    def dtype(self) -> torch.dtype:
+        """Of its first input that gets a gradient."""
+        likes = [item.snapshot.like for item in self.inputs if item.differentiable]
+        return likes[0].dtype.to_real() if likes else torch.get_default_dtype()
+
+    @property
     def coarsest_dtype(self) -> torch.dtype:
         """The least precise dtype that the call computed in."""
         tensors = [item.snapshot.like for item in self.inputs] + [o.like for o in self.outputs]

@@ -204,7 +204,7 @@ class Run:
             sandbox = Sandbox(self._inputs.private_copy, self._wide, deadline)
             sandbox.drops_guards = phase in self._drops_guards
             sandbox.unrounding, sandbox.operations = self._unrounding, self.operations
-            sandbox.filler = self._filler
+            sandbox.filler, sandbox.real_dtype = self._filler, self._call.dtype
             guard = sandbox.applied()
         elif self._call.callee.short_name in NARROWING_CASTS and phase == "forward":
             guard = Sandbox(lambda tensor: tensor, self._wide, deadline).applied()

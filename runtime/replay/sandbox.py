@@ -26,6 +26,9 @@ NARROWING_CASTS = frozenset({"float", "half", "bfloat16", "cfloat", "chalf"})
 _ALLOCATIONS = frozenset(
     {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
 )
+_DRAWS = frozenset({"rand", "randn", "rand_like", "randn_like", "uniform", "exponential"})
+INTEGER_CAST = "a cast to integers"
+_CASTS = frozenset({"to", "type", "char", "byte", "short", "int", "long"})
 _BOUNDS = ops.CLAMPS | ops.EXTREMES
 _GUARDING = _BOUNDS | {"add", "__add__", "__radd__", "__iadd__", "gt", "ge", "lt", "le"}
 
@@ -55,6 +58,8 @@ class Sandbox(TorchFunctionMode):
         """What memory that torch would leave uninitialised holds, so that runs repeat."""
         self.operations: Counter[str] = Counter()
         """How often each torch function was called."""
+        self.real_dtype = self._default = torch.get_default_dtype()
+        """What a tensor of the wide dtype was in the real call."""
         self._wide = wide
         self._deadline = deadline
 
@@ -86,12 +91,25 @@ class Sandbox(TorchFunctionMode):
             if name in NARROWING_CASTS:
                 narrow = torch.complex64 if name.startswith("c") else torch.float16
                 return args[0].to(widened(narrow, self._wide))
+            if op in _DRAWS or name == "normal_":
+                return self._draw(func, name, args, kwargs)
             if name != "view":  # There a dtype reinterprets bits.
                 args, kwargs = replace_leaves((args, kwargs), torch.dtype, self._widen)
         result = func(*args, **kwargs)
+        if name in _CASTS and args[0].is_floating_point() and _is_integer(result):
+            self.operations[INTEGER_CAST] += 1
         if name in _ALLOCATIONS and result.is_floating_point() and result.layout == torch.strided:
             result.data.fill_(self.filler)
         return result
+
+    def _draw(self, func: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """A generator gives other numbers in another dtype, so they are widened once drawn."""
+        like = args[0] if args and isinstance(args[0], Tensor) else None
+        asked = kwargs.get("dtype") or (self._default if like is None else like.dtype)
+        real = self.real_dtype if asked is self._wide else asked
+        if like is not None and name.endswith("_"):
+            return like.copy_(func(like.to(real, copy=True), *args[1:], **kwargs))
+        return func(*args, **{**kwargs, "dtype": real}).to(self._widen(real))
 
     def _widen(self, dtype: torch.dtype) -> torch.dtype:
         return widened(dtype, self._wide)
@@ -106,6 +124,10 @@ class Sandbox(TorchFunctionMode):
             stack.callback(torch.set_default_dtype, default)
             torch.set_default_dtype(self._widen(default))
             yield
+
+
+def _is_integer(result: object) -> bool:
+    return isinstance(result, Tensor) and not (result.is_floating_point() or result.is_complex())
 
 
 def _without_guard(value: float) -> float:
