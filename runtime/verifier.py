@@ -135,7 +135,8 @@ class Verifier:
         return first
 
     def _inquire(self, inquiry: Inquiry) -> Verdict:
-        obstacle = hazard = None
+        obstacle: str | None = None
+        hazard: str | None = None
         for check in CHECKS:
             if not check.applies(inquiry):
                 continue

@@ -73,12 +73,17 @@ def _total(parts: Sequence[Snapshot]) -> Tensor | None:
 def check_flow(replay: Replay, flow: Flow, *, is_faithful: bool) -> FlowResult:
     """`is_faithful` says that the replay's outputs are those of the real call."""
     incoming = real_incoming(replay, flow)
-    if any(v is not None and not math.isfinite(as_real(v).sum()) for v in incoming):
-        return FlowResult(Match.NOT_FINITE)
     flowed = real_outgoing(replay, flow)
     if flow.is_partial:
         flowed = {index: gradient for index, gradient in flowed.items() if gradient is not None}
     yardstick = _Yardstick(replay, flow, incoming)
+    if any(v is not None and not math.isfinite(as_real(v).sum()) for v in incoming):
+        # A mask further on may wipe the bad values out, so the rest still matters.
+        again = _vjp(Replay(replay.call, None, replay.on_run), incoming, keep_strides=True)
+        is_same = all(_is_finite_alike(each, again[index]) for index, each in flowed.items())
+        is_same = is_same and any(map(magnitude, flowed.values()))
+        is_same = is_same and yardstick.departure(flowed, again) is None
+        return FlowResult(Match.SAME if is_same else Match.NOT_FINITE)
     expected = _vjp(replay, incoming) if is_faithful else {}
     if any(not is_finite(g) and is_finite(expected.get(index)) for index, g in flowed.items()):
         return FlowResult(Match.NOT_FINITE)
@@ -95,6 +100,12 @@ def check_flow(replay: Replay, flow: Flow, *, is_faithful: bool) -> FlowResult:
     if strided := yardstick.departure(again, _vjp(exact, incoming), jitter):
         return FlowResult(Match.LAYOUT, *strided)
     return FlowResult(Match.PRECISION, *departure) if departure else FlowResult(Match.SAME)
+
+
+def _is_finite_alike(first: Tensor | None, second: Tensor | None) -> bool:
+    if first is None or second is None:
+        return first is second
+    return torch.equal(first.to_dense().isfinite(), second.to_dense().isfinite())
 
 
 def _vjp(

@@ -47,7 +47,9 @@ def test_findings_are_exactly_those_marked(name):
     report = trace(PROGRAMS[name])
     found = [(f.line, f.code, f.severity == "note") for f in report.findings]
     assert sorted(found) == sorted(markers(PROGRAMS[name])), [f.message for f in report.findings]
-    assert report.findings or report.summary["verified"] == report.summary["nodes"] > 0
+    # Past an overflow there is no real gradient to compare.
+    overflowed = sum(r["nodes"] for r in report.summary["reasons"] if "NaN or Inf" in r["reason"])
+    assert report.findings or report.summary["verified"] == report.summary["nodes"] - overflowed > 0
 
 
 def test_a_nan_comes_with_its_values_and_its_cure():
