@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections.abc import Sequence
+
+import torch
 
 from gradlint.results.evidence import FORMULA, Answer
 from gradlint.results.status import Status
@@ -14,21 +17,41 @@ from gradlint.runtime.numerics.formula import check_formula
 from gradlint.runtime.numerics.judgement import Agreement
 from gradlint.runtime.record.callee import Kind
 from gradlint.runtime.replay.flow import real_cotangent
+from gradlint.runtime.replay.precision import keeps_precision, reproduces
 from gradlint.runtime.replay.replay import Replay, ReplayError
 from gradlint.runtime.verdict import (
     Evidence,
     excused,
     failed,
     held,
+    status_of,
     undecided,
 )
 
 _TRAINING_DRIFT = 2**-2
+_ILL_CONDITIONED = "its formula is right, but float32 is too coarse at these values; use float64"
 _EMPTY = "its tensors are empty, so there is nothing to compare; trace a step that gives it data"
 
 
 def _ask(inquiry: Inquiry) -> Sequence[Evidence]:
-    return evidence_at(inquiry, inquiry.replay)
+    evidence = evidence_at(inquiry, inquiry.replay)
+    is_narrow = inquiry.replay.wide is None and inquiry.call.coarsest_dtype is torch.float32
+    if is_narrow and inquiry.call.callee.is_custom and any(each.fails for each in evidence):
+        with contextlib.suppress(ReplayError):
+            return _of_ill_conditioned(inquiry) or evidence
+    return evidence
+
+
+def _of_ill_conditioned(inquiry: Inquiry) -> Sequence[Evidence] | None:
+    """Where float64 gives other outputs and a right gradient, rounding is to blame."""
+    wide = Replay(inquiry.call, torch.float64, inquiry.replay.on_run)
+    if reproduces(inquiry.call, wide.run()) or not keeps_precision(wide):
+        return None
+    evidence = evidence_at(inquiry, wide)
+    status = status_of(evidence)[0]
+    if status is Status.VERIFIED:
+        return [undecided(_ILL_CONDITIONED, is_final=True)]
+    return evidence if status is Status.SURROGATE else None
 
 
 def evidence_at(inquiry: Inquiry, replay: Replay) -> Sequence[Evidence]:

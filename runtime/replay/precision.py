@@ -33,7 +33,7 @@ def replays_of(call: Call, on_run: Callable[[], float]) -> Iterator[tuple[Replay
                 # Random draws, signs of eigenvectors and cancellation differ between dtypes.
                 if is_faithful or reproduces(call, Replay(call, None, on_run).run()):
                     yield replay, is_faithful
-            elif is_faithful and _keeps_precision(replay):
+            elif is_faithful and keeps_precision(replay):
                 yield replay, True
         except ReplayError as error:
             problem = error.reason
@@ -61,7 +61,7 @@ def reproduces(call: Call, run: Run) -> bool:
     return True
 
 
-def _keeps_precision(replay: Replay) -> bool:
+def keeps_precision(replay: Replay) -> bool:
     """False when a narrower kernel inside rounds the results, whatever dtype they come in."""
     if replay.precision is not torch.float64:
         return replay.wide is None or not _fits(replay, replay.call.coarsest_dtype)
