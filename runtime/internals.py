@@ -48,7 +48,8 @@ _REQUIRED = (
     "_C.DisableTorchFunction",
     "autograd.Variable._execution_engine.run_backward",
     "autograd.function._SingleLevelFunction",
-    "autograd.graph.Node._sequence_nr",
+    "_C._autograd._top_saved_tensors_default_hooks",
+    "_C._len_torch_dispatch_stack",
     "nn.Module._call_impl",
     "Tensor._base",
     "UntypedStorage._cdata",
@@ -106,6 +107,10 @@ def has_hooks(tensor: Tensor) -> bool:
 
 def is_engine_entry(frame: FrameType) -> bool:
     return frame.f_code.co_name == "_engine_run_backward"
+
+
+def is_mode_entry(frame: FrameType) -> bool:
+    return frame.f_code is torch.overrides.handle_torch_function.__code__
 
 
 def is_backward_entry(frame: FrameType) -> bool:
@@ -268,17 +273,23 @@ def operator_behind(generated: Any) -> str | None:
     return str(schema.name if schema else generated.__name__)
 
 
-def declare_script_builtin(function: Callable[..., Any], operator: str) -> None:
+@contextlib.contextmanager
+def as_script_builtin(function: Callable[..., Any], operator: str) -> Iterator[None]:
+    """The table is keyed by id, so an entry must not outlive its function."""
     _torch.jit._builtins._register_builtin(function, operator)
+    try:
+        yield
+    finally:
+        del _torch.jit._builtins._get_builtin_table()[id(function)]
 
 
-def blocking_collectives(
-    refuse: Callable[[str], BaseException],
+def intercepting_operators(
+    handle: Callable[[Any, tuple[Any, ...], dict[str, Any]], Any],
 ) -> contextlib.AbstractContextManager[Any]:
-    """A context in which any `torch.distributed` operation raises before it is sent."""
+    """A context in which `handle` is given each operator of the dispatcher, to run it."""
     from torch.utils._python_dispatch import TorchDispatchMode
 
-    class NoCollectives(TorchDispatchMode):
+    class Interceptor(TorchDispatchMode):
         supports_higher_order_operators = True
 
         @classmethod
@@ -289,11 +300,47 @@ def blocking_collectives(
         def __torch_dispatch__(
             self, func: Any, types: Any, args: Any = (), kwargs: Any = None
         ) -> Any:
-            if "c10d" in func.namespace or func.namespace in ("_dtensor", "symm_mem"):
-                raise refuse(str(func))
-            return func(*args, **(kwargs or {}))
+            with unobserved():
+                return handle(func, args, kwargs or {})
 
-    return NoCollectives()  # type: ignore[no-untyped-call]
+    return Interceptor()  # type: ignore[no-untyped-call]
+
+
+def is_collective(operator: Any) -> bool:
+    return "c10d" in operator.namespace or operator.namespace in ("_dtensor", "symm_mem")
+
+
+def outside_dispatch_modes() -> contextlib.AbstractContextManager[Any]:
+    if not _torch._C._len_torch_dispatch_stack():
+        return contextlib.nullcontext()
+    from torch.utils._python_dispatch import _disable_current_modes
+
+    return _disable_current_modes()
+
+
+def saved_tensor_hooks() -> tuple[Any, Any] | None:
+    """The pack and unpack hooks that are in force on this thread."""
+    hooks: tuple[Any, Any] | None = _torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks
+
+
+@contextlib.contextmanager
+def outside_saved_tensor_hooks() -> Iterator[None]:
+    autograd = _torch._C._autograd
+    with contextlib.ExitStack() as stack:
+        while (hooks := saved_tensor_hooks()) is not None:
+            autograd._pop_saved_tensors_default_hooks()
+            stack.callback(autograd._push_saved_tensors_default_hooks, *hooks)
+        yield
+
+
+def is_default_device_mode(mode: object) -> bool:
+    return type(mode).__name__ == "DeviceContext"
+
+
+def running_node() -> Node | None:
+    node: Node | None = _torch._C._current_autograd_node()
+    return node
 
 
 def has_active_mode() -> bool:

@@ -12,7 +12,7 @@ import sysconfig
 import traceback
 import weakref
 from dataclasses import dataclass
-from types import CodeType, FrameType
+from types import CodeType, FrameType, TracebackType
 from typing import NamedTuple
 
 import torch
@@ -36,6 +36,8 @@ def _folder(path: str) -> str:
 _TORCH = _folder(os.path.dirname(torch.__file__))
 _OWN = (_folder(os.path.dirname(gradlint.__file__)), _folder(os.path.dirname(__file__)))
 _PYTHON = (_folder(sysconfig.get_path("stdlib")), _folder(sysconfig.get_path("scripts")))
+IS_OWN_ERROR = "raised_by_gradlint"
+"""The attribute that marks an error of the tracer's, whose frames are of interest."""
 _MODULE_CALL = internals.module_call_code()
 
 
@@ -177,3 +179,30 @@ def summarise(error: BaseException) -> str:
     """The error's type and first sentence."""
     text = str(error).strip().partition("\n")[0].partition(". ")[0].rstrip(".")
     return f"{type(error).__name__}: {text[:240]}" if text else type(error).__name__
+
+
+def is_own(frame: FrameType) -> bool:
+    """Whether the frame is there only because of the tracer."""
+    code = frame.f_code
+    return internals.is_mode_entry(frame) or (
+        origin_of(code.co_filename) is Origin.PLUMBING
+        and os.path.realpath(code.co_filename).startswith(_OWN)
+    )
+
+
+def hide_own_frames(error: BaseException) -> None:
+    """Leave the traceback as it would be without the tracer. A bare `raise` then adds nothing."""
+    if getattr(error, IS_OWN_ERROR, False):
+        return
+    kept: list[TracebackType] = []
+    entry = error.__traceback__
+    while entry is not None:
+        # A function that hands itself to a mode is on the stack twice.
+        if internals.is_mode_entry(entry.tb_frame) and kept:
+            kept.pop()
+        elif not is_own(entry.tb_frame):
+            kept.append(entry)
+        entry = entry.tb_next
+    error.__traceback__ = None
+    for entry in reversed(kept):
+        entry.tb_next, error.__traceback__ = error.__traceback__, entry

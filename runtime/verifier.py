@@ -35,11 +35,12 @@ from gradlint.runtime.numerics.closeness import rounding_tolerance
 from gradlint.runtime.record.call import Call
 from gradlint.runtime.record.callee import Callee, Kind
 from gradlint.runtime.record.memory import ValuesLost
-from gradlint.runtime.record.obstacles import TOO_LITTLE_MEMORY
+from gradlint.runtime.record.obstacles import TOO_LITTLE_MEMORY, ReplayRefused
 from gradlint.runtime.record.watch import Flow
+from gradlint.runtime.replay import relocation
+from gradlint.runtime.replay.isolation import leaving_no_trace
 from gradlint.runtime.replay.precision import Irreproducible, replays_of
 from gradlint.runtime.replay.replay import Replay, ReplayError
-from gradlint.runtime.replay.sandbox import ReplayRefused, leaving_no_trace
 from gradlint.runtime.verdict import (
     REAL_STEP,
     Evidence,
@@ -64,6 +65,10 @@ CHECKS = (
     second_order.CHECK,
 )
 _LARGE_CALL = 1 << 17
+_IMMOVABLE = (
+    "`{}` has no float64, and on the CPU the call does not give the same output; "
+    "trace it on the CPU or on CUDA"
+)
 
 
 @dataclass(frozen=True)
@@ -92,16 +97,28 @@ class Verifier:
         try:
             if call.callee.kind is Kind.CHECKPOINT:
                 return Verdict.of(recomputation.evidence_of(call, flow), check=REAL_STEP)
-            with leaving_no_trace(call):
-                # Small calls get the full check once for each line and shape: it costs little.
-                is_large = len(call.outputs) == 1 and call.size >= _LARGE_CALL
-                is_routine = (is_large or precedent is not None) and not second_order
-                verdict = self._verify_directly(call, flow) if flow and is_routine else None
-                return verdict or self._verify_fully(call, flow, precedent, second_order)
+            if (device := relocation.device_to_leave(call)) is None:
+                return self._verify_in_place(call, flow, precedent, second_order)
+            moved, flow = relocation.on_cpu(call, flow, device)
+            verdict = self._verify_in_place(moved, flow, precedent, second_order)
+            # No check was reached, so the call did not survive the move.
+            if len(verdict.evidence) == 1 and verdict.status is Status.INCONCLUSIVE:
+                return Verdict.of(not_asked(_IMMOVABLE.format(device.type)))
+            return verdict
         except (ReplayRefused, ValuesLost) as reason:
             return Verdict.of(not_asked(str(reason)))
         except (MemoryError, torch.OutOfMemoryError):
             return Verdict.of(not_asked(TOO_LITTLE_MEMORY))
+
+    def _verify_in_place(
+        self, call: Call, flow: Flow | None, precedent: Verdict | None, second_order: bool
+    ) -> Verdict:
+        with leaving_no_trace(call):
+            # Small calls get the full check once for each line and shape: it costs them little.
+            is_large = len(call.outputs) == 1 and call.size >= _LARGE_CALL
+            is_routine = (is_large or precedent is not None) and not second_order
+            verdict = self._verify_directly(call, flow) if flow and is_routine else None
+            return verdict or self._verify_fully(call, flow, precedent, second_order)
 
     def _verify_directly(self, call: Call, flow: Flow) -> Verdict | None:
         if call.callee.kind is not Kind.BUILTIN:

@@ -16,11 +16,12 @@ from gradlint.runtime.numerics.formula import check_formula
 from gradlint.runtime.numerics.judgement import Agreement
 from gradlint.runtime.record.call import Call
 from gradlint.runtime.record.memory import ValuesLost
+from gradlint.runtime.record.obstacles import ReplayRefused
 from gradlint.runtime.record.watch import Link
 from gradlint.runtime.replay.chain import Chain
+from gradlint.runtime.replay.isolation import leaving_no_trace
 from gradlint.runtime.replay.precision import Irreproducible, replays_of
 from gradlint.runtime.replay.replay import ReplayError
-from gradlint.runtime.replay.sandbox import ReplayRefused, leaving_no_trace
 from gradlint.runtime.verdict import Fault, Verdict, excused
 
 _MAX_BETWEEN = 6

@@ -39,6 +39,7 @@ _UNEXPLAINED = (
     "the real step got another gradient than a clean call gives; look for state or memory that "
     "changes between its forward and its backward"
 )
+_COMPRESSED = "saved-tensor hooks changed its real gradient by over 5%; trace it without them"
 _ROUNDED_AWAY = "its formula is right, but rounding dominated its real gradient; run it in float32"
 
 
@@ -58,6 +59,10 @@ def _ask(inquiry: Inquiry) -> Iterator[Evidence]:
         fault = stale.cause_of(call, result.index, result.relative_gap, is_surrogate=is_surrogate)
         if fault is not None:
             yield failed(fault)
+        elif call.saves_through_hooks:
+            is_close = result.relative_gap <= tolerances.RESOLUTION
+            doubt = undecided(_COMPRESSED, result.index, is_final=True)
+            yield held(result.index, result.relative_gap) if is_close else doubt
         elif is_surrogate:
             yield excused("a surrogate that changes from call to call", result.index)
         else:

@@ -12,9 +12,10 @@ from gradlint.runtime.codes import non_finite_gradient
 from gradlint.runtime.diagnose.nan_origin import holds
 from gradlint.runtime.explain.patterns import unravel
 from gradlint.runtime.record.call import Call
+from gradlint.runtime.record.obstacles import ReplayRefused
 from gradlint.runtime.record.watch import Flow
+from gradlint.runtime.replay.isolation import leaving_no_trace
 from gradlint.runtime.replay.replay import Replay, ReplayError
-from gradlint.runtime.replay.sandbox import leaving_no_trace
 from gradlint.runtime.verdict import Fault
 
 _WHERE_TRAP = (
@@ -137,7 +138,7 @@ def _replayed(call: Call, wide: torch.dtype | None) -> list[Tensor | None]:
     """A built-in's outputs and gradients, for an incoming gradient of ones."""
     if call.callee.runs_foreign_code or call.obstacle is not None:
         return []
-    with contextlib.suppress(ReplayError), leaving_no_trace(call):
+    with contextlib.suppress(ReplayError, ReplayRefused), leaving_no_trace(call):
         run = Replay(call, wide).run()
         return [*run.outputs, *run.vjp([torch.ones_like(o) for o in run.outputs]).values()]
     return []

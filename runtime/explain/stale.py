@@ -37,7 +37,8 @@ def cause_of(call: Call, index: int, relative_gap: float, *, is_surrogate: bool)
         return _overwritten(call, write, symptom, evidence)
     if call.site.checkpoint is not None:
         return recomputation_fault(call, symptom, evidence)
-    if call.callee.is_custom and not is_surrogate and relative_gap > tolerances.STALE_BEYOND_DOUBT:
+    may_differ = is_surrogate or call.saves_through_hooks
+    if call.callee.is_custom and not may_differ and relative_gap > tolerances.STALE_BEYOND_DOUBT:
         return Fault(
             stale_state.RULE,
             f"backward is right when called alone, but in the real step {symptom}: "

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import functools
+import sys
+import threading
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -14,6 +17,7 @@ from gradlint.runtime.hooks.patches import Patches
 from gradlint.runtime.record.callee import Callee, function_callee
 from gradlint.runtime.record.recorder import Recorder
 from gradlint.runtime.replay import interior
+from gradlint.runtime.sites import hide_own_frames
 
 
 def intercept_functions(patches: Patches, recorder: Recorder) -> None:
@@ -33,6 +37,9 @@ def intercept_functions(patches: Patches, recorder: Recorder) -> None:
                 return original(*args, **kwargs)
             run = original if compiler is None else functools.partial(_compiled, compiler, original)
             return recorder.observe(callee_of(function), args, kwargs, run)
+        except BaseException as error:
+            hide_own_frames(error)
+            raise
         finally:
             internals.set_compiler(compiler)
 
@@ -128,6 +135,9 @@ class _EngineProxy:
         compiler = internals.set_compiler(None)
         try:
             return self._run_backward(self._engine.run_backward, *args, **kwargs)
+        except BaseException as error:
+            hide_own_frames(error)
+            raise
         finally:
             internals.set_compiler(compiler)
 
@@ -151,5 +161,39 @@ def hide_from_fast_paths(patches: Patches, recorder: Recorder) -> None:
         with internals.without_mode(recorder):
             return bool(original(arguments))
 
-    internals.declare_script_builtin(has_torch_function, "aten::has_torch_function")
+    def take_back() -> None:
+        """From the modules that imported it by name while it stood in."""
+        for module in list(sys.modules.values()):
+            if (
+                type(module) is ModuleType
+                and vars(module).get("has_torch_function") is has_torch_function
+            ):
+                vars(module)["has_torch_function"] = original
+
+    patches.enter_context(
+        internals.as_script_builtin(has_torch_function, "aten::has_torch_function")
+    )
+    patches.callback(take_back)
     patches.set(torch.overrides, "has_torch_function", has_torch_function)
+
+
+def intercept_threads(patches: Patches, recorder: Recorder) -> None:
+    """Each thread has a stack of modes of its own, which starts empty."""
+    start = threading.Thread.start
+
+    @functools.wraps(start)
+    def start_recorded(thread: threading.Thread) -> None:
+        if "run" not in vars(thread) and thread.ident is None:
+            vars(thread)["run"] = functools.partial(run_recorded, thread)
+        start(thread)
+
+    def run_recorded(thread: threading.Thread) -> None:
+        del vars(thread)["run"]
+        try:
+            with internals.with_mode(recorder):
+                thread.run()
+        except BaseException as error:
+            hide_own_frames(error)
+            raise
+
+    patches.set(threading.Thread, "start", start_recorded)

@@ -85,6 +85,10 @@ def _pool(device: torch.device) -> Tensor:
     return (draws + 0.5 * draws.sign()).repeat(2).to(device)
 
 
+def release_pools() -> None:
+    _pool.cache_clear()
+
+
 def _pool_window(device: torch.device, seed: int) -> Tensor:
     start = (seed * 100_003 + seed * seed * 7_919) % _POOL_SIZE
     return _pool(device)[start : start + _POOL_SIZE]

@@ -76,9 +76,12 @@ class Call:
     """The ops that a custom forward ran, and the flags that it left on ctx."""
     number: int = field(default_factory=itertools.count().__next__)
     """Counts up in the order in which calls begin."""
+    saves_through_hooks: bool = False
+    """Saved-tensor hooks were in force, which may compress what its backward reads."""
     seconds: float = 0.0
     obstacle: str | None = None
     """Why the call cannot be replayed."""
+    is_released: bool = False
     was_counted: bool = False
     has_second_order_nodes: bool = False
     second_order_status: Status | None = None
@@ -150,6 +153,7 @@ class Call:
     def release(self) -> None:
         """Drop the tensors: the graph may live on long after the check."""
         _ = self.signature
+        self.random, self.is_released = NO_RANDOM_STATE, True
         self.args, self.kwargs, self.inputs, self.outputs, self.objects = (), {}, [], [], None
         self.obstacle = (
             "an earlier backward pass freed its graph; pass `retain_graph=True` to that one"

@@ -4,3 +4,8 @@ TOO_LITTLE_MEMORY = (
     "too little memory was free to check it; use a smaller batch, or `--only` for a part"
 )
 COMMUNICATES = "it communicates with other ranks, which a replay must not; trace it on one process"
+CUDNN_DROPOUT = "a replay would disturb cuDNN's dropout state; trace it with `dropout=0`"
+
+
+class ReplayRefused(BaseException):
+    """The replay must stop. Not an Exception, so that the replayed code cannot swallow it."""

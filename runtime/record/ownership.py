@@ -38,6 +38,10 @@ def owner_of(node: Node | None) -> Ownership | None:
     return owner
 
 
+def reassign(node: Node, owner: Ownership) -> None:
+    internals.metadata_of(node)[_KEY] = owner
+
+
 def edge_of(tensor: Tensor) -> Edge:
     node = tensor.grad_fn
     return (id(tensor), 0) if node is None else (node, tensor.output_nr)

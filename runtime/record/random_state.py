@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 import random
 import sys
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +21,8 @@ class RandomState:
     generators: tuple[tuple[torch.Generator, Tensor], ...] = ()
     python: Any = None
     numpy: Any = None
+    stand_ins: dict[torch.device, torch.Generator] = dataclasses.field(default_factory=dict)
+    """What replays draw from, for the devices whose own generator they must leave alone."""
 
     @classmethod
     def capture(
@@ -39,14 +42,19 @@ class RandomState:
 
     def now(self) -> RandomState:
         """The present state of the same generators."""
-        generators = [generator for generator, _ in self.generators]
-        return self.capture(self.devices, generators, beyond_torch=self.python is not None)
+        return dataclasses.replace(
+            self,
+            devices={device: _device_state(device) for device in self.devices},
+            generators=tuple((each, each.get_state()) for each, _ in self.generators),
+            python=self.python and random.getstate(),
+            numpy=self.numpy and sys.modules["numpy.random"].get_state(),
+        )
 
     def restore(self) -> None:
         for device, state in self.devices.items():
             if device == CPU:
                 torch.set_rng_state(state)
-            else:
+            elif not torch.equal(_device_state(device), state):
                 torch.get_device_module(device).set_rng_state(state, device)
         for generator, state in self.generators:
             generator.set_state(state)
@@ -65,6 +73,19 @@ class RandomState:
             random.random()
         if self.numpy is not None:
             sys.modules["numpy.random"].random(7)
+
+    def privately(self, devices: Collection[torch.device]) -> RandomState:
+        """The same state, with generators of its own in place of these devices' default ones."""
+        own = {device: torch.Generator(device) for device in devices}
+        return dataclasses.replace(
+            self,
+            devices={device: state for device, state in self.devices.items() if device not in own},
+            generators=(*self.generators, *((own[d], self.devices[d]) for d in own)),
+            stand_ins=own,
+        )
+
+
+NO_RANDOM_STATE = RandomState({})
 
 
 def _device_state(device: torch.device) -> Tensor:

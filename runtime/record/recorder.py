@@ -23,7 +23,7 @@ from gradlint.runtime.record.lineage import Lineage
 from gradlint.runtime.record.memory import Memory, StorageWrite, storage_of
 from gradlint.runtime.record.recording import Recording, adopt_stale_view
 from gradlint.runtime.record.scope import OpaqueCall
-from gradlint.runtime.sites import SiteFinder
+from gradlint.runtime.sites import SiteFinder, hide_own_frames
 from gradlint.runtime.trees import tensors_in
 
 _QUERIES = frozenset(
@@ -32,6 +32,11 @@ _QUERIES = frozenset(
     is_floating_point is_complex __len__ __hash__ __repr__ __format__ _version _base output_nr
     backward untyped_storage __bool__ grad= retain_grad __deepcopy__ __reduce_ex__""".split()
 )
+
+
+def is_capturing() -> bool:
+    """During the capture of a CUDA graph, nothing may be read from the device."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 class Listener(Protocol):
@@ -57,9 +62,22 @@ class _Sighting(NamedTuple):
 
 
 class _ThreadState(threading.local):
-    scope: OpaqueCall | None = None
-    """The opaque call that this thread is inside."""
+    entered: OpaqueCall | None = None
+    is_recomputing = False
+    """Inside the backward of a reentrant checkpoint, whose ops are recorded."""
+    is_paused = False
     postponed: Callable[[], None] | None = None
+
+    def __init__(self, memory: Memory) -> None:
+        self._memory = memory
+
+    @property
+    def scope(self) -> OpaqueCall | None:
+        """The opaque call that this thread is inside. A backward pass is one, on whichever of the
+        engine's threads its hooks run."""
+        if self.entered is None and not self.is_recomputing and internals.in_backward():
+            return OpaqueCall(self._memory, None, None)
+        return self.entered
 
 
 class Recorder(TorchFunctionMode):
@@ -68,17 +86,29 @@ class Recorder(TorchFunctionMode):
         self.memory = Memory()
         self.sites = SiteFinder()
         self.cutter = Cutter(self.sites)
-        self.thread = _ThreadState()
-        self.is_paused = False
-        """Not per thread: on an accelerator, the backward of a replay runs on another one."""
+        self.thread = _ThreadState(self.memory)
+        self.is_off = False
+        """Before the first traced step, and after the trace."""
+        self.lock = threading.RLock()
+        """Held while the records that all threads share are read or changed."""
         self.latest_custom: weakref.WeakValueDictionary[str, Call] = weakref.WeakValueDictionary()
         self._listener = listener
         self._callees: dict[object, Callee] = {}
 
+    @property
+    def is_paused(self) -> bool:
+        return self.is_off or self.thread.is_paused
+
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        kwargs = kwargs or {}
+        try:
+            return self._handle(func, args, kwargs or {})
+        except BaseException as error:
+            hide_own_frames(error)
+            raise
+
+    def _handle(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         if self.is_paused:
             return func(*args, **kwargs)
         callee = self._callees.get(func)
@@ -121,7 +151,7 @@ class Recorder(TorchFunctionMode):
         only a Function's forward, whose results get that node after it has returned.
         """
         run = run or callee.run
-        if self.is_paused or internals.is_being_traced():
+        if self.is_paused or internals.is_being_traced() or is_capturing():
             return run(*args, **kwargs)
         if (scope := self.thread.scope) is not None:
             return self._observe_inside(scope, callee, args, kwargs, run)
@@ -131,7 +161,7 @@ class Recorder(TorchFunctionMode):
             sighting = self._begin(callee, args, kwargs)
         recording = sighting.recording if sighting else None
         call = recording.call if recording else None
-        scope = self.thread.scope = OpaqueCall(self.memory, call, recording)
+        scope = self.thread.entered = OpaqueCall(self.memory, call, recording)
         try:
             result = run(*args, **kwargs)
         except Exception as error:
@@ -139,7 +169,7 @@ class Recorder(TorchFunctionMode):
                 self._listener.call_raised(call, error)
             raise
         finally:
-            self.thread.scope = None
+            self.thread.entered = None
         if sighting is not None:
             self.thread.postponed = functools.partial(
                 self._finish, callee, kwargs, sighting, scope, result
@@ -262,7 +292,12 @@ class Recorder(TorchFunctionMode):
     def bookkeeping(self) -> Iterator[None]:
         """The tracer's own work: no mode sees it, and no fault in it reaches the program."""
         try:
-            with internals.unobserved(), internals.outside_transforms():
+            with (
+                self.lock,
+                internals.unobserved(),
+                internals.outside_transforms(),
+                internals.outside_dispatch_modes(),
+            ):
                 yield
         except Exception as error:
             # Reading a spoilt view's node raises what the program's own op is about to raise.
@@ -271,9 +306,9 @@ class Recorder(TorchFunctionMode):
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
-        was_paused, self.is_paused = self.is_paused, True
+        was_paused, self.thread.is_paused = self.thread.is_paused, True
         try:
             with internals.without_mode(self):
                 yield
         finally:
-            self.is_paused = was_paused
+            self.thread.is_paused = was_paused

@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 from gradlint.runtime import internals
-from gradlint.runtime.record import ownership
+from gradlint.runtime.record import cudnn, ownership
 from gradlint.runtime.record.autocast import Autocast
 from gradlint.runtime.record.call import Call, Input, Slot
 from gradlint.runtime.record.callee import Callee, Kind
 from gradlint.runtime.record.memory import Memory, Snapshot, StorageWrite, address_of, storage_of
 from gradlint.runtime.record.objects import ObjectState
-from gradlint.runtime.record.obstacles import COMMUNICATES, TOO_LITTLE_MEMORY
+from gradlint.runtime.record.obstacles import COMMUNICATES, CUDNN_DROPOUT, TOO_LITTLE_MEMORY
 from gradlint.runtime.record.random_state import RandomState
 from gradlint.runtime.sites import NOWHERE, Site
 from gradlint.runtime.trees import replace_leaves, tensors_in
@@ -51,6 +51,8 @@ class Recording:
         objects = None
         if callee.drives_other_ranks:
             self._obstacle = COMMUNICATES
+        elif cudnn.note_dropout(callee, args, self.tensors):
+            self._obstacle = CUDNN_DROPOUT
         elif callee.runs_foreign_code and not callee.is_pure:
             objects = ObjectState([callee.definition or callee.run, *args, *kwargs.values()])
             generators = objects.generators
@@ -58,6 +60,7 @@ class Recording:
         autocast = Autocast.capture(devices)
         self.call = Call(callee, site, tuple(args), dict(kwargs), self._inputs, random, autocast)
         self.call.objects, self.call.obstacle = objects, self._obstacle
+        self.call.saves_through_hooks = internals.saved_tensor_hooks() is not None
         if self._obstacle is None and (callee.is_custom or callee.kind is Kind.REGION):
             self._expose(self.tensors)
         elif self._obstacle is None:

@@ -89,14 +89,17 @@ class Watch:
         self._wants = wants
         self._handles: list[RemovableHandle] = []
         self._watched: set[Node] = set()
-        self._began: dict[Node, tuple[int, OpaqueCall | None]] = {}
+        self._leaves: set[Node] = set()
+        self._began: dict[Node, tuple[int, OpaqueCall | None, bool]] = {}
         self._waiting: weakref.WeakKeyDictionary[torch.UntypedStorage, collections.Counter[int]]
         self._waiting = weakref.WeakKeyDictionary()
         """By a gradient's memory and offset, how many nodes were sent it and have yet to run."""
 
     def attach(self, roots: Iterable[Node | None], *, create_graph: bool, partial: bool) -> None:
         for node in ownership.walk(roots):
-            if node in self._watched or internals.is_accumulator(node):
+            if internals.is_accumulator(node):
+                self._leaves.add(node)
+            if node in self._watched or node in self._leaves:
                 continue
             self._watched.add(node)
             owner = ownership.owner_of(node)
@@ -116,6 +119,16 @@ class Watch:
         for handle in self._handles:
             handle.remove()
         self._handles.clear()
+
+    def covers(self, node: Node | None) -> bool:
+        return node in self._watched or node in self._leaves
+
+    def shrink_records(self, remains: dict[object, Ownership]) -> None:
+        """A graph may live on, as under `total += loss`. Its checked calls then share `remains`."""
+        for node in self._watched:
+            if (owner := ownership.owner_of(node)) and owner.call.is_released:
+                key = (owner.call.signature, owner.call.lineage)
+                ownership.reassign(node, remains.setdefault(key, Ownership(owner.call)))
 
     def mark_unfinished(self) -> None:
         for node in self._watched - {execution.node for execution in self.executions}:
@@ -143,13 +156,17 @@ class Watch:
         recorder = self._recorder
         with recorder.bookkeeping():
             self.running.append((node, owner))
-            self._began[node] = (internals.next_sequence_number(), recorder.thread.scope)
+            thread = recorder.thread
+            self._began[node] = (
+                internals.next_sequence_number(),
+                thread.entered,
+                thread.is_recomputing,
+            )
             call = owner.call if owner and not owner.is_second_order else None
             # A checkpoint's recomputation is recorded; what any other backward runs is not.
             is_container = call is not None and call.callee.kind is Kind.CHECKPOINT
-            recorder.thread.scope = (
-                None if is_container else OpaqueCall(recorder.memory, call, None)
-            )
+            thread.is_recomputing = is_container
+            thread.entered = None if is_container else OpaqueCall(recorder.memory, call, None)
             if owner is not None:
                 self._receive(owner, incoming, *manner)
 
@@ -190,7 +207,9 @@ class Watch:
     ) -> None:
         recorder = self._recorder
         with recorder.bookkeeping():
-            first_node, recorder.thread.scope = self._began.pop(node)
+            first_node, recorder.thread.entered, recorder.thread.is_recomputing = self._began.pop(
+                node
+            )
             self.running.remove((node, owner))
             self.executions.append(Execution(node, owner, [_total(g) for g in outgoing]))
             for gradient in incoming:

@@ -15,6 +15,7 @@ from gradlint.runtime.numerics.vectors import flatten, real_size, unflatten
 from gradlint.runtime.record.call import Call, Slot
 from gradlint.runtime.record.memory import ValuesLost, address_of
 from gradlint.runtime.replay import conventions, layout
+from gradlint.runtime.replay.isolation import guarding_operators
 from gradlint.runtime.replay.sandbox import NARROWING_CASTS, Sandbox, widened
 from gradlint.runtime.replay.unrounding import Unrounding
 from gradlint.runtime.sites import summarise
@@ -209,7 +210,7 @@ class Run:
         elif self._call.callee.short_name in NARROWING_CASTS and phase == "forward":
             guard = Sandbox(lambda tensor: tensor, self._wide, deadline).applied()
         try:
-            with guard:
+            with guarding_operators(self._call), guard:
                 yield
         except (MemoryError, torch.OutOfMemoryError):
             raise

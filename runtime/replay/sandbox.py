@@ -1,13 +1,11 @@
-"""Keeps a replay from touching the program, and lifts its arithmetic to a wider dtype."""
+"""Gives a replay copies of the program's tensors, and lifts its arithmetic to a wider dtype."""
 
 from __future__ import annotations
 
 import contextlib
-import io
 import time
-import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -17,10 +15,9 @@ from torch.overrides import TorchFunctionMode
 from gradlint import ops
 from gradlint.runtime import internals
 from gradlint.runtime.numerics import tolerances
-from gradlint.runtime.record.call import Call
-from gradlint.runtime.record.obstacles import COMMUNICATES
+from gradlint.runtime.record.obstacles import ReplayRefused
 from gradlint.runtime.replay.unrounding import Unrounding
-from gradlint.runtime.trees import replace_leaves
+from gradlint.runtime.trees import options_in, replace_leaves, tensors_in
 
 NARROWING_CASTS = frozenset({"float", "half", "bfloat16", "cfloat", "chalf"})
 _ALLOCATIONS = frozenset(
@@ -31,10 +28,6 @@ INTEGER_CAST = "a cast to integers"
 _CASTS = frozenset({"to", "type", "char", "byte", "short", "int", "long"})
 _BOUNDS = ops.CLAMPS | ops.EXTREMES
 _GUARDING = _BOUNDS | {"add", "__add__", "__radd__", "__iadd__", "gt", "ge", "lt", "le"}
-
-
-class ReplayRefused(BaseException):
-    """The replay must stop. Not an Exception, so that the replayed code cannot swallow it."""
 
 
 def widened(dtype: torch.dtype, wide: torch.dtype | None) -> torch.dtype:
@@ -96,6 +89,10 @@ class Sandbox(TorchFunctionMode):
             if name != "view":  # There a dtype reinterprets bits.
                 args, kwargs = replace_leaves((args, kwargs), torch.dtype, self._widen)
         result = func(*args, **kwargs)
+        if self._wide is not None and _takes_default_dtype(result, (args, kwargs)):
+            # The default dtype is process-wide, so what it gives is widened afterwards.
+            wide = result.detach().to(self._widen(result.dtype))
+            result = wide.requires_grad_(result.requires_grad)
         if name in _CASTS and args[0].is_floating_point() and _is_integer(result):
             self.operations[INTEGER_CAST] += 1
         if name in _ALLOCATIONS and result.is_floating_point() and result.layout == torch.strided:
@@ -114,16 +111,19 @@ class Sandbox(TorchFunctionMode):
     def _widen(self, dtype: torch.dtype) -> torch.dtype:
         return widened(dtype, self._wide)
 
-    @contextlib.contextmanager
-    def applied(self) -> Iterator[None]:
-        default = torch.get_default_dtype()
-        with contextlib.ExitStack() as stack:
-            if torch.distributed.is_available() and torch.distributed.is_initialized():
-                stack.enter_context(internals.blocking_collectives(_refuse_collective))
-            stack.enter_context(internals.with_mode(self))
-            stack.callback(torch.set_default_dtype, default)
-            torch.set_default_dtype(self._widen(default))
-            yield
+    def applied(self) -> contextlib.AbstractContextManager[None]:
+        return internals.with_mode(self)
+
+
+def _takes_default_dtype(result: object, arguments: tuple[Any, dict[str, Any]]) -> bool:
+    if not isinstance(result, Tensor) or result.dtype is not torch.get_default_dtype():
+        return False
+    is_inherited = any(
+        each.is_floating_point() or each.is_complex() for each in tensors_in(arguments)
+    )
+    return not (
+        is_inherited or any(isinstance(each, torch.dtype) for each in options_in(arguments))
+    )
 
 
 def _is_integer(result: object) -> bool:
@@ -142,27 +142,3 @@ def _without_tensor_guard(bound: Tensor) -> Tensor:
 def _without_margin(bound: float) -> float:
     """A clamp to just inside [-1, 1] guards `acos` and its kin."""
     return float(round(bound)) if 1 - tolerances.LARGEST_GUARD <= abs(bound) < 1 else bound
-
-
-def _refuse_collective(operation: str) -> BaseException:
-    return ReplayRefused(COMMUNICATES)
-
-
-@contextlib.contextmanager
-def leaving_no_trace(call: Call) -> Iterator[None]:
-    """Undo what replays of this call do to generators and objects, and hide what they print."""
-    with contextlib.ExitStack() as stack:
-        stack.callback(call.random.now().restore)
-        if call.objects is not None:
-            stack.callback(call.objects.now().restore)
-            stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
-            stack.enter_context(contextlib.redirect_stderr(io.StringIO()))
-        yield
-
-
-@contextlib.contextmanager
-def neutral_settings() -> Iterator[None]:
-    """Set aside the program's debugging aids, which a probe would trip."""
-    with warnings.catch_warnings(), torch.autograd.set_detect_anomaly(False), torch.no_grad():
-        warnings.simplefilter("ignore")
-        yield

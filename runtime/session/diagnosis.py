@@ -19,7 +19,7 @@ from gradlint.runtime.record.autocast import Autocast
 from gradlint.runtime.record.call import Call
 from gradlint.runtime.record.callee import Callee, Kind
 from gradlint.runtime.record.memory import storage_of
-from gradlint.runtime.record.random_state import RandomState
+from gradlint.runtime.record.random_state import NO_RANDOM_STATE
 from gradlint.runtime.record.recorder import Recorder
 from gradlint.runtime.record.watch import Watch
 from gradlint.runtime.session.review import Reviewer
@@ -145,4 +145,4 @@ class Diagnosis:
     def _here(self, callee: Callee) -> Call:
         """Stands for a call that made no node, so that a fault in it can be placed."""
         site = self._recorder.sites.current()
-        return Call(callee, site, (), {}, [], RandomState({}), Autocast({}))
+        return Call(callee, site, (), {}, [], NO_RANDOM_STATE, Autocast({}))

@@ -26,7 +26,7 @@ from gradlint.runtime.session.counting import NodeCounter
 from gradlint.runtime.session.precedents import Precedents
 from gradlint.runtime.session.reproducers import with_reproducer
 from gradlint.runtime.session.selection import ReplaySelection
-from gradlint.runtime.sites import summarise
+from gradlint.runtime.sites import IS_OWN_ERROR, summarise
 from gradlint.runtime.verdict import (
     REAL_STEP,
     Fault,
@@ -120,6 +120,7 @@ class Reviewer:
 
     def internal_error(self, error: Exception) -> None:
         if os.environ.get("GRADLINT_DEBUG"):
+            setattr(error, IS_OWN_ERROR, True)
             raise error
         self._results.internal_errors[summarise(error)] += 1
 

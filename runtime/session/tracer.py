@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import contextlib
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,21 +15,26 @@ from torch.autograd.graph import Node
 from gradlint.launch.monitor import Monitor
 from gradlint.launch.options import TraceOptions, UnsupportedTorch
 from gradlint.results.process import Results
+from gradlint.results.status import Status
 from gradlint.runtime import internals
-from gradlint.runtime.hooks import compiled, eager, extensions, regions, variables
+from gradlint.runtime.hooks import attribution, compiled, eager, extensions, regions, variables
 from gradlint.runtime.hooks.patches import Patches
+from gradlint.runtime.numerics import vectors
 from gradlint.runtime.record import ownership
 from gradlint.runtime.record.call import Call
 from gradlint.runtime.record.callee import Callee
-from gradlint.runtime.record.recorder import Recorder
+from gradlint.runtime.record.recorder import Recorder, is_capturing
 from gradlint.runtime.record.scope import OpaqueCall
 from gradlint.runtime.record.watch import Watch
-from gradlint.runtime.replay.sandbox import neutral_settings
-from gradlint.runtime.session import unrecorded
+from gradlint.runtime.replay.isolation import neutral_settings
+from gradlint.runtime.session import SUPPORTED, unrecorded
 from gradlint.runtime.session.diagnosis import Diagnosis
-from gradlint.runtime.session.graph_summary import summarise_graph
+from gradlint.runtime.session.graph_summary import place_of_unowned, summarise_graph
 from gradlint.runtime.session.review import Reviewer
 
+_CAPTURED = (
+    "it ran while a CUDA graph was being captured; trace the warm-up steps, or a run without graphs"
+)
 _installed: list[Tracer] = []
 """Tracers nest; only the last is at work."""
 
@@ -54,17 +61,26 @@ class Tracer:
         if missing := internals.missing_apis():
             raise UnsupportedTorch(
                 f"torch {torch.__version__} lacks {', '.join(missing)}, which the tracer needs; "
-                "it supports torch 2.11 to 2.14"
+                + SUPPORTED
             )
         results.torch_version = str(torch.__version__)
         self._options, self._results, self._monitor = options, results, monitor
         self._reviewer = Reviewer(options, results, monitor)
         results.only_matches = dict(self._reviewer.selection.matches)
         self._recorder = Recorder(self)
-        self._recorder.is_paused = options.start_step > 1
+        self._recorder.is_off = options.start_step > 1
         self._diagnosis = Diagnosis(self._recorder, self._reviewer)
         self._patches = Patches()
-        self._watch: Watch | None = None
+        self._watches: list[Watch] = []
+        """One for each thread that is in a backward pass."""
+        self._reviewing = threading.RLock()
+        self._remains: dict[object, ownership.Ownership] = {}
+
+    @property
+    def _watch(self) -> Watch | None:
+        """Of the pass that this thread is running a node for."""
+        node = internals.running_node()
+        return next((watch for watch in list(self._watches) if watch.covers(node)), None)
 
     def start(self) -> None:
         if _installed:
@@ -75,6 +91,9 @@ class Tracer:
     def stop(self) -> None:
         self._patches.close()
         _installed.remove(self)
+        self._recorder.is_off = True  # For the threads that outlive the trace.
+        self._recorder.cutter.lineages.parameters.clear()
+        vectors.release_pools()
         if _installed:
             _installed[-1]._install()
 
@@ -82,6 +101,8 @@ class Tracer:
         patches, recorder = self._patches, self._recorder
         eager.intercept_functions(patches, recorder)
         eager.intercept_engine(patches, self._run_backward)
+        eager.intercept_threads(patches, recorder)
+        attribution.redirect_blame(patches)
         eager.intercept_parameters(patches, recorder)
         eager.intercept_loss_scaling(patches, self._diagnosis.note_loss_scaling)
         eager.hide_from_fast_paths(patches, recorder)
@@ -99,7 +120,7 @@ class Tracer:
         recorder = self._recorder
         if internals.is_being_traced():
             return run(*args, **kwargs)
-        if recorder.is_paused and self._results.steps + 1 < self._options.start_step:
+        if recorder.is_off and not recorder.thread.is_paused:
             return self._pass_over(run, args, kwargs)
         if recorder.is_paused:
             return run(*args, **kwargs)
@@ -113,19 +134,43 @@ class Tracer:
                 return run(*args, **kwargs)
         recorder.finish_postponed()
         request = _Request(*args, **kwargs)
-        if self._watch is not None:
-            return self._run_watched(self._watch, request, lambda: run(*args, **kwargs))
-        self._results.steps += 1
-        watch = self._watch = Watch(recorder, self._reviewer.selection.wants)
+        if is_capturing():
+            return self._stand_aside(request, lambda: run(*args, **kwargs))
+        if (watch := self._watch) is not None:
+            return self._run_watched(watch, request, lambda: run(*args, **kwargs))
+        watch = Watch(recorder, self._reviewer.selection.wants)
+        with recorder.lock:
+            self._results.steps += 1
         try:
-            result = self._run_watched(watch, request, lambda: run(*args, **kwargs))
+            with self._watching(watch):
+                result = self._run_watched(watch, request, lambda: run(*args, **kwargs))
         except Exception as error:
             self._finish(watch, request, error)
             raise
-        finally:
-            self._watch = None
-            watch.detach()
         self._finish(watch, request, None)
+        with self._reviewing:
+            self._monitor.step_finished()
+        return result
+
+    @contextlib.contextmanager
+    def _watching(self, watch: Watch) -> Iterator[None]:
+        self._watches.append(watch)
+        try:
+            yield
+        finally:
+            self._watches.remove(watch)
+            self._recorder.thread.is_recomputing = False
+            watch.detach()
+
+    def _stand_aside(self, request: _Request, run: Callable[[], Any]) -> Any:
+        for node in ownership.walk(request.roots):
+            if not internals.is_accumulator(node):
+                self._results.count(place_of_unowned(node.name()), Status.SKIPPED, 1, _CAPTURED)
+        unrecorded.note_unwatched(self._results, list(ownership.walk(request.roots)), None)
+        with self._recorder.paused():
+            result = run()
+        self._results.steps += 1
+        self._monitor.changed()
         self._monitor.step_finished()
         return result
 
@@ -134,7 +179,7 @@ class Tracer:
             request, scope = _Request(*args, **kwargs), self._recorder.thread.scope
             nodes, known = ownership.walk_unowned(request.roots), len(self._results.unrecorded)
             unrecorded.note_unwatched(self._results, nodes, scope.call if scope else None)
-            if self._watch is not None:
+            if self._watches:
                 self._diagnosis.note_nested_backward(request.roots, request.inputs)
             if len(self._results.unrecorded) > known:
                 self._monitor.changed()
@@ -144,7 +189,7 @@ class Tracer:
         is_outermost = not (internals.in_backward() or internals.transforms_active())
         result = run(*args, **kwargs)
         self._results.steps += is_outermost
-        self._recorder.is_paused = self._results.steps + 1 < self._options.start_step
+        self._recorder.is_off = self._results.steps + 1 < self._options.start_step
         self._monitor.changed()
         return result
 
@@ -156,31 +201,37 @@ class Tracer:
             self._diagnosis.note_losses(request.tensors, is_outermost=not watch.running)
             partial = bool(request.inputs)
             watch.attach(request.roots, create_graph=request.create_graph, partial=partial)
-        recorder.thread.scope = OpaqueCall(recorder.memory, None, None)
+        recorder.thread.entered = OpaqueCall(recorder.memory, None, None)
         try:
             # The mode is off while it handles `backward`, but hooks and checkpoints must be seen.
             with internals.with_mode(recorder):
                 return run()
         finally:
-            recorder.thread.scope = None
+            recorder.thread.entered = None
 
     def _finish(self, watch: Watch, request: _Request, error: Exception | None) -> None:
         recorder = self._recorder
-        watch.detach()
-        self._results.only_matches = dict(self._reviewer.selection.matches)
-        try:
-            with recorder.paused(), neutral_settings():
-                blamed = self._diagnosis.of_pass(
-                    watch, request.tensors, request.grad_tensors, error
-                )
-                self._summarise_graph(watch, fills_grad=request.accumulate_grad and error is None)
-                unrecorded.note_watched(self._results, watch.executions)
-                watch.executions.clear()
-                self._reviewer.review(watch, blamed, keeps_graph=request.keep_graph)
-                self._diagnosis.judge_all_steps(may_go_on=self._monitor.may_go_on())
-        except Exception as fault:
-            self.internal_error(fault)
-        self._monitor.changed()
+        with self._reviewing:
+            self._results.only_matches = dict(self._reviewer.selection.matches)
+            try:
+                with recorder.paused(), neutral_settings():
+                    self._review(watch, request, error)
+            except Exception as fault:
+                self.internal_error(fault)
+            with recorder.lock:
+                self._monitor.changed()
+
+    def _review(self, watch: Watch, request: _Request, error: Exception | None) -> None:
+        # Replays run outside the lock: a Function may wait for a thread that calls torch.
+        with self._recorder.lock:
+            blamed = self._diagnosis.of_pass(watch, request.tensors, request.grad_tensors, error)
+            self._summarise_graph(watch, fills_grad=request.accumulate_grad and error is None)
+            unrecorded.note_watched(self._results, watch.executions)
+            watch.executions.clear()
+        self._reviewer.review(watch, blamed, keeps_graph=request.keep_graph)
+        with self._recorder.lock:
+            watch.shrink_records(self._remains)
+            self._diagnosis.judge_all_steps(may_go_on=self._monitor.may_go_on())
 
     def _summarise_graph(self, watch: Watch, *, fills_grad: bool) -> None:
         models = self._recorder.sites.models
@@ -195,11 +246,11 @@ class Tracer:
     def writes_inside(
         self, call: Call | None, op: Callee, written: Tensor, tensors: Sequence[Tensor]
     ) -> Callable[[], None] | None:
-        if self._watch is None or not internals.in_backward():
+        if not (self._watches and internals.in_backward()):
             return None
         # Inside a custom Function, backward may have been nested, past the watch.
-        is_watched = call is None or call.callee.is_from_torch
-        others = self._watch.others_waiting_for(written) if is_watched else None
+        watch = self._watch if call is None or call.callee.is_from_torch else None
+        others = watch.others_waiting_for(written) if watch else None
         is_first = self._results.steps == self._options.start_step
         return self._diagnosis.of_hook_write(op, written, tensors, others, is_first_step=is_first)
 

@@ -1,0 +1,29 @@
+"""Whether another thread of the program could see a change to something process-wide."""
+
+from __future__ import annotations
+
+import sys
+import threading
+import traceback
+
+from gradlint.runtime.sites import Origin, origin_of
+
+
+def others_may_use(module: str | None = None) -> bool:
+    """True if another thread is in the user's code, or in a package's that imports `module`.
+
+    Progress bars, queue feeders and idle pool workers are in neither.
+    """
+    if len(frames := sys._current_frames()) == 1:
+        return False
+    del frames[threading.get_ident()]
+    watched = sys.modules.get(module or "")
+    for top in frames.values():
+        for frame, _ in traceback.walk_stack(top):
+            origin = origin_of(frame.f_code.co_filename)
+            if origin is Origin.USER:
+                return True
+            is_candidate = origin is Origin.PACKAGE and watched is not None
+            if is_candidate and any(each is watched for each in list(frame.f_globals.values())):
+                return True
+    return False
