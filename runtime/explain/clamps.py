@@ -41,14 +41,17 @@ def _is_elementwise_clamp(judgement: Judgement) -> bool:
     true = slope / as_real(measurement.directions[0][index])
     claims = torch.stack([as_real(each[index]) for each in comparison.pulled])  # type: ignore[arg-type]
     claimed = claims / torch.stack(comparison.cotangents)
-    is_flat, is_active = (cotangent != 0) & (slope == 0), (cotangent != 0) & (slope != 0)
+    is_seen = (cotangent != 0) & (as_real(measurement.directions[0][index]) != 0)
+    is_flat, is_active = is_seen & (slope == 0), is_seen & (slope != 0)
     if not claims[:, is_flat].any():
         return False
     # A long step crosses the bound in some elements, whose slope is then a blend.
     share = tolerances.MIN_COMPARED if isinstance(comparison.function, Line) else 1.0
     uphill = float(true[is_active].median()) if is_active.any() else 1.0
     is_linear = _is_mostly(true[is_active], uphill, share)
-    if is_linear and (claimed[:, is_flat] * uphill < 0).any():
+    # The slope at a bound may have any sign; a formula that runs on past the bound may not.
+    is_held_at_bounds = not is_linear and len(claimed[:, is_flat].float().unique()) <= 2
+    if (claimed[:, is_flat] * uphill < 0).any() and not is_held_at_bounds:
         return False
     if is_active.any():
         ratio = claimed[0, is_active] / true[is_active]

@@ -25,6 +25,7 @@ from gradlint.runtime.numerics.judgement import Judgement
 from gradlint.runtime.numerics.vectors import (
     as_real,
     in_float64,
+    inner,
     norm,
     random_vector,
     shaped_like,
@@ -33,7 +34,7 @@ from gradlint.runtime.replay.replay import Replay, ReplayError
 from gradlint.runtime.replay.unrounding import Unrounding
 from gradlint.runtime.verdict import Fault
 
-_COTANGENTS = 4
+_COTANGENTS, _COSINE_PROBES = 4, 24
 _SHORT, _LONG = (2**-6,), (2**-3, 2**-1, 2.0, 8.0)
 _LEAST_CHANGES = 8
 _LEAST_JUMPS = 24
@@ -42,16 +43,45 @@ _LEAST_JUMPS = 24
 def is_estimator(replay: Replay, judgement: Judgement) -> bool:
     """For an input in which forward jumps."""
     (index,) = judgement.indices
-    references: list[tuple[Replay, Sequence[float]]] = [
-        (each, _SHORT) for each in _without_rounding(replay)
-    ]
+    unrounded = _without_rounding(replay)
     # A quantiser's scale moves every level at once, so no long step shows what it is meant to do.
-    if not is_scale(replay, index):
-        if _misses_what_moves(replay, judgement) or _is_scaled_up(replay, judgement):
-            return False
-        references.append((replay, _LONG))
-    found = [_alignment(replay, reference, index, lengths) for reference, lengths in references]
+    if is_scale(replay, index):
+        cosines = [_cosine(replay, each, index) for each in unrounded]
+        return max((c for c in cosines if c is not None), default=1.0) >= tolerances.PARALLEL
+    if _misses_what_moves(replay, judgement) or _is_scaled_up(replay, judgement):
+        return False
+    if not unrounded and _alters_own_slope(judgement):
+        return False
+    found = [_alignment(replay, each, index, _SHORT) for each in unrounded]
+    found.append(_alignment(replay, replay, index, _LONG))
     return max((each for each in found if each is not None), default=1.0) >= tolerances.UPHILL
+
+
+def _cosine(replay: Replay, reference: Replay, index: int) -> float | None:
+    """Between the claimed and the reference's change, over many incoming gradients."""
+    direction = replay.direction(index, seed=13)
+    change = _secant(reference, index, direction, 2**-12)
+    cotangents = [random_vector(len(change), change.device, 80 + n) for n in range(_COSINE_PROBES)]
+    pairs = [(inner(replay.vjp(v.clone())[index], direction), inner(v, change)) for v in cotangents]
+    size = math.prod(math.hypot(*side) for side in zip(*pairs, strict=True))
+    return sum(claimed * measured for claimed, measured in pairs) / size if size else None
+
+
+def _alters_own_slope(judgement: Judgement) -> bool:
+    """Whether an elementwise forward has a slope between its jumps, and backward another."""
+    comparison, (index,) = judgement.comparison, judgement.indices
+    assert comparison is not None
+    measurement, gradient = comparison.measurement, comparison.pulled[0][index]
+    is_live = measurement.slopes[0] != 0
+    if gradient is None or len(claim := as_real(gradient)) != len(is_live) or not is_live.any():
+        return False
+    pairs = zip(measurement.slopes, measurement.directions, strict=True)
+    first, *others = ((slope / as_real(direction[index]))[is_live] for slope, direction in pairs)
+    if not (others and torch.allclose(first, others[0], tolerances.SAME_SLOPE, 0)):
+        return False
+    claimed = (claim / comparison.cotangents[0])[is_live]
+    is_right = torch.isclose(claimed, first, tolerances.SAME_SLOPE, 0)
+    return int(is_right.count_nonzero()) < (1 - tolerances.MOSTLY_COMPARED) * len(first)
 
 
 def is_excused_beside_jumps(replay: Replay, judgement: Judgement) -> bool:
@@ -188,8 +218,12 @@ def _is_scaled_up(replay: Replay, judgement: Judgement) -> bool:
         return False
     if passes_through(judgement):
         return False
-    factor = judge(_without_rounding(replay)[0], judgement.indices[0], thorough=False).factor
-    return factor is not None and factor > 1 + tolerances.RESOLUTION
+    unrounded, (index,) = _without_rounding(replay)[0], judgement.indices
+    direction = replay.direction(index, seed=13)
+    slope = _secant(unrounded, index, direction, _SHORT[0]) / (2 * _SHORT[0])
+    if not (size := norm(slope)):
+        return False
+    return inner(replay.vjp(slope / size)[index], direction) / size > tolerances.SCALED_UP
 
 
 def passes_through(judgement: Judgement) -> bool:

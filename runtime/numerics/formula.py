@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 
 import torch
 
 from gradlint.runtime.numerics import regions, tolerances
+from gradlint.runtime.numerics.descent import lowered
 from gradlint.runtime.numerics.differentiable import Differentiable
 from gradlint.runtime.numerics.judgement import Agreement, Judgement
 from gradlint.runtime.numerics.line_integral import judge_region
@@ -74,9 +76,14 @@ def judge_by_lines(function: Differentiable, index: int, *, thorough: bool) -> J
 def look_closer(whole: Judgement) -> Judgement:
     """What the parts of an input show that the whole of it did not."""
     function, (index,) = whole.function, whole.indices
-    found = [whole]
+    found, low = [whole], functools.cache(lambda: lowered(function, index))
     for region in regions.parts(function, index, whole):
         part = judge_region(function, index, region)
+        if part.doubt and region.is_promised and sum(function.output_sizes()) < regions.FEW_OUTPUTS:
+            # Down there a forward may rest on its guards, so only a missing gradient fails.
+            again = judge_region(low(), index, region)
+            is_lost = region.is_faint and again.result is Agreement.DISAGREES
+            part = again if again.result is Agreement.AGREES or is_lost else part
         if part.result is Agreement.DISAGREES:
             return dataclasses.replace(part, factor=None)
         # Where backward claims nothing and forward hardly moves, there is nothing to resolve.

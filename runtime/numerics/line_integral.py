@@ -117,7 +117,12 @@ def _refine(line: Line) -> _Integral | None:
             pairs = zip(integral.random.claimed, previous.random.claimed, strict=True)
             integral.random_error = rms([now - before for now, before in pairs])
             integral.aligned_error = abs(integral.claimed - previous.claimed)
-            if integral.random_error <= max(integral.random.gap, allowance * line.size) / 4:
+            is_settled = (
+                integral.random_error <= max(integral.random.gap, allowance * line.size) / 4
+            )
+            # A gradient may jump between the nodes, as where ranks swap, unseen by either rule.
+            is_hidden = allowance < integral.gap < 1 / line.panels and line.panels < _PANELS[-1]
+            if is_settled and not (is_hidden and line.is_resolved):
                 return integral
         previous = integral
     return None
@@ -125,7 +130,8 @@ def _refine(line: Line) -> _Integral | None:
 
 def _judge_line(line: Line) -> Judgement:
     function, index = line.function, line.index
-    judgement = Judgement(Agreement.KINKED, function, [index], where=line.region.where)
+    unsettled = Agreement.KINKED if line.is_resolved else Agreement.NOISY
+    judgement = Judgement(unsettled, function, [index], where=line.region.where)
     integral, jumps = _refine(line), None
     if integral is None or integral.gap > line.region.allowance:
         # The integral of a gradient knows nothing of jumps, so outputs that have any are left out.

@@ -192,7 +192,7 @@ def _lengthening(
     signs = [1, -1] if is_guided else [1]
     while signs and length <= (_LONGEST if is_guided else _LONGEST_RANDOM):
         for sign in list(signs):
-            end = _end(function.points[index], sign * length * direction, plan, length, is_guided)
+            end = end_of(function.points[index], sign * length * direction, plan, length, is_guided)
             try:
                 yield Line(function, index, region, end, length)
             except Undefined:
@@ -200,7 +200,7 @@ def _lengthening(
         length *= 2 if 1 / 8 <= length < 16 else 4
 
 
-def _end(point: Tensor, step: Tensor, plan: Plan, length: float, is_guided: bool) -> Tensor:
+def end_of(point: Tensor, step: Tensor, plan: Plan, length: float, is_guided: bool) -> Tensor:
     """Rounded to the input's dtype. Values of one sign keep it: it may be their domain."""
     start = in_float64(point)
     end = start + step

@@ -14,7 +14,7 @@ from gradlint.runtime.record.callee import Callee
 from gradlint.runtime.record.lineage import NO_LINEAGE, Lineage
 from gradlint.runtime.record.memory import Snapshot
 from gradlint.runtime.record.objects import ObjectState
-from gradlint.runtime.record.random_state import RandomState
+from gradlint.runtime.record.random_state import NO_RANDOM_STATE, RandomState
 from gradlint.runtime.sites import Line, Site
 from gradlint.runtime.trees import options_in
 

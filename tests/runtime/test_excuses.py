@@ -84,6 +84,13 @@ MISTAKEN = {
     ),
     "swapped pair": (lambda a, b: (a.clone(), b.clone()), lambda g, h, a, b: (h, g), X * 2),
     "flipped identity": (torch.clone, lambda g, x: g.flip(0), X),
+    "squared relu without its mask": (lambda x: x.relu() ** 2, lambda g, x: 2 * g * x, X),
+    "wrong between the jumps": (lambda x: x * (x > 0.5), lambda g, x: g * x * (x > 0.5), X),
+    "step size without its slope": (
+        lsq_forward,
+        lambda g, x, s: (g, (g * (x / s).clamp(-7, 7).round()).sum()),
+        SCALED,
+    ),
     "downhill clamp": (lambda x: x.clamp(-1, 1), lambda g, x: torch.where(x.abs() < 1, g, -g), X),
 }
 

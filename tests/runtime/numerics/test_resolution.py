@@ -97,9 +97,17 @@ def test_a_lost_row_is_found(kernel, part, where, fused, verify):
         assert where in fault.message
 
 
+@pytest.mark.parametrize("size", [0, -1])
+def test_an_edge_of_a_bounded_loss_is_resolved_where_the_loss_is_small(size, fused, verify):
+    target = torch.rand(200, 8)
+    loss = fused(lambda x: (x.sigmoid() - target).square().mean(), torch.bfloat16, scaled(-1, size))
+    verdict = verify(loss, torch.randn(200, 8).bfloat16())
+    assert verdict.status is (Status.FAILED if size else Status.VERIFIED), verdict.reason
+
+
 def test_an_edge_that_rounding_hides_is_inconclusive(fused, verify):
     x = torch.randn(600, 8).bfloat16()
-    verdict = verify(fused(lambda x: x.sigmoid().mean(), torch.bfloat16), x)
+    verdict = verify(fused(lambda x: x.sigmoid().mean() + 1, torch.bfloat16), x)
     assert verdict.status is Status.INCONCLUSIVE
     assert "in its first row" in verdict.reason
 
@@ -113,6 +121,7 @@ AWKWARD = {
     "fast": (lambda x: (20 * x).sin(), torch.clone),
     "offset": (lambda x: F.layer_norm(x, [WIDTH]), lambda x: x + 10),
     "jumps": (lambda x: x * (x >= x.topk(8).values[:, -1:]), torch.clone),
+    "ranks that swap": (lambda x: x[:, :8].topk(2).values.softmax(-1), torch.clone),
     "guarded loss": (lambda x: F.nll_loss((x.softmax(-1) + 1e-9).log(), LABELS), torch.clone),
     "masked": (lambda x: x.masked_fill(LABELS[:, None] < torch.arange(WIDTH), -1e9), torch.clone),
 }
@@ -124,7 +133,9 @@ def test_long_steps_raise_no_alarm_on_awkward_functions(name, dtype, fused, veri
     formula, domain = AWKWARD[name]
     verdict = verify(fused(formula, dtype), domain(inputs(0, torch.float32)).to(dtype))
     assert verdict.faults == []
-    may_be_undecided = name in ("jumps", "guarded loss") and dtype is torch.bfloat16
+    may_be_undecided = (
+        name in ("jumps", "ranks that swap", "guarded loss") and dtype is torch.bfloat16
+    )
     assert verdict.status is Status.VERIFIED or may_be_undecided, verdict.reason
 
 
