@@ -5,6 +5,8 @@ PYTEST_DONT_REWRITE: under `gradlint trace -m pytest`, this is imported before p
 
 from __future__ import annotations
 
+import os
+
 # Not `typing.TYPE_CHECKING`: every Python process under `gradlint trace` imports this package.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -16,6 +18,11 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = ["__version__", "trace"]
+
+# In a clone, `rules/` and `runtime/` lie beside this package, and the clone hides an installed
+# copy from any `python -m` that is run there.
+if not os.path.isdir(os.path.join(os.path.dirname(__file__), "rules")):
+    __path__.append(os.path.dirname(os.path.dirname(__file__)))
 
 
 def trace(

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import re
+import sys
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     import pytest
 
 MARKER = "no_gradlint"
+_OLDEST = {"pytest": (7, 0), "pluggy": (1, 2)}
+"""For `Item.path` and `hookimpl(wrapper=True)`. The `pytest` extra states the same."""
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -51,8 +55,22 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", f"{MARKER}: do not trace this test under --gradlint.")
     if config.getoption("gradlint"):
+        _refuse_old_versions()
         from gradlint.pytest_plugin.summary import Summary
         from gradlint.pytest_plugin.tracing import Tracing
 
         config.pluginmanager.register(Tracing(config), "gradlint-tracing")
         config.pluginmanager.register(Summary(config), "gradlint-summary")
+
+
+def _refuse_old_versions() -> None:
+    import pytest
+
+    for name, oldest in _OLDEST.items():
+        version = getattr(sys.modules[name], "__version__", "")
+        found = tuple(map(int, re.findall(r"\d+", version)[:2]))
+        if found and found < oldest:
+            needed = f"{name}>={oldest[0]}.{oldest[1]}"
+            raise pytest.UsageError(
+                f'--gradlint needs {needed}, not {version}: run `pip install "{needed}"`'
+            )
