@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gradlint.config import ConfigError
-from gradlint.findings import Finding
+from gradlint.findings import Finding, relative_path
 from gradlint.identity import Identity, identity_of
 
 VERSION = 1
@@ -102,7 +102,7 @@ class Baseline:
         """Relative to the baseline, so that neither checkout nor working directory matters."""
         folder, name = os.path.split(os.path.abspath(path))
         resolved = os.path.join(os.path.realpath(folder), name)
-        return os.path.relpath(resolved, self._folder).replace(os.sep, "/")
+        return relative_path(resolved, self._folder).replace(os.sep, "/")
 
     def _entry(self, finding: Finding) -> _Entry:
         path = self._name(finding.location.path) if finding.location else ""

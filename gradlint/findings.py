@@ -123,6 +123,14 @@ def display_path(path: str) -> str:
     return absolute.removeprefix(prefix)
 
 
+def relative_path(path: str, start: str | os.PathLike[str]) -> str:
+    """Absolute where no relative path leads to it, as on another Windows drive."""
+    try:
+        return os.path.relpath(path, start)
+    except ValueError:
+        return os.path.abspath(path)
+
+
 def in_source_order(findings: Iterable[Finding]) -> list[Finding]:
     def key(finding: Finding) -> tuple[bool, str, int, int, int, str, str]:
         where = finding.location or Location("", 0, 0, 0, 0)

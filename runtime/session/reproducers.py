@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradlint.findings import Finding
+from gradlint.findings import Finding, relative_path
 from gradlint.runtime.codes import incorrect_second_derivative, stale_state
 from gradlint.runtime.diagnose.source import definition_of
 from gradlint.runtime.record.call import Call, Slot
@@ -128,4 +128,4 @@ def _target(call: Call, folder: Path) -> str:
     module = sys.modules.get(callee.definition.__module__)
     if not definition.is_editable or getattr(module, "__package__", None):
         return f"{name!r}, module={callee.definition.__module__!r}"
-    return f"{name!r}, path=Path(__file__).parent / {os.path.relpath(definition.path, folder)!r}"
+    return f"{name!r}, path=Path(__file__).parent / {relative_path(definition.path, folder)!r}"
