@@ -14,6 +14,7 @@ from gradlint.catalog import Rule, all_rules, did_you_mean, selector_problem, se
 from gradlint.findings import Severity, display_path
 from gradlint.intent import Intent, codes_for
 
+CONFIG_FILES = ("gradlint.toml", "pyproject.toml")
 _KEYS = (
     "select",
     "extend-select",
@@ -128,7 +129,7 @@ def refresh() -> None:
 
 @functools.cache
 def _settings_in(folder: str) -> Settings:
-    for name in ("gradlint.toml", "pyproject.toml"):
+    for name in CONFIG_FILES:
         path = os.path.join(folder, name)
         try:
             if os.path.isfile(path) and (table := _read_table(path)) is not None:

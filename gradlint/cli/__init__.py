@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import os
+import sys
 from typing import Any
 
 import click
@@ -20,6 +21,11 @@ class Failure(click.ClickException):
 
 
 class _Commands(click.Group):
+    def main(self, *args: Any, **options: Any) -> Any:
+        # On Windows, click expands globs, `~` and variables, but a traced program's are its own.
+        options.setdefault("windows_expand_args", "trace" not in sys.argv[1:2])
+        return super().main(*args, **options)
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)
 

@@ -64,16 +64,17 @@ def check(
     """Check the autograd Functions in files and folders, without running them."""
     if diff and reporting.new_baseline:
         raise Failure("`--diff` changes nothing, so it cannot be combined with `--write-baseline`")
-    reporting.prepare()
     job = Job(reporting.selection.over)
     patterns = tuple(pattern for listed in exclude for pattern in listed.split(",") if pattern)
     if "-" in paths:
         if fix or diff or len(paths) > 1:
             raise Failure("`-` cannot be combined with other paths, `--fix` or `--diff`")
+        reporting.prepare([stdin_filename])
         name, data = os.path.abspath(stdin_filename), sys.stdin.buffer.read()
         files, results = [name], {name: Checker().check(name, job.settings(name), data)}
     else:
         files = Discovery(patterns, force_exclude, respect_gitignore).files(paths or [os.curdir])
+        reporting.prepare(files)
         # A bad configuration is an error, even if no file that it governs holds a Function.
         for folder in {os.path.dirname(path) for path in files}:
             settings_for(folder)

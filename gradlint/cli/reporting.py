@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import itertools
 import os
 import sys
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TextIO
 
 from gradlint.cli import Failure, console
-from gradlint.config import Settings, settings_for
+from gradlint.config import CONFIG_FILES, Settings, settings_for
 from gradlint.findings import Finding, Severity
 from gradlint.output import TEXT_FORMATS, render, statistics
 from gradlint.output.text import counted, encodable
@@ -48,10 +49,17 @@ class Reporting:
     baseline: Baseline | None
     new_baseline: Baseline | None
 
-    def prepare(self) -> None:
-        """Find out before a long run, not after it, that its results have nowhere to go."""
+    @property
+    def destinations(self) -> list[str]:
         baseline_file = self.new_baseline.path if self.new_baseline else None
-        for path in filter(None, (self.output_file, baseline_file)):
+        return list(filter(None, (self.output_file, baseline_file)))
+
+    def prepare(self, inputs: Iterable[str] = ()) -> None:
+        """Find out before a long run, not after it, that its results have nowhere to go."""
+        for name, path in itertools.product((*inputs, *CONFIG_FILES), self.destinations):
+            if is_same_file(name, path):
+                raise Failure(f"will not write {path}: that would overwrite the input {name}")
+        for path in self.destinations:
             with _writing(path):
                 folder = os.path.dirname(os.path.abspath(path))
                 if not os.path.exists(folder):
@@ -96,6 +104,11 @@ class Reporting:
     def _fails(self, finding: Finding) -> bool:
         threshold = self.fail_on or settings_for(finding.path or os.curdir).fail_on
         return finding.severity.reaches(threshold)
+
+
+def is_same_file(one: str, other: str) -> bool:
+    """Also through links. A device, such as /dev/null, holds nothing that could be lost."""
+    return os.path.isfile(other) and os.path.isfile(one) and os.path.samefile(one, other)
 
 
 def _record(report: Report, baseline: Baseline, checked: Collection[str] | None) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -15,9 +15,13 @@ from gradlint.cli.reporting import Reporting
 from gradlint.config import settings_for
 from gradlint.findings import display_path
 from gradlint.launch.options import TORCH_MISSING, TraceOptions, has_torch
+from gradlint.launch.program import BadProgram, Program, program_of
 from gradlint.output import CONSOLE_FORMATS
 from gradlint.output.coverage import sentence
 from gradlint.output.text import harmless
+
+if TYPE_CHECKING:
+    from gradlint.launch.notebook import RunnableNotebook
 
 
 class _ProgramCommand(click.Command):
@@ -98,11 +102,18 @@ def _steps(ctx: click.Context, param: click.Parameter, value: str) -> int | None
 )
 @reporting_options
 @click.argument(
-    "program", nargs=-1, type=click.UNPROCESSED, metavar="(SCRIPT | -m MODULE) [ARG]..."
+    "words", nargs=-1, type=click.UNPROCESSED, metavar="(SCRIPT | -m MODULE | COMMAND) [ARG]..."
 )
-def trace(program: tuple[str, ...], reporting: Reporting, **choices: Any) -> None:
-    """Run a program, and check every node of its backward passes."""
-    script = _script_of(program)
+def trace(words: tuple[str, ...], reporting: Reporting, **choices: Any) -> None:
+    """Run a program, and check every node of its backward passes.
+
+    SCRIPT may be a notebook. COMMAND is one that runs Python, such as torchrun or pytest.
+    """
+    try:
+        program = program_of(words)
+    except BadProgram as error:
+        raise click.UsageError(str(error)) from error
+    script, notebook = program.script, _notebook_of(program)
     if reporting.output_format not in CONSOLE_FORMATS and reporting.output_file is None:
         raise click.UsageError(
             f"--output-format {reporting.output_format} needs --output-file, "
@@ -111,19 +122,24 @@ def trace(program: tuple[str, ...], reporting: Reporting, **choices: Any) -> Non
     root = os.path.abspath(script or os.curdir)
     # Checked here, so that a mistake is named before the program has run.
     settings = reporting.selection.over(settings_for(root))
-    reporting.prepare()
+    # Which modules the program imports is not known yet, so any source file may be an input.
+    sources = [path for path in reporting.destinations if path.endswith((".py", ".ipynb"))]
+    reporting.prepare([*program.inputs(), *sources])
     if not has_torch():
         raise Failure(TORCH_MISSING)
     from gradlint.launch.outcome import report_of, shortfall, summary_lines
     from gradlint.launch.supervisor import supervise
 
     options = TraceOptions(settings.select, settings.ignore, root=root, **choices)
-    outcome = supervise(program, options)
+    try:
+        outcome = supervise(program.command, options)
+    except BadProgram as error:
+        raise Failure(str(error)) from error
     if refusal := next((state.refusal for state in outcome.states if state.refusal), None):
         raise Failure(refusal)
     report = report_of(outcome)
     report.findings = [
-        finding
+        notebook.present(finding) if notebook else finding
         for finding in report.findings
         if not (finding.path and settings.ignores_in(finding.path, all_rules()[finding.code]))
     ]
@@ -141,17 +157,12 @@ def trace(program: tuple[str, ...], reporting: Reporting, **choices: Any) -> Non
     sys.exit(1 if fails else 3 if problem else 0)
 
 
-def _script_of(program: tuple[str, ...]) -> str | None:
-    """None for a module."""
-    if not program or program == ("-m",):
-        raise click.UsageError("name a script, or a module with -m")
-    if program[0].startswith("-m"):
+def _notebook_of(program: Program) -> RunnableNotebook | None:
+    if program.notebook is None:
         return None
-    if not os.path.exists(program[0]):
-        hint = {
-            "python": "; leave it out, and start with the script",
-            "python3": "; leave it out, and start with the script",
-            "torchrun": "; use `-m torch.distributed.run`",
-        }.get(program[0], "")
-        raise click.UsageError(f"no such script: {program[0]}{hint}")
-    return program[0]
+    from gradlint.launch.notebook import RunnableNotebook
+
+    try:
+        return RunnableNotebook(program.notebook)
+    except OSError as error:
+        raise Failure(f"cannot run {program.notebook}: {error.strerror or error}") from error

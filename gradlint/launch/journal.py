@@ -5,13 +5,14 @@ from __future__ import annotations
 import json
 import os
 import pickle
+import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from gradlint.launch import marks
 from gradlint.launch.options import TraceOptions
 from gradlint.results.process import Results
 
-FOLDER_VARIABLE = "GRADLINT_TRACE_FOLDER"
 _STATE_BYTES = 4096
 
 
@@ -35,6 +36,8 @@ class State:
 class Journal:
     folder: Path
     _state_files: dict[int, int] = field(default_factory=dict)
+    _opened: int = field(default_factory=time.time_ns)
+    """Tells apart the programs that have had one process id, as after `exec`."""
 
     def write_plan(self, options: TraceOptions) -> None:
         (self.folder / "plan").write_bytes(pickle.dumps((options, os.getpid())))
@@ -45,12 +48,17 @@ class Journal:
         return plan
 
     def write_results(self, results: Results) -> None:
-        draft = self.folder / f"{os.getpid()}.draft"
+        draft = self.folder / f"{os.getpid()}-{self._opened}.draft"
         draft.write_bytes(pickle.dumps(results))
         draft.replace(draft.with_suffix(".results"))
 
-    def read_processes(self) -> list[Results]:
-        return [pickle.loads(path.read_bytes()) for path in sorted(self.folder.glob("*.results"))]
+    def read_processes(self, pid: int | None = None) -> list[Results]:
+        paths = sorted(self.folder.glob(f"{pid or '*'}-*.results"))
+        return [pickle.loads(path.read_bytes()) for path in paths]
+
+    def steps_before_exec(self) -> int:
+        earlier = self.read_processes(os.getpid()) if marks.was_replaced(str(self.folder)) else []
+        return max((results.steps for results in earlier), default=0)
 
     def write_state(self, state: State) -> None:
         """One write of a fixed size, since it happens for every run of every replay."""
@@ -65,6 +73,8 @@ class Journal:
         for path in self.folder.glob("*.state"):
             try:
                 states[int(path.stem)] = State(**json.loads(path.read_bytes()))
+            except FileNotFoundError:  # Its process has replaced itself.
+                continue
             except ValueError:  # Caught in the middle of a write, so it is at work.
                 states[int(path.stem)] = State(trains=True)
         return states

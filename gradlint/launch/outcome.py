@@ -22,6 +22,7 @@ def report_of(outcome: Outcome) -> Report:
     report.summary |= {
         "program_status": outcome.status,
         "stopped": outcome.ending is Ending.STOPPED,
+        "untraced_processes": outcome.untraced,
     }
     calls = {tuple(state.replaying): None for state in outcome.states if state.replaying}
     report.findings += [_unfinished(outcome, *call) for call in calls]  # type: ignore[arg-type]
@@ -57,6 +58,12 @@ def shortfall(report: Report, outcome: Outcome, *, require_verified: bool = Fals
         return "the run was interrupted"
     if outcome.ending is Ending.HUNG:
         return "the program was ended, because a replay hung"
+    if outcome.untraced:
+        return (
+            f"{listed([f'`{command}`' for command in outcome.untraced])} used torch but was not "
+            "traced: a Python process needs gradlint installed, the PYTHONPATH that it inherits, "
+            "and none of -I, -E and -S"
+        )
     if outcome.status != 0:
         return f"the program {_death(outcome.status)}"
     if require_verified and (names := list(report.summary["undecided_functions"])):

@@ -16,15 +16,19 @@ from pathlib import Path
 
 import psutil
 
-from gradlint.launch import startup
-from gradlint.launch.journal import FOLDER_VARIABLE, Journal, State
+from gradlint.launch.journal import Journal, State
+from gradlint.launch.marks import FOLDER_VARIABLE, traced_environment
 from gradlint.launch.options import TraceOptions
+from gradlint.launch.program import BadProgram
+from gradlint.launch.untraced import Lookout
 from gradlint.results.process import Results
 
 _POLL_SECONDS = 0.05
 _SECONDS_TO_AWAIT_OTHERS = 30.0
 """How long a process that has done its steps waits for others that show no sign of work."""
 _SECONDS_TO_LEAVE_REPLAY = 2.0
+_SECONDS_AFTER_HANGUP = 5.0
+"""Nobody is left to send a second signal to a program that ignores the first."""
 
 
 class Ending(enum.Enum):
@@ -41,42 +45,46 @@ class Outcome:
     status: int
     processes: list[Results]
     states: list[State]
+    untraced: list[str]
+    """The commands of the processes that used torch without a tracer."""
 
 
-def supervise(arguments: Sequence[str], options: TraceOptions) -> Outcome:
-    """`arguments` are what would follow `python`."""
-    with tempfile.TemporaryDirectory(prefix="gradlint-") as folder, _signals() as received:
-        journal = Journal(Path(folder))
+def supervise(command: Sequence[str], options: TraceOptions) -> Outcome:
+    # Windows cannot delete a file that a surviving process holds open.
+    scratch = tempfile.TemporaryDirectory(prefix="gradlint-", ignore_cleanup_errors=True)
+    with scratch as folder, _signals() as received:
+        journal, lookout = Journal(Path(folder)), Lookout(folder)
         journal.write_plan(options)
-        child = subprocess.Popen([sys.executable, *arguments], env=_environment(folder))
+        child = _start(command, folder)
         try:
-            ending = _wait(child, journal, received)
+            ending = _wait(child, journal, lookout, received)
         finally:
             if child.poll() != 0 or received:
                 _end_processes(child, folder)
         status = 0 if ending is Ending.STOPPED else child.wait()
-        return Outcome(
-            ending, status, journal.read_processes(), list(journal.read_states().values())
-        )
+        states = list(journal.read_states().values())
+        return Outcome(ending, status, journal.read_processes(), states, lookout.commands())
 
 
-def _environment(folder: str) -> dict[str, str]:
-    search_path = [os.path.dirname(startup.__file__), os.environ.get("PYTHONPATH")]
-    return {
-        **os.environ,
-        FOLDER_VARIABLE: folder,
-        "PYTHONPATH": os.pathsep.join(filter(None, search_path)),
-        # A launcher that is ended along with its ranks gets no chance to flush.
-        "PYTHONUNBUFFERED": "1",
-    }
+def _start(command: Sequence[str], folder: str) -> subprocess.Popen[bytes]:
+    # Unbuffered, as a launcher that is ended along with its ranks gets no chance to flush.
+    environment = {**os.environ, FOLDER_VARIABLE: folder, "PYTHONUNBUFFERED": "1"}
+    try:
+        return subprocess.Popen(command, env=traced_environment(environment, folder))
+    except OSError as error:
+        raise BadProgram(f"cannot run {command[0]}: {error.strerror}") from error
 
 
 @contextlib.contextmanager
 def _signals() -> Iterator[list[int]]:
     received: list[int] = []
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    # Windows has no SIGHUP, and under `nohup` the program must go on ignoring it.
+    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+        numbers.append(signal.SIGHUP)
     previous = {
         number: signal.signal(number, lambda number, _: received.append(number))
-        for number in (signal.SIGINT, signal.SIGTERM)
+        for number in numbers
     }
     try:
         yield received
@@ -85,12 +93,15 @@ def _signals() -> Iterator[list[int]]:
             signal.signal(number, handler)
 
 
-def _wait(child: subprocess.Popen[bytes], journal: Journal, received: list[int]) -> Ending:
+def _wait(
+    child: subprocess.Popen[bytes], journal: Journal, lookout: Lookout, received: list[int]
+) -> Ending:
     last_work = time.monotonic()
     while child.poll() is None:
         if received:
             _let_program_react(child, journal, received)
             break
+        lookout.look()
         states = [state for pid, state in journal.read_states().items() if psutil.pid_exists(pid)]
         if any(state.refusal for state in states):
             return Ending.REFUSED
@@ -113,15 +124,20 @@ def _let_program_react(
     """Give the program the signal and its time, until a second one comes or a replay is stuck."""
     if received[0] != signal.SIGINT or not _terminal_has_told_child():
         child.send_signal(received[0])
-    limit = time.monotonic() + _SECONDS_TO_LEAVE_REPLAY
+    told = time.monotonic()
     while child.poll() is None and len(received) == 1:
-        if time.monotonic() > limit and any(s.replaying for s in journal.read_states().values()):
+        waited, states = time.monotonic() - told, journal.read_states().values()
+        if waited > _SECONDS_TO_LEAVE_REPLAY and any(state.replaying for state in states):
+            return
+        if waited > _SECONDS_AFTER_HANGUP and received[0] == getattr(signal, "SIGHUP", None):
             return
         time.sleep(_POLL_SECONDS)
 
 
 def _terminal_has_told_child() -> bool:
     """Ctrl-C goes to the whole foreground process group."""
+    if sys.platform == "win32":  # To the whole console; and `send_signal` refuses SIGINT there.
+        return True
     try:
         with open("/dev/tty") as terminal:
             return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import gc
 import io
 import os
@@ -12,7 +13,7 @@ from pathlib import Path
 
 import psutil
 
-from gradlint.launch.journal import FOLDER_VARIABLE, Journal, State
+from gradlint.launch.journal import Journal, State
 from gradlint.launch.monitor import Monitor
 from gradlint.launch.options import UnsupportedTorch
 from gradlint.results.process import Results
@@ -23,11 +24,19 @@ _GRACE_SECONDS = 5.0
 
 class _JournalKeeper(Monitor):
     def __init__(self, journal: Journal, results: Results) -> None:
-        self.options, self._supervisor = journal.read_plan()
+        self._plan, self._supervisor = journal.read_plan()
+        # After `exec`, the count of steps goes on from where the process had got to.
+        self._earlier_steps = journal.steps_before_exec()
+        start_step = max(1, self._plan.start_step - self._earlier_steps)
+        self.options = dataclasses.replace(self._plan, start_step=start_step)
         self._journal, self._results = journal, results
         self._state = State(trains="LOCAL_RANK" in os.environ)
         self._saved_at = 0.0
         self._save_state()
+
+    @property
+    def _steps(self) -> int:
+        return self._earlier_steps + self._results.steps
 
     def start_afresh(self) -> None:
         """In a forked child, whose parent's results are not its own."""
@@ -58,13 +67,13 @@ class _JournalKeeper(Monitor):
         self._saved_at = time.monotonic()
         # A process that outlives the run finds the folder gone.
         with contextlib.suppress(FileNotFoundError):
-            self._journal.write_results(self._results)
+            self._journal.write_results(dataclasses.replace(self._results, steps=self._steps))
 
     def may_go_on(self) -> bool:
-        return self.options.ends_after(self._results.steps)
+        return self._plan.ends_after(self._steps)
 
     def step_finished(self) -> None:
-        if self.options.ends_after(self._results.steps):
+        if self._plan.ends_after(self._steps):
             self._state.stopped = True
             self._wait_to_be_ended()
 
@@ -90,9 +99,8 @@ def _flush_output() -> None:
             stream.flush()
 
 
-def start_tracer() -> None:
-    folder = os.environ.get(FOLDER_VARIABLE)
-    if not folder or not os.path.isdir(folder):
+def start_tracer(folder: str) -> None:
+    if not os.path.isdir(folder):
         return
     results = Results()
     keeper = _JournalKeeper(Journal(Path(folder)), results)

@@ -31,10 +31,13 @@ class Notebook(Document):
         refuse_size(sum(len(source) for _, source in self._cells), MAX_SOURCE_BYTES)
         self._starts: list[int] = []
         lines: list[str] = []
-        for _, source in self._cells:
+        for number, source in self._cells:
             self._starts.append(len(lines))
-            lines += _as_python(re.sub(r"\r\n?", "\n", source)).split("\n")
+            lines += self._python_of(number, re.sub(r"\r\n?", "\n", source)).split("\n")
         return "\n".join(lines) + "\n"
+
+    def _python_of(self, number: int, source: str) -> str:
+        return _as_python(source)
 
     def _cell_at(self, line_index: int) -> int:
         return max(bisect.bisect_right(self._starts, line_index) - 1, 0)

@@ -6,18 +6,24 @@ import os
 import sys
 
 
-def _start_tracer(_torch: object) -> None:
+def _start_tracer(folder: str) -> None:
     from gradlint.launch.traced import start_tracer
 
-    start_tracer()
+    start_tracer(folder)
 
 
 def _arm() -> None:
     # The program may start a Python from another environment, which has no gradlint.
     with contextlib.suppress(ImportError):
+        from gradlint.launch import marks
+        from gradlint.launch.children import follow_children
         from gradlint.launch.import_hooks import when_imported
 
-        when_imported("torch", _start_tracer)
+        # Read now: the program may clear its environment before it imports torch.
+        if folder := os.environ.get(marks.FOLDER_VARIABLE):
+            marks.arm(folder)
+            follow_children(folder)
+            when_imported("torch", lambda _: _start_tracer(folder))
 
 
 def _run_shadowed_module() -> None:

@@ -1,0 +1,84 @@
+"""`python -m gradlint.launch.kernel x.ipynb`: runs the code cells in order, in one namespace."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import functools
+import os
+import re
+import runpy
+import shlex
+import sys
+import traceback
+from types import ModuleType
+from typing import Any
+
+from gradlint.findings import Location, display_path
+from gradlint.launch.notebook import MAGIC_FUNCTION, RunnableNotebook
+
+_FOR_THE_DISPLAY = ("%matplotlib", "%load_ext", "%reload_ext", "%autoreload", "%config")
+
+
+def run(notebook: RunnableNotebook) -> None:
+    main = sys.modules["__main__"] = ModuleType("__main__")
+    namespace = vars(main)
+    namespace |= {MAGIC_FUNCTION: functools.partial(_magic, namespace), "display": _display}
+    sys.path[0] = os.path.dirname(notebook.path)
+    os.environ.setdefault("MPLBACKEND", "agg")  # Or `plt.show()` would wait for a window to close.
+    flags, loop = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, None
+    for number, tree in notebook.cells():
+        try:
+            code = compile(tree, notebook.path, "exec", flags, dont_inherit=True)
+            if (awaitable := eval(code, namespace)) is not None:
+                import asyncio
+
+                loop = loop or asyncio.new_event_loop()
+                loop.run_until_complete(awaitable)
+        except Exception as error:
+            _show(error, notebook)
+            sys.exit(f"{display_path(notebook.path)} stopped in cell {number}.")
+
+
+def _display(*values: object, **_options: object) -> None:
+    print(*values, sep="\n")
+
+
+def _magic(namespace: dict[str, Any], line: str, body: str = "") -> list[str]:
+    """Does what later cells may depend on. A shell line might install packages, so none is run."""
+    words = line.split()
+    with contextlib.suppress(ValueError):
+        words = shlex.split(line, posix=os.name == "posix")
+    match words:
+        case ["%cd", *_, folder]:
+            os.chdir(os.path.expanduser(folder))
+        case ["%env" | "%set_env", *rest] if setting := re.match(r"(\w+)[= ]+(.*)", " ".join(rest)):
+            os.environ[setting[1]] = setting[2]
+        case ["%%writefile", *options, path]:
+            with open(path, "a" if {"-a", "--append"} & {*options} else "w", encoding="utf-8") as f:
+                f.write(body.removesuffix("\n") + "\n")
+        case ["%run", path, *arguments] if path.endswith(".py"):
+            own, sys.argv = sys.argv, [path, *arguments]
+            try:
+                defined = runpy.run_path(os.path.abspath(path), run_name="__main__")
+            finally:
+                sys.argv = own
+            namespace |= {name: value for name, value in defined.items() if name[:2] != "__"}
+        case _ if not line.startswith(_FOR_THE_DISPLAY):
+            print(f"gradlint: did not run {line!r}", file=sys.stderr)
+    return []
+
+
+def _show(error: Exception, notebook: RunnableNotebook) -> None:
+    def in_cell(frame: re.Match[str]) -> str:
+        where = notebook.locate(Location(notebook.path, int(frame[1]), 1, int(frame[1]), 1))
+        return f'"{notebook.path}", cell {where.cell}, line {where.line}'
+
+    frames = error.__traceback__ and error.__traceback__.tb_next
+    text = "".join(traceback.format_exception(type(error), error, frames))
+    sys.stderr.write(re.sub(rf'"{re.escape(notebook.path)}", line (\d+)', in_cell, text))
+
+
+if __name__ == "__main__":
+    del sys.argv[0]
+    run(RunnableNotebook(sys.argv[0]))
