@@ -10,7 +10,7 @@ from gradlint.launch.block import trace_block
 from gradlint.launch.options import TraceOptions
 from gradlint.output import coverage, render
 from gradlint.report import Report
-from gradlint.runtime.hooks.mode_order import sink_recorder
+from gradlint.runtime.session.mode_order import sink_recorder
 from gradlint.runtime.session.usage import watch_usage
 
 _AUTOGRAD_ERRORS = ("GL507", "GL512", "GL513")

@@ -37,12 +37,12 @@ class Tracing:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
-        # Not before now: conftest.py may set variables that torch reads when it is imported.
-        from gradlint.pytest_plugin.traced_test import TracedTest
-
         self._stop()
         options = dataclasses.replace(self._options, root=str(item.path))
         try:
+            # Not before now: conftest.py may set variables that torch reads on import.
+            from gradlint.pytest_plugin.traced_test import TracedTest
+
             fail_on = self._flags.gradlint_fail_on or settings_for(str(item.path)).fail_on
             self._test = TracedTest(
                 None if item.get_closest_marker(MARKER) else options,

@@ -60,6 +60,9 @@ def _write(finding: Finding, fault: Fault, call: Call, flow: Flow | None, folder
         raise ValuesLost("the fault is not in one call that can be run alone")
     if not _is_plain(replace_leaves((call.args, call.kwargs), Slot, lambda slot: 0)):
         raise ValuesLost("an argument is neither a tensor nor a plain value")
+    definition = definition_of(call.callee.definition) if call.callee.is_custom else None
+    if definition is not None and definition.path.lower().endswith(".ipynb"):
+        raise ValuesLost("the Function is defined in a notebook")
     name = re.sub(r"\W+", "_", f"{call.callee.name}_{finding.code}_line_{finding.line}").strip("_")
     rank = f"_rank_{os.environ['RANK']}" if "RANK" in os.environ else ""
     test = folder / f"test_{name.lower()}{rank}.py"
