@@ -36,6 +36,7 @@ def trace(
     time_budget: float | None = None,
     repro: str | PathLike[str] | None = None,
     require_verified: bool = False,
+    watch: bool = False,
 ) -> AbstractContextManager[Report]:
     """Check every backward inside a `with` block; its forward must run in the block too.
 
@@ -55,5 +56,6 @@ def trace(
         time_budget=time_budget,
         repro=None if repro is None else str(repro),
         require_verified=require_verified,
+        watch=watch,
     )
     return trace_block(options)

@@ -14,7 +14,7 @@ from gradlint.cli.options import reporting_options
 from gradlint.cli.reporting import Reporting
 from gradlint.config import settings_for
 from gradlint.findings import display_path
-from gradlint.launch.options import TORCH_MISSING, TraceOptions, has_torch
+from gradlint.launch.options import DEFAULT_STEPS, TORCH_MISSING, TraceOptions, has_torch
 from gradlint.launch.program import BadProgram, Program, program_of
 from gradlint.output import CONSOLE_FORMATS
 from gradlint.output.coverage import sentence
@@ -39,20 +39,30 @@ class _ProgramCommand(click.Command):
         return super().parse_args(ctx, args)
 
 
-def _steps(ctx: click.Context, param: click.Parameter, value: str) -> int | None:
-    if value != "all" and not (value.isdecimal() and int(value) > 0):
+def _steps(ctx: click.Context, param: click.Parameter, value: str | None) -> str | None:
+    if value not in (None, "all") and not (str(value).isdecimal() and int(str(value)) > 0):
         raise click.BadParameter(f"{value!r} is neither a positive number nor `all`")
-    return None if value == "all" else int(value)
+    return value
+
+
+def _length(steps: str | None, *, watch: bool) -> dict[str, Any]:
+    if steps is None and not watch:
+        return {"steps": DEFAULT_STEPS, "updates": DEFAULT_STEPS}
+    return {"steps": None if steps in (None, "all") else int(str(steps))}
 
 
 @click.command(cls=_ProgramCommand, context_settings={"allow_interspersed_args": False})
 @click.option(
     "--steps",
-    default="3",
-    show_default=True,
     callback=_steps,
     metavar="N|all",
-    help="End the program after this many traced backward passes.",
+    help="End the program after this many traced backward passes.  "
+    "[default: once an optimiser has stepped three times]",
+)
+@click.option(
+    "--watch",
+    is_flag=True,
+    help="Let the program finish; after its first updates, only check that gradients are finite.",
 )
 @click.option(
     "--start-step",
@@ -130,6 +140,7 @@ def trace(words: tuple[str, ...], reporting: Reporting, **choices: Any) -> None:
     from gradlint.launch.outcome import report_of, shortfall, summary_lines
     from gradlint.launch.supervisor import supervise
 
+    choices |= _length(choices["steps"], watch=choices["watch"])
     options = TraceOptions(settings.select, settings.ignore, root=root, **choices)
     try:
         outcome = supervise(program.command, options)

@@ -10,6 +10,12 @@ TORCH_MISSING = (
 )
 
 
+DEFAULT_STEPS = 3
+"""Of an optimiser or, in a program without one, backward passes."""
+MOST_PASSES = 200
+"""By default a program is ended after this many backward passes, whether it has stepped or not."""
+
+
 class UnsupportedTorch(RuntimeError):
     """The installed torch lacks something that the tracer cannot do without."""
 
@@ -24,6 +30,10 @@ class TraceOptions:
     start_step: int = 1
     steps: int | None = None
     """End the program after this many traced backward passes."""
+    updates: int | None = None
+    """Once the program has built an optimiser, end it after one has stepped this often instead."""
+    watch: bool = False
+    """After the first updates, only check that the gradients are finite."""
     time_budget: float | None = None
     replay_timeout: float = 30.0
     repro: str | None = None

@@ -1,0 +1,1 @@
+"""Follows each gradient from backward into the weights."""
