@@ -55,6 +55,8 @@ def gaps(summary: Mapping[str, Any]) -> Iterator[str]:
         yield f"{left} of {counted(summary['nodes'], 'node')} went undecided"
     if patterns := summary.get("unmatched_only"):
         yield f"`--only` matched nothing with {_quoted(patterns)}"
+    if summary.get("optimisers") and not summary.get("optimiser_steps"):
+        yield "no optimiser stepped"
     if errors := sum(summary.get("tracer_errors", {}).values()):
         yield f"the tracer failed {counted(errors, 'time')}"
 

@@ -22,6 +22,9 @@ def merge(processes: Sequence[Results]) -> Report:
     processes = sorted(processes, key=lambda results: results.rank or 0)
     for results in processes:
         total.steps = max(total.steps, results.steps)
+        total.updates = max(total.updates, results.updates)
+        total.optimisers = max(total.optimisers, results.optimisers)
+        total.watched = max(total.watched, results.watched)
         total.repeated += results.repeated
         total.nodes += results.nodes
         total.internal_errors += results.internal_errors
@@ -71,6 +74,9 @@ def _summary(results: Results, undecided: dict[str, str]) -> dict[str, Any]:
         **by_status,
         "repeated": results.repeated,
         "steps": results.steps,
+        "optimiser_steps": results.updates,
+        "optimisers": results.optimisers,
+        "watched": results.watched,
         "reasons": [
             {"status": status.value, "reason": reason, "nodes": -nodes}
             for nodes, reason, status in sorted(explained)

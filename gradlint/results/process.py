@@ -22,6 +22,12 @@ class Results:
     """One process's results."""
 
     steps: int = 0
+    updates: int = 0
+    """The optimiser steps seen."""
+    optimisers: int = 0
+    """How many were built."""
+    watched: int = 0
+    """The steps that `--watch` only watched."""
     repeated: int = 0
     nodes: collections.Counter[tuple[Status, str]] = field(default_factory=collections.Counter)
     """By status and reason."""
