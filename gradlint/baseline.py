@@ -18,7 +18,7 @@ from gradlint.identity import Identity, identity_of
 VERSION = 1
 _FORMAT = "gradlint-baseline"
 _TEXT_KEYS = (*Identity._fields, "message")
-_RUNTIME_CODES = "GL5"
+_RUNTIME_CODES = ("GL5", "GL6")
 
 _Entry = tuple[Identity, str]
 """With its message, which is for readers, and tells apart findings of one identity."""

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import importlib
 import inspect
+import math
 import re
 from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
@@ -126,6 +127,15 @@ def function_of(node: Node) -> type | None:
 
 def base_of(tensor: Tensor) -> Tensor | None:
     return tensor._base
+
+
+def version_of(tensor: Tensor) -> int:
+    return -1 if tensor.is_inference() else int(tensor._version)
+
+
+def all_finite(tensors: list[Tensor]) -> bool:
+    """In one fused op and one read, where they share a device and a dtype."""
+    return math.isfinite(torch.stack(_torch._foreach_norm(tensors)).sum())
 
 
 def storage_id(storage: torch.UntypedStorage) -> int:

@@ -18,9 +18,9 @@ class Monitor:
     def changed(self) -> None:
         """The results holds something new."""
 
-    def may_go_on(self) -> bool:
+    def may_go_on(self, updates: int) -> bool:
         """Whether the program has steps to run that the trace will not see."""
         return True
 
-    def step_finished(self) -> None:
-        """A backward pass has been checked. May end the process."""
+    def step_finished(self, updates: int) -> None:
+        """A backward pass or an optimiser's step has been checked. May end the process."""

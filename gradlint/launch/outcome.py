@@ -16,6 +16,8 @@ from gradlint.results.merging import merge
 from gradlint.results.status import Status
 from gradlint.runtime.codes import replay_unfinished
 
+_NO_STEP = "Saw no optimiser step, so nothing between backward and the weights was checked."
+
 
 def report_of(outcome: Outcome) -> Report:
     report = merge(outcome.processes)
@@ -76,6 +78,11 @@ def summary_lines(report: Report) -> Iterator[str]:
     if summary.get("stopped"):
         passes = f"{summary['steps']} backward pass{'es' * (summary['steps'] != 1)}"
         yield f"Stopped the program after {passes}; `--steps all` lets it finish."
+    if summary["steps"]:
+        updates = summary["optimiser_steps"]
+        yield f"Saw {counted(updates, 'optimiser step')}." if updates else _NO_STEP
+    if summary["watched"]:
+        yield f"Of the backward passes, {summary['watched']} were only watched for NaN and Inf."
     yield from coverage_lines(summary)
     split = [
         f"{summary[status.value]} {status.value}" for status in Status if summary[status.value]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import dataclasses
 import gc
@@ -15,7 +16,7 @@ import psutil
 
 from gradlint.launch.journal import Journal, State
 from gradlint.launch.monitor import Monitor
-from gradlint.launch.options import UnsupportedTorch
+from gradlint.launch.options import MOST_PASSES, UnsupportedTorch
 from gradlint.results.process import Results
 
 _GRACE_SECONDS = 5.0
@@ -69,11 +70,14 @@ class _JournalKeeper(Monitor):
         with contextlib.suppress(FileNotFoundError):
             self._journal.write_results(dataclasses.replace(self._results, steps=self._steps))
 
-    def may_go_on(self) -> bool:
-        return self._plan.ends_after(self._steps)
+    def may_go_on(self, updates: int) -> bool:
+        plan = self._plan
+        if plan.updates is None or not self._results.optimisers:
+            return plan.ends_after(self._steps)
+        return updates >= plan.updates or self._steps >= plan.start_step - 1 + MOST_PASSES
 
-    def step_finished(self) -> None:
-        if self._plan.ends_after(self._steps):
+    def step_finished(self, updates: int) -> None:
+        if self.may_go_on(updates):
             self._state.stopped = True
             self._wait_to_be_ended()
 
@@ -112,5 +116,7 @@ def start_tracer(folder: str) -> None:
         keeper.refuse(str(error))
     except Exception as error:
         keeper.refuse(f"the tracer could not start: {type(error).__name__}: {error}")
+    if keeper.options.watch:
+        atexit.register(keeper.changed)  # Watched steps are saved only now and then.
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=keeper.start_afresh)

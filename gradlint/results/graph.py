@@ -11,6 +11,7 @@ Place = tuple[str, str, str, int]
 MAX_PLACES = 5000
 MAX_EDGES = 4 * MAX_PLACES
 MAX_LAYERS = 2000
+MAX_SAMPLES = 32
 ELSEWHERE: Place = ("", "(other calls)", "", 0)
 """Takes the calls for which there is no room, so that the counts still add up."""
 
@@ -25,6 +26,24 @@ class GraphSummary:
     """From the place that sends a gradient to the one that receives it."""
     gradients: dict[str, tuple[float, int]] = field(default_factory=dict)
     """By layer, the gradient's norm and its elements, of which there are none if it is absent."""
+
+    history: dict[str, list[tuple[int, float, float | None]]] = field(default_factory=dict)
+    """By layer: the step, the gradient's norm, and the size of the update over the weight's."""
+    stride: int = 1
+    """The steps between two samples. It doubles whenever a history is full."""
+
+    def wants_sample(self, step: int) -> bool:
+        return (step - 1) % self.stride == 0
+
+    def add_sample(self, layer: str, step: int, norm: float, ratio: float | None) -> None:
+        if self.wants_sample(step) and (layer in self.history or len(self.history) < MAX_LAYERS):
+            self.history.setdefault(layer, []).append((step, norm, ratio))
+            if len(self.history[layer]) > MAX_SAMPLES:
+                self.stride *= 2
+                for samples in self.history.values():
+                    samples[:] = [each for each in samples if self.wants_sample(each[0])][
+                        -MAX_SAMPLES:
+                    ]
 
     def number(self, place: Place, *, has_failed: bool = False) -> int:
         # Failures have room of their own, since they are what the reader looks for.
@@ -60,6 +79,7 @@ def combined(graphs: Iterable[GraphSummary]) -> GraphSummary:
             total.count(places[number], status, nodes)
         for sender, receiver in graph.edges:
             total.connect(numbers[sender], numbers[receiver])
+        total.history = graph.history | total.history
         for layer, size in graph.gradients.items():
             if total.lacks_gradient(layer):
                 total.gradients[layer] = size

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
-import gc
 from collections.abc import Iterator, Sequence
 
-from torch.nn import Module, Parameter
+from torch.nn import Module
 
 from gradlint.findings import Finding, Related, Severity
 from gradlint.runtime.codes import (
@@ -16,6 +14,7 @@ from gradlint.runtime.codes import (
     term_without_gradient,
     unused_parameter,
 )
+from gradlint.runtime.diagnose.naming import assigned_name, parameter_names
 from gradlint.runtime.diagnose.source import definition_of, inference_block_around, location_of
 from gradlint.runtime.missing.untrained import Untrained, UntrainedFinder
 from gradlint.runtime.record.lineage import How, Lineages
@@ -46,12 +45,7 @@ def missing_gradients(
     finder: UntrainedFinder, lineages: Lineages, models: Sequence[Module], *, may_go_on: bool
 ) -> Iterator[tuple[RuntimeRule, Finding]]:
     groups = finder.groups(may_go_on=may_go_on)
-    names = {id(p): name for model in models for name, p in model.named_parameters()}
-    if any(id(each) not in names for group in groups for each in group.parameters):
-        # A module whose weights are used without calling it is known only to the heap.
-        others = [each for each in gc.get_objects() if issubclass(type(each), Module)]
-        found = [pair for each in others for pair in _parameters_of(each)]
-        names = {id(p): name for name, p in sorted(found, key=lambda pair: len(pair[0]))} | names
+    names = parameter_names(models, [each for group in groups for each in group.parameters])
     in_eval = {id(p) for model in models if not model.training for p in model.parameters()}
     for group in groups:
         group.is_excused |= finder.is_teacher(group, in_eval)
@@ -74,7 +68,7 @@ def _of_untrained(
     group: Untrained, names: dict[int, str], lineages: Lineages
 ) -> tuple[RuntimeRule, Finding]:
     cut = group.cut
-    listed = [names.get(id(each)) or _unnamed(each, lineages) for each in group.parameters]
+    listed = [names.get(id(each)) or assigned_name(each, lineages) for each in group.parameters]
     subject, severity, related = (listed or [cut.operation])[0], None, []
     if group.raises:
         rule, message = backward_raises.RULE, "backward raises, as the loss requires no gradient"
@@ -121,20 +115,6 @@ def _finding(
         impact=rule.impact,
         help=rule.help,
     )
-
-
-def _parameters_of(module: Module) -> Iterator[tuple[str, Parameter]]:
-    # The heap may hold a module that is only half built.
-    with contextlib.suppress(AttributeError):
-        yield from module.named_parameters()
-
-
-def _unnamed(parameter: Parameter, lineages: Lineages) -> str:
-    """A parameter of no module that ran goes by the name that it was first assigned to."""
-    made = location_of(lineages.made_at.get(id(parameter)))
-    target, equals, _ = (made.source_line() if made else "").partition("=")
-    is_named = equals and target.strip().replace(".", "_").isidentifier()
-    return target.strip() if is_named else f"Parameter{list(parameter.shape)}"
 
 
 def _listed(names: Sequence[str]) -> str:

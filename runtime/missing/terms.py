@@ -45,10 +45,11 @@ def dead_terms(roots: Iterable[Node | None]) -> Iterator[tuple[Call, Lineage]]:
 
 def _is_dead(item: Input) -> bool:
     """Of the constants, the zero that a sum starts from and a batch of targets are no terms."""
-    if item.lineage != NO_LINEAGE:
-        return not item.lineage.live
     like = item.snapshot.like
     with contextlib.suppress(ValuesLost):
+        if item.lineage != NO_LINEAGE:
+            # A metric that is weighted by zero adds nothing, and is not meant to.
+            return not item.lineage.live and (like.is_meta or bool(item.snapshot.value().any()))
         return like.numel() == 1 and not like.is_meta and bool(item.snapshot.value())
     return False
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import gc
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -15,6 +14,7 @@ from gradlint.runtime.missing.escapes import EscapeRoute
 from gradlint.runtime.missing.terms import dead_terms
 from gradlint.runtime.record.call import Call
 from gradlint.runtime.record.lineage import NO_LINEAGE, Cut, How, Lineage, Lineages, bits, joined
+from gradlint.runtime.record.optimisers import optimisers_alive
 from gradlint.runtime.sites import Line
 
 _DELIBERATE = (How.DETACH, How.NO_GRAD, How.SAMPLE)
@@ -140,7 +140,7 @@ class UntrainedFinder:
         """Leaves out running averages, and the teachers and targets that no optimiser holds."""
         if mask & ~self._looked_for:
             self._looked_for |= mask
-            self._optimisers = _optimisers()
+            self._optimisers = optimisers_alive()
         held = self._mask_of(set().union(*self._optimisers))
         # An optimiser that holds no parameter that ran works on copies, and tells nothing.
         if held or cut.how is How.NO_GRAD:
@@ -178,16 +178,3 @@ class UntrainedFinder:
                 is_meant = is_logged or cut.how in (How.NO_GRAD, How.SAMPLE)
                 if not is_meant and self._escape(escape).is_added_at(line):
                     yield cut
-
-
-def _optimisers() -> list[set[int]]:
-    """The ids of the parameters that each living optimiser holds."""
-    return [
-        {
-            id(parameter)
-            for group in getattr(each, "param_groups", ())
-            for parameter in group["params"]
-        }
-        for each in gc.get_objects()
-        if issubclass(type(each), torch.optim.Optimizer)
-    ]

@@ -98,6 +98,9 @@ class Lineages:
         """The values that left torch, by line and op."""
         self.made_at: dict[int, Line | None] = {}
         """The line that made each parameter, by its id."""
+        self.made_as: dict[int, int] = {}
+        """The order in which parameters were made, by id."""
+        self.parameters_made = 0
         self.updated_by_hand = 0
         """The parameters that the program wrote to after they ran, as it does to an EMA model."""
         self.assigned: dict[int, Lineage] = {}
@@ -183,20 +186,22 @@ class Lineages:
                 self._of_storage.pop(storage, None)
 
     def note_parameter(self, parameter: Parameter, rewraps: Lineage, line: Line | None) -> None:
-        self.made_at[id(parameter)] = line
+        self.made_at[id(parameter)], self.made_as[id(parameter)] = line, self.parameters_made
+        self.parameters_made += 1
         self._rewrapped.pop(id(parameter), None)
         if rewraps.live:
             rewraps = self.cut(rewraps, How.REWRAP, "nn.Parameter", line)
         if rewraps.lost:
             self._rewrapped[id(parameter)] = rewraps
 
-    def forget_discarded(self) -> None:
+    def forget_discarded(self, holders: Callable[[Tensor], int]) -> None:
         """Let go of parameters that only the tracer still holds.
 
         It cannot hold them weakly: `swap_tensors` refuses a tensor with weak references.
+        `holders` counts the tracer's other references.
         """
         for bit in list(self.parameters):
-            if sys.getrefcount(self.parameters[bit]) <= 2:
+            if sys.getrefcount(self.parameters[bit]) <= 2 + holders(self.parameters[bit]):
                 del self._bits[id(self.parameters.pop(bit))]
 
 

@@ -49,6 +49,10 @@ class Listener(Protocol):
     ) -> Callable[[], None] | None:
         """Returns what is to be called once the write is done."""
 
+    def saw_op(self, op: Callee, tensors: Sequence[Tensor], written: Sequence[Tensor]) -> None: ...
+
+    def assigns_grad(self, leaf: Tensor, value: object) -> None: ...
+
     def internal_error(self, error: Exception) -> None: ...
 
 
@@ -116,6 +120,11 @@ class Recorder(TorchFunctionMode):
             callee = self._callees[func] = torch_callee(func)
         if func is torch.autograd.grad:
             return self._take_gradients(args, kwargs)
+        if callee.short_name == "grad=":
+            with self.bookkeeping():
+                self._listener.assigns_grad(*args)
+        elif callee.short_name == "retain_grad":
+            self._listener.saw_op(callee, (), ())
         if callee.short_name in _QUERIES:
             return func(*args, **kwargs)
         if callee.short_name == internals.GRAD_MODE_SWITCH:
@@ -202,6 +211,7 @@ class Recorder(TorchFunctionMode):
             scope.saw_call(callee, tensors)
             written = effects.written_by(callee, args, kwargs)
             self._before_effects(callee, tensors, written)
+            self._listener.saw_op(callee, tensors, written)
             if written:
                 after_write = self._listener.writes_inside(scope.call, callee, written[0], tensors)
         result = run(*args, **kwargs)
@@ -214,6 +224,7 @@ class Recorder(TorchFunctionMode):
     def _begin(self, callee: Callee, args: Sequence[Any], kwargs: Mapping[str, Any]) -> _Sighting:
         tensors = tensors_in((args, kwargs))
         written = effects.written_by(callee, args, kwargs)
+        self._listener.saw_op(callee, tensors, written)
         recording = None
         if kwargs.get("max_norm") is not None and callee.short_name.startswith("embedding"):
             # It renormalises the weight first, so its own record must show the result.

@@ -89,7 +89,7 @@ class Watch:
         self._wants = wants
         self._handles: list[RemovableHandle] = []
         self._watched: set[Node] = set()
-        self._leaves: set[Node] = set()
+        self._leaves: dict[Node, None] = {}
         self._began: dict[Node, tuple[int, OpaqueCall | None, bool]] = {}
         self._waiting: weakref.WeakKeyDictionary[torch.UntypedStorage, collections.Counter[int]]
         self._waiting = weakref.WeakKeyDictionary()
@@ -98,7 +98,7 @@ class Watch:
     def attach(self, roots: Iterable[Node | None], *, create_graph: bool, partial: bool) -> None:
         for node in ownership.walk(roots):
             if internals.is_accumulator(node):
-                self._leaves.add(node)
+                self._leaves[node] = None
             if node in self._watched or node in self._leaves:
                 continue
             self._watched.add(node)
@@ -119,6 +119,9 @@ class Watch:
         for handle in self._handles:
             handle.remove()
         self._handles.clear()
+
+    def leaves(self) -> list[Tensor]:
+        return [internals.accumulated_leaf(node) for node in self._leaves]
 
     def covers(self, node: Node | None) -> bool:
         return node in self._watched or node in self._leaves

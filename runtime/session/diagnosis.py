@@ -132,15 +132,15 @@ class Diagnosis:
 
     def judge_all_steps(self, *, may_go_on: bool) -> None:
         self._may_go_on = may_go_on
-        self._lineages.forget_discarded()
         models = self._recorder.sites.models
         found = missing_gradients(self._finder, self._lineages, models, may_go_on=may_go_on)
-        self._reviewer.report_provisionally(found)
+        self._reviewer.report_provisionally("missing", found)
 
     def _reconsider(self) -> None:
         """The averaging of a target network comes after the backward, perhaps after the last."""
         if self._finder.has_outdated_verdict():
             self.judge_all_steps(may_go_on=self._may_go_on)
+            self._reviewer.announce()
 
     def _here(self, callee: Callee) -> Call:
         """Stands for a call that made no node, so that a fault in it can be placed."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import os
 import time
@@ -48,6 +49,7 @@ class Reviewer:
         self._counter = NodeCounter(results, self.selection)
         self._precedents = Precedents()
         self._seconds_spent = 0.0
+        self._provisional: dict[str, dict[tuple[object, ...], Finding]] = {}
 
     def review(self, watch: Watch, blamed: dict[Call, Fault], *, keeps_graph: bool) -> None:
         """`blamed` holds the calls that the real backward has already shown to be at fault."""
@@ -157,17 +159,18 @@ class Reviewer:
                 self._results.provisional[key] = finding
                 self._monitor.changed()
 
-    def report_provisionally(self, findings: Iterable[tuple[RuntimeRule, Finding]]) -> None:
-        self._results.provisional = {
-            (
-                rule.code,
-                finding.path,
-                finding.line,
-                finding.location is None and finding.subject,
-            ): finding
-            for rule, finding in findings
-            if not self.declarations.silence(rule, finding, None)
+    def report_provisionally(
+        self, source: str, findings: Iterable[tuple[RuntimeRule, Finding]]
+    ) -> None:
+        """In place of what this source reported before."""
+        self._provisional[source] = {
+            (rule.code, f.path, f.line, f.location is None and f.subject): f
+            for rule, f in findings
+            if not self.declarations.silence(rule, f, None)
         }
+        self._results.provisional = dict(collections.ChainMap(*self._provisional.values()))
+
+    def announce(self) -> None:
         self._monitor.changed()
 
     def report(self, fault: Fault, call: Call, flow: Flow | None = None) -> None:

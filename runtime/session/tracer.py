@@ -30,6 +30,7 @@ from gradlint.runtime.replay.isolation import neutral_settings
 from gradlint.runtime.session import SUPPORTED, unrecorded
 from gradlint.runtime.session.diagnosis import Diagnosis
 from gradlint.runtime.session.graph_summary import place_of_unowned, summarise_graph
+from gradlint.runtime.session.loop import LoopSession
 from gradlint.runtime.session.review import Reviewer
 
 _CAPTURED = (
@@ -71,6 +72,16 @@ class Tracer:
         self._recorder.is_off = options.start_step > 1
         self._diagnosis = Diagnosis(self._recorder, self._reviewer)
         self._patches = Patches()
+        self._loop = LoopSession(
+            options,
+            results,
+            monitor,
+            self._recorder,
+            self._reviewer,
+            self._diagnosis,
+            self._only_watch,
+        )
+        self._is_only_watching = False
         self._watches: list[Watch] = []
         """One for each thread that is in a backward pass."""
         self._reviewing = threading.RLock()
@@ -93,12 +104,17 @@ class Tracer:
         _installed.remove(self)
         self._recorder.is_off = True  # For the threads that outlive the trace.
         self._recorder.cutter.lineages.parameters.clear()
+        self._loop.follower.history.forget(lambda _: True)
         vectors.release_pools()
         if _installed:
             _installed[-1]._install()
 
     def _install(self) -> None:
         patches, recorder = self._patches, self._recorder
+        if self._is_only_watching:
+            self._loop.install_watch(patches)
+            return
+        self._loop.install(patches)
         eager.intercept_functions(patches, recorder)
         eager.intercept_engine(patches, self._run_backward)
         eager.intercept_threads(patches, recorder)
@@ -115,6 +131,11 @@ class Tracer:
         extensions.intercept_extensions(patches)
         internals.swap_modes(lambda stack: [*stack, recorder])
         patches.callback(internals.swap_modes, lambda s: [m for m in s if m is not recorder])
+
+    def _only_watch(self) -> None:
+        self._patches.close()
+        self._is_only_watching = self._recorder.is_off = True
+        self._install()
 
     def _run_backward(self, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         recorder = self._recorder
@@ -139,8 +160,9 @@ class Tracer:
         if (watch := self._watch) is not None:
             return self._run_watched(watch, request, lambda: run(*args, **kwargs))
         watch = Watch(recorder, self._reviewer.selection.wants)
-        with recorder.lock:
+        with recorder.bookkeeping():
             self._results.steps += 1
+            self._loop.follower.before_pass()
         try:
             with self._watching(watch):
                 result = self._run_watched(watch, request, lambda: run(*args, **kwargs))
@@ -149,7 +171,7 @@ class Tracer:
             raise
         self._finish(watch, request, None)
         with self._reviewing:
-            self._monitor.step_finished()
+            self._loop.go_on()
         return result
 
     @contextlib.contextmanager
@@ -171,7 +193,7 @@ class Tracer:
             result = run()
         self._results.steps += 1
         self._monitor.changed()
-        self._monitor.step_finished()
+        self._loop.go_on()
         return result
 
     def _note_unwatched(self, args: Any, kwargs: Any) -> None:
@@ -227,11 +249,14 @@ class Tracer:
             blamed = self._diagnosis.of_pass(watch, request.tensors, request.grad_tensors, error)
             self._summarise_graph(watch, fills_grad=request.accumulate_grad and error is None)
             unrecorded.note_watched(self._results, watch.executions)
+            if request.accumulate_grad and error is None:
+                with self._recorder.bookkeeping():
+                    self._loop.after_pass(watch, request.roots)
             watch.executions.clear()
         self._reviewer.review(watch, blamed, keeps_graph=request.keep_graph)
         with self._recorder.lock:
             watch.shrink_records(self._remains)
-            self._diagnosis.judge_all_steps(may_go_on=self._monitor.may_go_on())
+            self._loop.judge()
 
     def _summarise_graph(self, watch: Watch, *, fills_grad: bool) -> None:
         models = self._recorder.sites.models
@@ -253,6 +278,12 @@ class Tracer:
         others = watch.others_waiting_for(written) if watch else None
         is_first = self._results.steps == self._options.start_step
         return self._diagnosis.of_hook_write(op, written, tensors, others, is_first_step=is_first)
+
+    def saw_op(self, op: Callee, tensors: Sequence[Tensor], written: Sequence[Tensor]) -> None:
+        self._loop.follower.saw_op(op, tensors, written)
+
+    def assigns_grad(self, leaf: Tensor, value: object) -> None:
+        self._loop.follower.saw_assignment(leaf, value)
 
     def internal_error(self, error: Exception) -> None:
         self._reviewer.internal_error(error)

@@ -107,9 +107,9 @@ def test_an_edge_of_a_bounded_loss_is_resolved_where_the_loss_is_small(size, fus
 
 def test_an_edge_that_rounding_hides_is_inconclusive(fused, verify):
     x = torch.randn(600, 8).bfloat16()
-    verdict = verify(fused(lambda x: x.sigmoid().mean() + 1, torch.bfloat16), x)
+    verdict = verify(fused(lambda x: x.tanh().mean() + 2, torch.bfloat16), x)
     assert verdict.status is Status.INCONCLUSIVE
-    assert "in its first row" in verdict.reason
+    assert "rounding hides" in verdict.reason
 
 
 PADDED = torch.where(torch.arange(ROWS) < ROWS - 3, LABELS, -100)

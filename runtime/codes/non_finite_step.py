@@ -1,0 +1,18 @@
+"""Under `--watch`, a step is given a gradient that holds NaN or Inf.
+
+Nothing is recorded while a run is only watched, so this names the step and the parameters, with the
+flags that trace that step and find the op (GL517). Only the first such step is reported. A step
+that a loss scaler skips does not count.
+"""
+
+from gradlint.findings import Severity
+from gradlint.runtime.codes import RuntimeRule
+
+RULE = RuntimeRule(
+    "GL609",
+    "non-finite-step",
+    Severity.ERROR,
+    __doc__,
+    impact="the update spoils these weights for good",
+    help="trace that step",
+)

@@ -1,0 +1,224 @@
+"""Keeps the history of the gradients as the program runs, and tells the rules."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+from torch.optim import Optimizer
+
+from gradlint.findings import Finding
+from gradlint.results.graph import GraphSummary
+from gradlint.runtime import internals
+from gradlint.runtime.codes import (
+    RuntimeRule,
+)
+from gradlint.runtime.diagnose.naming import assigned_name, parameter_names
+from gradlint.runtime.loop.applied_twice import AppliedTwice
+from gradlint.runtime.loop.broadcast import Broadcast
+from gradlint.runtime.loop.clipping import Clipping
+from gradlint.runtime.loop.foreign import Foreign
+from gradlint.runtime.loop.growth import Growth
+from gradlint.runtime.loop.history import Gradient, History, Pass, Stepper, grad_of
+from gradlint.runtime.loop.lost import Lost
+from gradlint.runtime.loop.norms import norms_of
+from gradlint.runtime.loop.not_updated import NotUpdated
+from gradlint.runtime.loop.rule import LoopRule
+from gradlint.runtime.loop.sizes import Sizes
+from gradlint.runtime.loop.zero import Zero
+from gradlint.runtime.record.callee import Callee
+from gradlint.runtime.record.lineage import Lineages
+from gradlint.runtime.record.memory import storage_of
+from gradlint.runtime.record.watch import Watch
+from gradlint.runtime.sites import SiteFinder
+
+_ALIASING = frozenset("data detach detach_ view reshape flatten requires_grad_ contiguous".split())
+_LOOKING = frozenset(
+    "norm vector_norm linalg_vector_norm _foreach_norm isfinite isnan isinf".split()
+)
+_HOOKS = frozenset({"register_hook", "retain_grad", "BackwardHookFunction"})
+_CLEARING = frozenset({"zero_", "_foreach_zero_"})
+
+
+class Follower:
+    def __init__(
+        self, sites: SiteFinder, lineages: Lineages, graph: Callable[[], GraphSummary]
+    ) -> None:
+        self.history = history = History()
+        self.clipping = Clipping(history)
+        self.sizes = Sizes(graph, self.name_of)
+        self.is_inside_torch = False
+        """In a step or a clipping, whose reads are not the program's own."""
+        self._rules: list[LoopRule] = [
+            AppliedTwice(history),
+            Foreign(history),
+            Lost(history),
+            NotUpdated(history, sites, lineages),
+            self.clipping,
+            Zero(history, lineages),
+            Growth(history),
+            Broadcast(history),
+        ]
+        self._sites, self._lineages = sites, lineages
+        self._names: dict[int, str] = {}
+        self._stepping: dict[Stepper, list[Gradient]] = {}
+        """The optimisers that are inside a step, with what each has applied in it."""
+        self._stepped_in_pass: set[Stepper] = set()
+        self._versions: list[int] = []
+        self._in_memory: weakref.WeakKeyDictionary[
+            torch.UntypedStorage, dict[int, tuple[Gradient, Pass]]
+        ]
+        self._in_memory = weakref.WeakKeyDictionary()
+
+    @property
+    def is_suspicious(self) -> bool:
+        return any(rule.is_suspicious for rule in self._rules)
+
+    @property
+    def is_stepping(self) -> bool:
+        return bool(self._stepping)
+
+    def findings(self, *, may_go_on: bool) -> Iterator[tuple[RuntimeRule, Finding]]:
+        for rule in self._rules:
+            for lead in rule.leads(may_go_on=may_go_on):
+                yield lead.rule, lead.finding(self.name_of)
+
+    def name_of(self, leaf: Tensor) -> str:
+        if id(leaf) not in self._names:
+            self._names |= parameter_names(self._sites.models, [leaf])
+            self._names.setdefault(id(leaf), assigned_name(leaf, self._lineages))
+        return self._names[id(leaf)]
+
+    def stepper_of(self, optimiser: Optimizer) -> Stepper:
+        return self.history.steppers.setdefault(optimiser, Stepper(weakref.ref(optimiser)))
+
+    def saw_op(self, op: Callee, tensors: Sequence[Tensor], written: Sequence[Tensor]) -> None:
+        name = op.short_name
+        self.history.has_hooks |= name in _HOOKS
+        if not self._in_memory or name in _ALIASING or name in _LOOKING:
+            return
+        for tensor in tensors:
+            if (entry := self._entry_of(tensor)) is None:
+                continue
+            gradient, source = entry
+            if name in _CLEARING:
+                gradient.clear(self._sites.current().line)
+            elif not self.is_inside_torch:
+                is_scaler = name.startswith("_amp_")
+                gradient.is_used |= not is_scaler
+                for each in (source, *gradient.passes):
+                    each.is_used = True
+                # What the program has made of a gradient by hand is its own affair.
+                if not is_scaler and any(tensor is each for each in written):
+                    gradient.applied.clear()
+                    del gradient.passes[:-1]
+
+    def saw_assignment(self, leaf: Tensor, value: object) -> None:
+        """Of `leaf.grad`."""
+        if isinstance(value, Tensor) and (entry := self._entry_of(value)):
+            entry[0].is_used = entry[1].is_used = True
+        if (gradient := self.history.find(leaf)) is not None and gradient.passes:
+            gradient.clear(self._sites.current().line)
+
+    def _entry_of(self, tensor: Tensor) -> tuple[Gradient, Pass] | None:
+        storage = None if tensor.requires_grad and tensor.is_leaf else storage_of(tensor)
+        entries = None if storage is None else self._in_memory.get(storage)
+        return entries.get(int(tensor.storage_offset())) if entries else None
+
+    def note_clipped(self, tensors: Sequence[Tensor], tell_rule: Callable[[], None] | None) -> None:
+        """A gradient that is clipped after its step is still that gradient."""
+        kept = [g for g in map(self.history.find, tensors) if g is not None and g.norm_after_step]
+        for gradient, norm in zip(kept, norms_of([*map(grad_of, kept)]), strict=True):
+            gradient.norm_after_step = norm
+        if tell_rule is not None:
+            tell_rule()
+
+    def before_pass(self) -> None:
+        self._note_unseen_changes(self.history.gradients.values())
+
+    def _note_unseen_changes(self, gradients: Iterable[Gradient]) -> None:
+        """Native code, compiled code and flat buffers clear gradients past the recorder."""
+        holding = [each for each in gradients if each.passes]
+        kept = [each for each in holding if each.applied]
+        norms = dict(zip(kept, norms_of([*map(grad_of, kept)]), strict=True))
+        for gradient in holding:
+            now, then = norms.get(gradient), gradient.norm_after_step
+            has_changed = now is not None and then is not None and now != then
+            if grad_of(gradient) is None or has_changed:
+                gradient.clear(None)
+
+    def after_pass(self, watch: Watch, number: int, loss: object) -> None:
+        history = self.history
+        source = Pass(number, self._sites.current().line, loss, history.steps)
+        leaves = [leaf for leaf in watch.leaves() if leaf.is_leaf and leaf.grad is not None]
+        new: list[Tensor] = [
+            leaf for leaf in leaves if isinstance(leaf, Parameter) and not history.find(leaf)
+        ]
+        for leaf, norm in zip(new, norms_of(new), strict=True):
+            history.of(leaf).first_weight = norm
+        for leaf in leaves:
+            gradient = history.of(leaf)
+            gradient.add(source)
+            if leaf.grad is not None and (storage := storage_of(leaf.grad)) is not None:
+                offset = int(leaf.grad.storage_offset())
+                self._in_memory.setdefault(storage, {})[offset] = (gradient, source)
+            else:
+                source.is_used = True  # What reads a sparse or sharded gradient cannot be seen.
+        # Hooks may have taken every gradient already.
+        source.is_used |= not leaves or bool(self._stepped_in_pass)
+        history.passes.append(source)
+        for rule in self._rules:
+            rule.after_pass(source, watch)
+        self._stepped_in_pass.clear()
+        for stepper in self._stepping:
+            self._apply(stepper)
+        history.forget(
+            lambda leaf: not isinstance(leaf, Parameter) or not self._lineages.bit_of(leaf)
+        )
+
+    def before_step(self, optimiser: Optimizer, *, has_closure: bool) -> None:
+        stepper = self.stepper_of(optimiser)
+        stepper.stepped_at, self._stepping[stepper] = self._sites.current().line, []
+        self._versions = [*map(internals.version_of, stepper.tensors)]
+        self.sizes.before_step(stepper)
+        if internals.in_backward():
+            self._stepped_in_pass.add(stepper)
+        elif not has_closure:
+            self._apply(stepper)
+        self.is_inside_torch = not has_closure
+
+    def _apply(self, stepper: Stepper) -> None:
+        held = self.history.held_by(stepper)
+        self._note_unseen_changes(each for each in held if grad_of(each) is None)
+        gradients = self._stepping[stepper] = [each for each in held if each.passes]
+        for rule in self._rules:
+            rule.before_step(stepper, gradients)
+        for gradient in gradients:
+            for source in gradient.passes:
+                source.appliers.setdefault(stepper, self.history.passes[-1].number)
+                gradient.applied.add((source, stepper))
+            gradient.norm_after_step = None
+
+    def after_step(self, optimiser: Optimizer) -> Stepper:
+        stepper, self.is_inside_torch = self.stepper_of(optimiser), False
+        gradients = self._stepping.pop(stepper, [])
+        # A closure may have run no backward of its own.
+        if not gradients and not internals.in_backward():
+            self._stepping[stepper] = []
+            self._apply(stepper)
+            gradients = self._stepping.pop(stepper)
+        stepper.steps += 1
+        self.history.steps += 1
+        for gradient, norm in zip(gradients, norms_of([*map(grad_of, gradients)]), strict=True):
+            gradient.steps, gradient.norm_after_step = gradient.steps + 1, norm
+        if not (gradients or internals.in_backward()):
+            is_still = self._versions == [*map(internals.version_of, stepper.tensors)]
+            was_cleared = any(each.was_cleared for each in self.history.held_by(stepper))
+            stepper.idle_steps += is_still or was_cleared
+        for rule in self._rules:
+            rule.after_step(stepper, gradients)
+        self.sizes.after_step(stepper)
+        return stepper

@@ -1,0 +1,152 @@
+"""What has happened to each gradient: who wrote it, read it, applied it and cleared it."""
+
+from __future__ import annotations
+
+import collections
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from torch import Tensor
+from torch.nn import Parameter
+from torch.optim import Optimizer
+
+from gradlint.runtime.sites import Line
+
+_PASSES_KEPT = 256
+_PASSES_IN_ONE = 16
+
+
+@dataclass(eq=False)
+class Held:
+    """A strong reference that is called as a weak one is."""
+
+    tensor: Tensor | None
+
+    def __call__(self) -> Tensor | None:
+        return self.tensor
+
+
+@dataclass(eq=False)
+class Stepper:
+    """An optimiser."""
+
+    optimiser: weakref.ref[Optimizer]
+    built_at: Line | None = None
+    newer_than: int = 0
+    """How many parameters had been made when it was built."""
+    steps: int = 0
+    idle_steps: int = 0
+    """Those that found no gradient, and changed no weight."""
+    stepped_at: Line | None = None
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        groups = getattr(self.optimiser(), "param_groups", ())
+        return [tensor for group in groups for tensor in group["params"]]
+
+
+@dataclass(eq=False)
+class Pass:
+    """A backward pass that filled `.grad`."""
+
+    number: int
+    line: Line | None
+    loss: object
+    """Equal for passes from the same loss."""
+    window: int
+    """How many optimiser steps came before it."""
+    leaves: list[Gradient] = field(default_factory=list)
+    holders: int = 0
+    """How many gradients still hold its share."""
+    cleared_at: Line | None = None
+    appliers: dict[Stepper, int] = field(default_factory=dict)
+    """With the number of passes that had run when each first applied it."""
+    is_used: bool = False
+    """The program computed with one of its gradients, or a loss scaler examined them."""
+
+
+@dataclass(eq=False)
+class Gradient:
+    """The `.grad` of one leaf."""
+
+    leaf: Callable[[], Tensor | None]
+    is_parameter: bool
+    passes: list[Pass] = field(default_factory=list)
+    """Those that it has summed since it was last cleared."""
+    applied: set[tuple[Pass, Stepper]] = field(default_factory=set)
+    norm_after_step: float | None = None
+    is_used: bool = False
+    was_cleared: bool = False
+    clip: Clip | None = None
+    """The clipping that it has had since its last pass."""
+    first_weight: float | None = None
+    """The leaf's norm when it first got a gradient."""
+    steps: int = 0
+    was_nonzero: bool = False
+
+    def clear(self, line: Line | None) -> None:
+        for each in self.passes:
+            each.holders -= 1
+            each.cleared_at = line or each.cleared_at
+        self.was_cleared |= bool(self.passes)
+        self.passes, self.applied, self.norm_after_step, self.clip = [], set(), None, None
+
+    def add(self, source: Pass) -> None:
+        if len(self.passes) >= _PASSES_IN_ONE:
+            # The oldest and the newest tell all that a rule asks.
+            dropped = self.passes.pop(_PASSES_IN_ONE // 2)
+            dropped.is_used = True
+            self.applied = {entry for entry in self.applied if entry[0] is not dropped}
+        self.passes.append(source)
+        source.leaves.append(self)
+        source.holders += 1
+        self.clip = None
+
+
+@dataclass(eq=False)
+class Clip:
+    line: Line | None
+    bound: float
+    norm_before: float
+    norms_after: dict[Gradient, float]
+
+
+class History:
+    def __init__(self) -> None:
+        self.gradients: dict[int, Gradient] = {}
+        """By the leaf's id."""
+        self.passes: collections.deque[Pass] = collections.deque(maxlen=_PASSES_KEPT)
+        self.steppers: weakref.WeakKeyDictionary[Optimizer, Stepper] = weakref.WeakKeyDictionary()
+        self.steps = 0
+        self.loaded: set[int] = set()
+        """The ids of the parameters that a state dict was loaded into."""
+        self.has_hooks = False
+        """The program has asked for gradients that are in no `.grad` of a leaf."""
+
+    def find(self, leaf: Tensor) -> Gradient | None:
+        gradient = self.gradients.get(id(leaf))
+        return gradient if gradient is not None and gradient.leaf() is leaf else None
+
+    def of(self, leaf: Tensor) -> Gradient:
+        if (gradient := self.find(leaf)) is None:
+            # `swap_tensors` refuses a parameter with weak references.
+            is_parameter = isinstance(leaf, Parameter)
+            reference = Held(leaf) if is_parameter else weakref.ref(leaf)
+            gradient = self.gradients[id(leaf)] = Gradient(reference, is_parameter)
+        return gradient
+
+    def forget(self, is_discarded: Callable[[Tensor], bool]) -> None:
+        """Let go of the leaves that the program no longer has."""
+        for key, gradient in list(self.gradients.items()):
+            if (leaf := gradient.leaf()) is None or (gradient.is_parameter and is_discarded(leaf)):
+                del self.gradients[key]
+                gradient.leaf = Held(None)
+
+    def held_by(self, stepper: Stepper) -> list[Gradient]:
+        return [gradient for gradient in map(self.find, stepper.tensors) if gradient is not None]
+
+
+def grad_of(gradient: Gradient) -> Tensor | None:
+    leaf = gradient.leaf()
+    return None if leaf is None else leaf.grad

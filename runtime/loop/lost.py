@@ -1,0 +1,85 @@
+"""A gradient is cleared, or left lying, before any step has read it."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterator
+
+from gradlint.runtime.codes import (
+    lost_gradient,
+)
+from gradlint.runtime.loop.history import Pass
+from gradlint.runtime.loop.rule import LoopRule
+from gradlint.runtime.loop.wording import Lead
+
+_LEAST_PASSES = 3
+
+
+class Lost(LoopRule):
+    def leads(self, *, may_go_on: bool) -> Iterator[Lead]:
+        history = self.history
+        by_loss: dict[object, list[Pass]] = collections.defaultdict(list)
+        for each in history.passes:
+            by_loss[each.loss].append(each)
+        for passes in by_loss.values():
+            unread = [each for each in passes if not (each.appliers or each.is_used)]
+            if len(unread) > 1 and (lead := self._of_loss(passes, unread, may_go_on)):
+                yield lead
+        if not history.passes:
+            yield from self._of_idle_steps()
+
+    def _of_loss(self, passes: list[Pass], unread: list[Pass], may_go_on: bool) -> Lead | None:
+        history, first = self.history, unread[0]
+        reached = set(first.leaves)
+        held = {s: reached.intersection(history.held_by(s)) for s in history.steppers.values()}
+        holders = sorted((s for s in held if held[s]), key=lambda stepper: stepper.steps)
+        if not holders:
+            return None
+        stepper, lost = holders[0], [each for each in unread if not each.holders]
+        leaves = [gradient.leaf() for gradient in first.leaves if gradient in held[stepper]]
+        may_have_purpose = history.has_hooks or not all(g.is_parameter for g in first.leaves)
+        if not stepper.steps:
+            if len(unread) < _LEAST_PASSES or (may_go_on and len(lost) < _LEAST_PASSES):
+                return None
+            return Lead(
+                lost_gradient.RULE,
+                f"{{names}} got gradients in {len(unread)} backward passes, and their optimiser "
+                "never stepped",
+                first.line,
+                first.number,
+                leaves,
+                [(stepper.built_at, "the optimiser is built here")],
+                help="call the optimiser's `step` after backward",
+                is_note=len(lost) < 2 or history.has_hooks,
+            )
+        # Once may be a warm-up, or a step that was skipped on purpose.
+        if len({each.window for each in lost}) < 2:
+            return None
+        is_micro_batch = any(each.appliers for each in passes)
+        is_idle = stepper.idle_steps > 1
+        what = f"the gradients of {{names}} from backward pass {lost[0].number} are cleared"
+        ending = ", so each step gets only a part of its batches" * is_micro_batch
+        ending = ending or ", so the step finds none" * is_idle
+        return Lead(
+            lost_gradient.RULE,
+            f"{what} before any step has read them{ending}",
+            lost[0].cleared_at or first.line,
+            lost[0].number,
+            leaves,
+            [(first.line, "this backward makes them"), (stepper.stepped_at, "the step")],
+            {"passes_lost": len(lost), "passes": len(passes)},
+            is_note=may_have_purpose and not (is_micro_batch or is_idle),
+        )
+
+    def _of_idle_steps(self) -> Iterator[Lead]:
+        steppers = list(self.history.steppers.values())
+        if steppers and all(each.idle_steps == each.steps for each in steppers):
+            for stepper in (each for each in steppers if each.steps > 1):
+                yield Lead(
+                    lost_gradient.RULE,
+                    f"{stepper.steps} steps found no gradient for {{names}}: no backward ran",
+                    stepper.stepped_at,
+                    1,
+                    stepper.tensors,
+                    help="call `backward` on the loss before the step",
+                )

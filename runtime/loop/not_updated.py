@@ -1,0 +1,133 @@
+"""A parameter gets gradients, and nothing ever changes it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from torch import Tensor
+from torch.nn import Module, Parameter
+
+from gradlint.runtime.codes import (
+    parameter_not_updated,
+)
+from gradlint.runtime.loop.history import Gradient, History, Stepper
+from gradlint.runtime.loop.norms import norms_of
+from gradlint.runtime.loop.rule import LoopRule
+from gradlint.runtime.loop.wording import Lead
+from gradlint.runtime.record.lineage import Lineages
+from gradlint.runtime.record.optimisers import optimisers_alive
+from gradlint.runtime.sites import SiteFinder
+
+_LEAST_STEPS = 2
+_NEARLY_ALL = 0.95
+
+
+class NotUpdated(LoopRule):
+    def __init__(self, history: History, sites: SiteFinder, lineages: Lineages) -> None:
+        super().__init__(history)
+        self._sites, self._lineages = sites, lineages
+        self._unheld: set[Gradient] = set()
+        """Those that no optimiser was found to hold when the heap was searched."""
+        self._held_elsewhere: set[int] = set()
+
+    def leads(self, *, may_go_on: bool) -> Iterator[Lead]:
+        steppers = list(self.history.steppers.values())
+        if not (steppers and max(each.steps for each in steppers) >= _LEAST_STEPS):
+            return
+        held = {id(tensor): tensor for stepper in steppers for tensor in stepper.tensors}
+        if not (left := self._unchanged(held)):
+            return
+        modules = [module for model in self._sites.models for module in model.modules()]
+        owners = {id(p): module for module in modules for p in module.parameters(False)}
+        trained = [t for t in held.values() if self.history.find(t) is not None]
+        orphans = [t for t in held.values() if id(t) not in owners and not self.history.find(t)]
+        shapes = {orphan.shape for orphan in orphans if orphan.requires_grad}
+        replaced = [each for each in left if each.shape in shapes]
+        stepper = max(steppers, key=lambda each: each.steps)
+        if replaced:
+            cause = (
+                "the optimiser holds other tensors in their place, which the model no longer uses"
+            )
+            yield self._lead(
+                stepper, replaced, cause, "build the optimiser after the model is final"
+            )
+            return
+        # A network that an input is optimised through, or that is in eval mode, is a fixed one.
+        left = [p for p in left if id(p) not in owners or owners[id(p)].training]
+        if not left or not any(isinstance(tensor, Parameter) for tensor in trained):
+            return
+        is_in_model = any(id(tensor) in owners for tensor in trained)
+        if is_in_model and (hidden := [p for p in left if self._is_unregistered(p, owners)]):
+            cause = "they are not among the model's `parameters()`"
+            yield self._lead(
+                stepper, hidden, cause, "keep them in an `nn.ModuleList` or `nn.ParameterList`"
+            )
+            return
+        made, loaded = self._lineages.made_as, self.history.loaded
+        newer = [p for p in left if made.get(id(p), -1) >= stepper.newer_than > 0]
+        if newer := [p for p in newer if id(p) not in loaded]:
+            cause = "they were made after the optimiser"
+            yield self._lead(
+                stepper, newer, cause, "build the optimiser last, or call `add_param_group`"
+            )
+            return
+        lead = self._lead(stepper, left, "no optimiser holds them", None)
+        lead.is_note = self._is_like_a_backbone(left, trained)
+        yield lead
+
+    def _unchanged(self, held: dict[int, Tensor]) -> list[Tensor]:
+        gradients = [
+            gradient
+            for key, gradient in self.history.gradients.items()
+            if gradient.is_parameter and key not in held and not gradient.is_used
+        ]
+        if not self._unheld.issuperset(gradients):
+            # An optimiser that was built before the trace is known only once it steps.
+            self._unheld, self._held_elsewhere = set(gradients), set().union(*optimisers_alive())
+        pairs = [
+            (leaf, gradient.first_weight)
+            for gradient in gradients
+            if (leaf := gradient.leaf()) is not None and id(leaf) not in self._held_elsewhere
+            if leaf.requires_grad and gradient.first_weight is not None
+        ]
+        norms = norms_of([leaf for leaf, _ in pairs])
+        return [leaf for (leaf, first), now in zip(pairs, norms, strict=True) if now == first]
+
+    def _is_unregistered(self, parameter: Tensor, owners: dict[int, Module]) -> bool:
+        """Whether a module that ran keeps it, or its layer, in a plain container."""
+        if id(parameter) in owners:
+            return False
+        for module in {each for model in self._sites.models for each in model.modules()}:
+            for name, value in vars(module).items():
+                items = value.values() if type(value) is dict else value
+                for item in items if type(value) in (list, tuple, dict) and name[0] != "_" else ():
+                    inside = (
+                        item.parameters() if isinstance(item, Module) and item.training else [item]
+                    )
+                    if any(each is parameter for each in inside):
+                        return True
+        return False
+
+    def _is_like_a_backbone(self, left: Sequence[Tensor], trained: Sequence[Tensor]) -> bool:
+        """Pretrained, or nearly the whole model, or the larger part and before all that trains."""
+        if all(id(each) in self.history.loaded for each in left):
+            return True
+        size = sum(each.numel() for each in left)
+        if size >= _NEARLY_ALL * (size + sum(each.numel() for each in trained)):
+            return True
+        first_use = self._lineages.bit_of
+        parameters = [each for each in trained if isinstance(each, Parameter)]
+        last = max(first_use(each) for each in left if isinstance(each, Parameter))
+        return len(left) >= len(parameters) and last < min(map(first_use, parameters))
+
+    def _lead(self, stepper: Stepper, left: Sequence[Tensor], cause: str, cure: str | None) -> Lead:
+        made_at = self._lineages.made_at.get(id(left[0]))
+        return Lead(
+            parameter_not_updated.RULE,
+            f"{{names}} got gradients, and did not change in {stepper.steps} steps: {cause}",
+            stepper.built_at or made_at or stepper.stepped_at,
+            stepper.steps,
+            left,
+            [(made_at, "made here")],
+            help=cure,
+        )

@@ -1,0 +1,31 @@
+"""What a rule of the training loop is told, and what it answers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from gradlint.runtime.loop.history import Gradient, History, Pass, Stepper
+from gradlint.runtime.loop.wording import Lead
+from gradlint.runtime.record.watch import Watch
+
+
+class LoopRule:
+    def __init__(self, history: History) -> None:
+        self.history = history
+
+    def after_pass(self, source: Pass, watch: Watch) -> None:
+        """The calls still have their tensors."""
+
+    def before_step(self, stepper: Stepper, gradients: Sequence[Gradient]) -> None:
+        """`gradients` are those that hold something, and that the step is about to apply."""
+
+    def after_step(self, stepper: Stepper, gradients: Sequence[Gradient]) -> None: ...
+
+    def leads(self, *, may_go_on: bool) -> Iterable[Lead]:
+        """All that it has to say after the steps so far. A later step may withdraw it."""
+        return ()
+
+    @property
+    def is_suspicious(self) -> bool:
+        """Whether a few more steps would settle something."""
+        return False

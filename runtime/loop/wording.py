@@ -1,0 +1,50 @@
+"""Makes a finding of what a rule of the loop has seen."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from gradlint.findings import Finding, Related, Severity
+from gradlint.runtime.codes import (
+    RuntimeRule,
+)
+from gradlint.runtime.diagnose.source import location_of
+from gradlint.runtime.sites import Line
+
+_NAMES_SHOWN = 3
+_NAMES_KEPT = 100
+
+
+@dataclass
+class Lead:
+    rule: RuntimeRule
+    message: str
+    """`{names}` stands for the parameters."""
+    line: Line | None
+    step: int
+    leaves: Sequence[Tensor | None] = ()
+    related: Sequence[tuple[Line | None, str]] = ()
+    evidence: dict[str, Any] = field(default_factory=dict)
+    help: str | None = None
+    is_note: bool = False
+
+    def finding(self, name_of: Callable[[Tensor], str]) -> Finding:
+        names = [name_of(leaf) for leaf in self.leaves if leaf is not None]
+        shown = ", ".join(f"`{name}`" for name in names[:_NAMES_SHOWN]) or "the parameters"
+        shown += f" and {len(names) - _NAMES_SHOWN} more" * (len(names) > _NAMES_SHOWN)
+        location = location_of(self.line)
+        related = {location_of(line): message for line, message in self.related}
+        return self.rule.finding(
+            self.message.replace("{names}", shown),
+            subject=names[0] if names else "the training loop",
+            location=location,
+            related=[Related(at, text) for at, text in related.items() if at and at != location],
+            evidence={"parameters": names[:_NAMES_KEPT], "step": self.step, **self.evidence},
+            impact=self.rule.impact,
+            help=self.help or self.rule.help,
+            severity=Severity.NOTE if self.is_note else None,
+        )

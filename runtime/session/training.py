@@ -1,0 +1,108 @@
+"""Hooks the optimisers and the clipping, so that the loop can be followed."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from gradlint.runtime.hooks.patches import Patches
+from gradlint.runtime.loop.follower import Follower
+from gradlint.runtime.loop.history import Stepper
+from gradlint.runtime.record.recorder import Recorder, is_capturing
+from gradlint.runtime.sites import hide_own_frames
+
+
+def on_steps(
+    patches: Patches, before: Callable[[Optimizer, bool], None], after: Callable[[Optimizer], None]
+) -> None:
+    """`before` is also told whether the step has a closure. A subclass's step counts once."""
+    depths: dict[int, int] = {}
+
+    def begin(optimiser: Optimizer, args: Any, kwargs: Any) -> None:
+        if not (torch.compiler.is_compiling() or is_capturing()):
+            depths[id(optimiser)] = depths.get(id(optimiser), 0) + 1
+            if depths[id(optimiser)] == 1:
+                before(optimiser, any(map(callable, (*args[1:], *kwargs.values()))))
+
+    def end(optimiser: Optimizer, args: Any, kwargs: Any) -> None:
+        if not torch.compiler.is_compiling() and depths.get(id(optimiser)):
+            depths[id(optimiser)] -= 1
+            if not depths[id(optimiser)]:
+                del depths[id(optimiser)]
+                after(optimiser)
+
+    patches.callback(register_optimizer_step_pre_hook(begin).remove)
+    patches.callback(register_optimizer_step_post_hook(end).remove)
+
+
+def intercept_construction(
+    patches: Patches, recorder: Recorder, follower: Follower, on_built: Callable[[Stepper], None]
+) -> None:
+    build, load = Optimizer.__init__, torch.nn.Module.load_state_dict
+
+    @functools.wraps(build)
+    def build_and_note(optimiser: Optimizer, *args: Any, **kwargs: Any) -> None:
+        build(optimiser, *args, **kwargs)
+        if not recorder.thread.is_paused and recorder.thread.scope is None:
+            with recorder.bookkeeping():
+                stepper = follower.stepper_of(optimiser)
+                stepper.built_at = recorder.sites.current().line
+                stepper.newer_than = recorder.cutter.lineages.parameters_made
+                on_built(stepper)
+
+    @functools.wraps(load)
+    def load_and_note(module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+        result = load(module, *args, **kwargs)
+        follower.history.loaded.update(map(id, module.parameters()))
+        return result
+
+    patches.set(Optimizer, "__init__", build_and_note)
+    patches.set(torch.nn.Module, "load_state_dict", load_and_note)
+
+
+def intercept_clipping(patches: Patches, recorder: Recorder, follower: Follower) -> None:
+    def noting(clip: Callable[..., Any]) -> Callable[..., Any]:
+        signature = inspect.signature(clip)
+
+        @functools.wraps(clip)
+        def clip_and_note(*args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_compiling() or recorder.is_paused or is_capturing():
+                return clip(*args, **kwargs)
+            given, bound, *rest = signature.bind(*args, **kwargs).arguments.items()
+            is_iterator = isinstance(given[1], Iterator)
+            tensors = [given[1]] if isinstance(given[1], Tensor) else list(given[1])
+            after = None
+            with recorder.bookkeeping():
+                line = recorder.sites.current().line
+                after = follower.clipping.clipping(
+                    tensors, float(bound[1]), line, is_iterator=is_iterator
+                )
+            was_inside, follower.is_inside_torch = follower.is_inside_torch, True
+            try:
+                return clip(
+                    (each for each in tensors) if is_iterator else tensors, bound[1], **dict(rest)
+                )
+            except BaseException as error:
+                hide_own_frames(error)
+                raise
+            finally:
+                follower.is_inside_torch = was_inside
+                with recorder.bookkeeping():
+                    follower.note_clipped(tensors, after)
+
+        return clip_and_note
+
+    for name in ("clip_grad_norm_", "clip_grad_value_"):
+        wrapper = noting(getattr(torch.nn.utils, name))
+        for owner in (torch.nn.utils, torch.nn.utils.clip_grad):
+            patches.set(owner, name, wrapper)

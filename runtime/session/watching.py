@@ -1,0 +1,109 @@
+"""`--watch`: once the first updates are checked, only whether the gradients are finite."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from gradlint.results.process import Results
+from gradlint.runtime import internals
+from gradlint.runtime.codes import non_finite_step
+from gradlint.runtime.hooks import eager
+from gradlint.runtime.hooks.patches import Patches
+from gradlint.runtime.loop.follower import Follower
+from gradlint.runtime.loop.wording import Lead
+from gradlint.runtime.record.memory import storage_of
+from gradlint.runtime.session.training import on_steps
+from gradlint.runtime.sites import Line
+
+_SECONDS_BETWEEN_SAVES = 2.0
+
+
+class FinitenessWatch:
+    def __init__(
+        self,
+        results: Results,
+        follower: Follower,
+        here: Callable[[], Line | None],
+        report: Callable[[Lead | None], None],
+    ) -> None:
+        """`report` is given the first bad step, and now and then None, to save the counts."""
+        self._results, self._follower, self._here, self._report = results, follower, here, report
+        self._last_good = results.steps
+        self._saved_at = time.monotonic()
+        self._has_closure = self._has_failed = False
+
+    def install(self, patches: Patches) -> None:
+        eager.intercept_engine(patches, self._run_backward)
+        on_steps(patches, self._before_step, self._after_step)
+
+    def _run_backward(self, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        is_outermost = not (internals.in_backward() or internals.transforms_active())
+        result = run(*args, **kwargs)
+        if is_outermost:
+            self._results.steps += 1
+            self._results.watched += 1
+            if not self._results.optimisers:
+                leaves = (each.leaf() for each in self._follower.history.gradients.values())
+                self._check([leaf for leaf in leaves if leaf is not None])
+            if time.monotonic() - self._saved_at > _SECONDS_BETWEEN_SAVES:
+                self._report(None)
+                self._saved_at = time.monotonic()
+        return result
+
+    def _before_step(self, optimiser: Optimizer, has_closure: bool) -> None:
+        stepper, self._has_closure = self._follower.stepper_of(optimiser), has_closure
+        self._follower.sizes.before_step(stepper)
+        # A loss scaler lets a fused optimiser skip an overflowed step by itself.
+        if not has_closure and not getattr(optimiser, "found_inf", None):
+            self._check(stepper.tensors)
+
+    def _after_step(self, optimiser: Optimizer) -> None:
+        stepper = self._follower.stepper_of(optimiser)
+        if self._has_closure:
+            self._check(stepper.tensors)
+        stepper.steps += 1
+        self._results.updates = max(self._results.updates, stepper.steps)
+        self._follower.sizes.after_step(stepper)
+
+    def _check(self, leaves: list[Tensor]) -> None:
+        gradients = [gradient for leaf in leaves if (gradient := leaf.grad) is not None]
+        if self._has_failed or not gradients:
+            return
+        kinds = {(type(each), each.device, each.layout) for each in gradients}
+        is_uniform = kinds == {(Tensor, gradients[0].device, torch.strided)}
+        # A norm can overflow where no element does, so it is only a filter.
+        if not (is_uniform and internals.all_finite(gradients)):
+            bad = [leaf for leaf in leaves if leaf.grad is not None and not _is_finite(leaf.grad)]
+            if bad:
+                self._has_failed = True
+                self._report(self._lead(bad))
+                return
+        if not internals.in_backward():
+            self._last_good = self._results.steps
+
+    def _lead(self, bad: list[Tensor]) -> Lead:
+        last = self._results.steps + internals.in_backward()
+        first = min(self._last_good + 1, last)
+        flags = f"--start-step {first} --steps {last - first + 1}"
+        return Lead(
+            non_finite_step.RULE,
+            f"the gradient of {{names}} holds NaN or Inf after backward pass {last}",
+            self._here(),
+            last,
+            bad,
+            evidence={"flags": flags, "optimiser_step": self._results.updates + 1},
+            help=f"with the same seed, `gradlint trace {flags}` finds the op where it is born",
+        )
+
+
+def _is_finite(gradient: Tensor) -> bool:
+    if gradient.layout == torch.sparse_coo:
+        gradient = gradient.coalesce().values()
+    gradient = getattr(gradient, "to_local", lambda: gradient)()
+    return storage_of(gradient) is None or bool(gradient.isfinite().all())
