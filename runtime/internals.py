@@ -479,6 +479,20 @@ def never_compiled(function: _Function) -> _Function:
     return function
 
 
+def apply_of(function: Any) -> Callable[..., Any]:
+    """In older torch, dynamo's stand-in reads its inputs from a closure, whatever it is passed."""
+    code, apply = getattr(function.forward, "__code__", None), function.apply
+    if function.__name__ != "ApplyTemplate" or code is None or "fwd_args" not in code.co_freevars:
+        return apply  # type: ignore[no-any-return]
+    cell = function.forward.__closure__[code.co_freevars.index("fwd_args")]
+
+    def apply_to(*args: Any) -> Any:
+        cell.cell_contents = (*args, *cell.cell_contents[len(args) :])
+        return apply(*args)
+
+    return apply_to
+
+
 def traced_lines(function: Any) -> set[tuple[str, int]]:
     """The source lines from which dynamo traced this stand-in for a custom Function."""
     cells = [

@@ -47,7 +47,7 @@ def is_estimator(replay: Replay, judgement: Judgement) -> bool:
     # A quantiser's scale moves every level at once, so no long step shows what it is meant to do.
     if is_scale(replay, index):
         cosines = [_cosine(replay, each, index) for each in unrounded]
-        return max((c for c in cosines if c is not None), default=1.0) >= tolerances.PARALLEL
+        return max((c for c in cosines if c is not None), default=1.0) >= tolerances.NEARLY_PARALLEL
     if _misses_what_moves(replay, judgement) or _is_scaled_up(replay, judgement):
         return False
     if not unrounded and _alters_own_slope(judgement):

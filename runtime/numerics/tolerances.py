@@ -107,5 +107,3 @@ LEAST_JUMP = {torch.float64: (2**-9, 1e-9), torch.float32: (LARGEST_ROUNDING, 1e
 second number is for a forward that is seen to round, and need only exceed the dtype's own noise."""
 SCALED_UP = 1.75
 """Times the unrounded slope. A smoothed rounding has that slope on average, within its noise."""
-PARALLEL = 0.9
-"""The cosine of a scale's gradient to the unrounded one. Without its `-x / s`, LSQ's is 0.8."""

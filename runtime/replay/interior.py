@@ -53,7 +53,7 @@ def functions_inside(replay: Replay) -> Iterator[Call]:
         if source in seen or source.__module__.startswith("torch."):
             continue
         seen.add(source)
-        callee = Callee(source.__name__, Kind.FUNCTION, function.apply, source)
+        callee = Callee(source.__name__, Kind.FUNCTION, internals.apply_of(function), source)
         call = None
         with contextlib.suppress(Exception):
             call = record_alone(callee, args)

@@ -86,9 +86,9 @@ MISTAKEN = {
     "flipped identity": (torch.clone, lambda g, x: g.flip(0), X),
     "squared relu without its mask": (lambda x: x.relu() ** 2, lambda g, x: 2 * g * x, X),
     "wrong between the jumps": (lambda x: x * (x > 0.5), lambda g, x: g * x * (x > 0.5), X),
-    "step size without its slope": (
+    "step size of the inner values": (
         lsq_forward,
-        lambda g, x, s: (g, (g * (x / s).clamp(-7, 7).round()).sum()),
+        lambda g, x, s: (g, (g * (x.abs() < 1)).sum()),
         SCALED,
     ),
     "downhill clamp": (lambda x: x.clamp(-1, 1), lambda g, x: torch.where(x.abs() < 1, g, -g), X),
