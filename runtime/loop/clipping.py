@@ -47,7 +47,7 @@ class Clipping(LoopRule):
             cure = "pass `model.parameters()` anew each time, or keep a list"
         elif not gradients:
             what, cure = "runs while {names} have no gradients, so it clips nothing", None
-        elif all(any(p is g.passes[-1] for p, _ in g.applied) for g in gradients):
+        elif all(gradient.is_spent for gradient in gradients):
             what = f"runs after the step has applied the gradients of {{names}} (norm {norm:.3g})"
             cure = None
         else:

@@ -88,7 +88,8 @@ class Follower:
 
     def name_of(self, leaf: Tensor) -> str:
         if id(leaf) not in self._names:
-            self._names |= parameter_names(self._sites.models, [leaf])
+            # From the heap: the module that ran may be only a part, as an agent's critic is.
+            self._names |= parameter_names([], [leaf])
             self._names.setdefault(id(leaf), assigned_name(leaf, self._lineages))
         return self._names[id(leaf)]
 
@@ -142,7 +143,7 @@ class Follower:
     def _note_unseen_changes(self, gradients: Iterable[Gradient]) -> None:
         """Native code, compiled code and flat buffers clear gradients past the recorder."""
         holding = [each for each in gradients if each.passes]
-        kept = [each for each in holding if each.applied]
+        kept = [each for each in holding if each.is_spent]
         norms = dict(zip(kept, norms_of([*map(grad_of, kept)]), strict=True))
         for gradient in holding:
             now, then = norms.get(gradient), gradient.norm_after_step
@@ -182,7 +183,7 @@ class Follower:
     def before_step(self, optimiser: Optimizer, *, has_closure: bool) -> None:
         stepper = self.stepper_of(optimiser)
         stepper.stepped_at, self._stepping[stepper] = self._sites.current().line, []
-        self._versions = [*map(internals.version_of, stepper.tensors)]
+        stepper.is_stepping, self._versions = True, [*map(internals.version_of, stepper.tensors)]
         self.sizes.before_step(stepper)
         if internals.in_backward():
             self._stepped_in_pass.add(stepper)
@@ -210,7 +211,7 @@ class Follower:
             self._stepping[stepper] = []
             self._apply(stepper)
             gradients = self._stepping.pop(stepper)
-        stepper.steps += 1
+        stepper.steps, stepper.is_stepping = stepper.steps + 1, False
         self.history.steps += 1
         for gradient, norm in zip(gradients, norms_of([*map(grad_of, gradients)]), strict=True):
             gradient.steps, gradient.norm_after_step = gradient.steps + 1, norm

@@ -39,6 +39,7 @@ class Stepper:
     idle_steps: int = 0
     """Those that found no gradient, and changed no weight."""
     stepped_at: Line | None = None
+    is_stepping: bool = False
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -84,6 +85,11 @@ class Gradient:
     """The leaf's norm when it first got a gradient."""
     steps: int = 0
     was_nonzero: bool = False
+
+    @property
+    def is_spent(self) -> bool:
+        """Whether a step that is over has applied all of it."""
+        return any(each is self.passes[-1] and not by.is_stepping for each, by in self.applied)
 
     def clear(self, line: Line | None) -> None:
         for each in self.passes:

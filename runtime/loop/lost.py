@@ -28,6 +28,13 @@ class Lost(LoopRule):
         if not history.passes:
             yield from self._of_idle_steps()
 
+    @property
+    def is_suspicious(self) -> bool:
+        history = self.history
+        waiting = {g for s in history.steppers.values() if not s.steps for g in history.held_by(s)}
+        unread = (each for each in history.passes if not (each.appliers or each.is_used))
+        return any(not each.holders and not waiting.isdisjoint(each.leaves) for each in unread)
+
     def _of_loss(self, passes: list[Pass], unread: list[Pass], may_go_on: bool) -> Lead | None:
         history, first = self.history, unread[0]
         reached = set(first.leaves)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Iterator, Sequence
 
 from torch import Tensor
@@ -10,12 +11,13 @@ from torch.nn import Module, Parameter
 from gradlint.runtime.codes import (
     parameter_not_updated,
 )
-from gradlint.runtime.loop.history import Gradient, History, Stepper
+from gradlint.runtime.loop.history import Gradient, History, Pass, Stepper
 from gradlint.runtime.loop.norms import norms_of
 from gradlint.runtime.loop.rule import LoopRule
 from gradlint.runtime.loop.wording import Lead
-from gradlint.runtime.record.lineage import Lineages
+from gradlint.runtime.record.lineage import Lineages, bits
 from gradlint.runtime.record.optimisers import optimisers_alive
+from gradlint.runtime.record.watch import Watch
 from gradlint.runtime.sites import SiteFinder
 
 _LEAST_STEPS = 2
@@ -29,6 +31,18 @@ class NotUpdated(LoopRule):
         self._unheld: set[Gradient] = set()
         """Those that no optimiser was found to hold when the heap was searched."""
         self._held_elsewhere: set[int] = set()
+        self._losses: set[object] = set()
+        self._feeds: dict[int, int] = collections.defaultdict(int)
+        """For each parameter's mask, the parameters of the layers that come after it."""
+
+    def after_pass(self, source: Pass, watch: Watch) -> None:
+        if source.loss in self._losses:
+            return
+        self._losses.add(source.loss)
+        for call in watch.flows:
+            weights = sum({item.lineage.live for item in call.inputs if item.is_parameter})
+            for bit in bits(call.lineage.live & ~weights) if weights else ():
+                self._feeds[1 << bit] |= weights
 
     def leads(self, *, may_go_on: bool) -> Iterator[Lead]:
         steppers = list(self.history.steppers.values())
@@ -115,10 +129,15 @@ class NotUpdated(LoopRule):
         size = sum(each.numel() for each in left)
         if size >= _NEARLY_ALL * (size + sum(each.numel() for each in trained)):
             return True
-        first_use = self._lineages.bit_of
-        parameters = [each for each in trained if isinstance(each, Parameter)]
-        last = max(first_use(each) for each in left if isinstance(each, Parameter))
-        return len(left) >= len(parameters) and last < min(map(first_use, parameters))
+        own, others = (self._bits(each) for each in (left, trained))
+        upstream = sum(bit for bit, feeds in self._feeds.items() if feeds & others)
+        is_first = not own & ~upstream and not any(
+            feeds & own for bit, feeds in self._feeds.items() if bit & others
+        )
+        return is_first and len(left) >= len(trained)
+
+    def _bits(self, tensors: Sequence[Tensor]) -> int:
+        return sum(self._lineages.bit_of(each) for each in tensors if isinstance(each, Parameter))
 
     def _lead(self, stepper: Stepper, left: Sequence[Tensor], cause: str, cure: str | None) -> Lead:
         made_at = self._lineages.made_at.get(id(left[0]))

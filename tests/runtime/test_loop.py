@@ -59,6 +59,19 @@ FAULTS = {
         "step",
         plain("if n % 2: opt.zero_grad()", "loss(net).backward()", "opt.step()"),
     ),
+    "accumulated and never cleared": (
+        "GL601",
+        "step",
+        plain("loss(net).backward()", "if n % 2: opt.step()", steps=8),
+    ),
+    "a critic left out": (
+        "GL604",
+        "built",
+        program(
+            "critic = mlp(); opt = sgd(net)",
+            "opt.zero_grad(); (loss(critic) + loss(net)).backward(); opt.step()",
+        ),
+    ),
     "another phase": (
         "GL602",
         "detach",
@@ -239,6 +252,9 @@ DELIBERATE = {
         "opt.zero_grad(); judge(net(torch.randn(4))).sum().backward(); opt.step()",
     ),
     "a warm-up pass": program("opt = sgd(net); loss(net).backward()", STEP),
+    "clipped in a closure": plain(
+        "opt.step(lambda: (opt.zero_grad(), loss(net).backward(), clip(net.parameters(), 1)))"
+    ),
     "norm logged": plain(STEP, "clip(net.parameters(), float('inf'))"),
     "unscaled first": program(
         SCALER,
