@@ -37,6 +37,8 @@ def trace(
     repro: str | PathLike[str] | None = None,
     require_verified: bool = False,
     watch: bool = False,
+    expect_independent: int | str | Sequence[int | str] | None = None,
+    expect_causal: int | str | Sequence[int | str] | None = None,
 ) -> AbstractContextManager[Report]:
     """Check every backward inside a `with` block; its forward must run in the block too.
 
@@ -45,7 +47,9 @@ def trace(
     """
     from gradlint.launch.block import trace_block
     from gradlint.launch.options import TraceOptions
+    from gradlint.results.expectations import CAUSAL, INDEPENDENT, parse_expectations
 
+    expected = {INDEPENDENT: expect_independent, CAUSAL: expect_causal}
     options = TraceOptions(
         select=None if select is None else tuple(select),
         ignore=tuple(ignore),
@@ -57,5 +61,11 @@ def trace(
         repro=None if repro is None else str(repro),
         require_verified=require_verified,
         watch=watch,
+        expectations=tuple(
+            expectation
+            for kind, given in expected.items()
+            if given is not None
+            for expectation in parse_expectations(kind, given)
+        ),
     )
     return trace_block(options)

@@ -13,6 +13,7 @@ from typing import Any
 from gradlint.catalog import Rule, all_rules, did_you_mean, selector_problem, selects
 from gradlint.findings import Severity, display_path
 from gradlint.intent import Intent, codes_for
+from gradlint.results.expectations import CAUSAL, INDEPENDENT, Expectation, parse_expectations
 
 CONFIG_FILES = ("gradlint.toml", "pyproject.toml")
 _KEYS = (
@@ -25,6 +26,8 @@ _KEYS = (
     "respect-gitignore",
     "fail-on",
     "functions",
+    "expect-independent",
+    "expect-causal",
 )
 _FUNCTION_KEYS = ("surrogate", "scale", "rtol", "no-replay", "ignore")
 
@@ -46,6 +49,7 @@ class Settings:
     respect_gitignore: bool = True
     fail_on: Severity = Severity.WARNING
     functions: Mapping[str, Intent] = field(default_factory=dict)
+    expectations: tuple[Expectation, ...] = ()
 
     def overridden(
         self,
@@ -174,7 +178,15 @@ def _settings(table: Any, root: str) -> Settings:
         respect_gitignore=_flag(table.get("respect-gitignore", True), "respect-gitignore"),
         fail_on=Severity(fail_on),
         functions={name: _intent(entry, name) for name, entry in functions.items()},
+        expectations=_expectations(table, INDEPENDENT) + _expectations(table, CAUSAL),
     )
+
+
+def _expectations(table: dict[str, Any], kind: str) -> tuple[Expectation, ...]:
+    try:
+        return parse_expectations(kind, table.get(f"expect-{kind}", []))
+    except ValueError as error:
+        raise ConfigError(f"in `expect-{kind}`: {error}") from error
 
 
 def _intent(table: Any, name: str) -> Intent:

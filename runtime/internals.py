@@ -505,3 +505,11 @@ def traced_lines(function: Any) -> set[tuple[str, int]]:
     traces = [node.meta.get("stack_trace") or "" for graph in graphs for node in graph.nodes]
     found = re.findall(r'File "(.*?)", line (\d+)', "\n".join(traces))
     return {(path, int(line)) for path, line in found}
+
+
+# Modules
+
+
+def module_call_slot() -> tuple[type, str]:
+    """The method through which every module runs its hooks and its forward."""
+    return torch.nn.Module, "_call_impl"

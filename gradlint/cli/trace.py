@@ -19,6 +19,7 @@ from gradlint.launch.program import BadProgram, Program, program_of
 from gradlint.output import CONSOLE_FORMATS
 from gradlint.output.coverage import sentence
 from gradlint.output.text import harmless
+from gradlint.results.expectations import Expectation, parse_expectations
 
 if TYPE_CHECKING:
     from gradlint.launch.notebook import RunnableNotebook
@@ -43,6 +44,15 @@ def _steps(ctx: click.Context, param: click.Parameter, value: str | None) -> str
     if value not in (None, "all") and not (str(value).isdecimal() and int(str(value)) > 0):
         raise click.BadParameter(f"{value!r} is neither a positive number nor `all`")
     return value
+
+
+def _expectations(
+    ctx: click.Context, param: click.Parameter, values: tuple[str, ...]
+) -> tuple[Expectation, ...]:
+    try:
+        return parse_expectations(str(param.name).removeprefix("expect_"), values)
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from error
 
 
 def _length(steps: str | None, *, watch: bool) -> dict[str, Any]:
@@ -110,6 +120,22 @@ def _length(steps: str | None, *, watch: bool) -> dict[str, Any]:
     is_flag=True,
     help="Exit with 3 if a custom Function ran and was not decided.",
 )
+@click.option(
+    "--expect-independent",
+    multiple=True,
+    callback=_expectations,
+    metavar="[MODULE:]AXIS",
+    help="Check that no index of the model's output along AXIS depends on another index of its "
+    "input. May be repeated.",
+)
+@click.option(
+    "--expect-causal",
+    multiple=True,
+    callback=_expectations,
+    metavar="[MODULE:]AXIS",
+    help="Check that no index of the model's output along AXIS depends on a later index of its "
+    "input. May be repeated.",
+)
 @reporting_options
 @click.argument(
     "words", nargs=-1, type=click.UNPROCESSED, metavar="(SCRIPT | -m MODULE | COMMAND) [ARG]..."
@@ -141,6 +167,7 @@ def trace(words: tuple[str, ...], reporting: Reporting, **choices: Any) -> None:
     from gradlint.launch.supervisor import supervise
 
     choices |= _length(choices["steps"], watch=choices["watch"])
+    choices["expectations"] = choices.pop("expect_independent") + choices.pop("expect_causal")
     options = TraceOptions(settings.select, settings.ignore, root=root, **choices)
     try:
         outcome = supervise(program.command, options)

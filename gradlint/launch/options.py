@@ -5,6 +5,8 @@ from __future__ import annotations
 import importlib.util
 from dataclasses import dataclass
 
+from gradlint.results.expectations import Expectation
+
 TORCH_MISSING = (
     "`trace` needs PyTorch: run `pip install torch` in the environment that holds gradlint"
 )
@@ -38,6 +40,7 @@ class TraceOptions:
     replay_timeout: float = 30.0
     repro: str | None = None
     require_verified: bool = False
+    expectations: tuple[Expectation, ...] = ()
     root: str | None = None
     """The file or folder whose configuration applies; by default the working directory."""
 

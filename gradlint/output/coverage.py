@@ -8,6 +8,7 @@ from typing import Any
 from gradlint.output.text import counted, tally
 from gradlint.report import Report
 from gradlint.results.coverage import undecided
+from gradlint.results.expectations import NOT_CHECKED
 from gradlint.results.status import Status
 
 _REASONS_SHOWN = 6
@@ -55,6 +56,9 @@ def gaps(summary: Mapping[str, Any]) -> Iterator[str]:
         yield f"{left} of {counted(summary['nodes'], 'node')} went undecided"
     if patterns := summary.get("unmatched_only"):
         yield f"`--only` matched nothing with {_quoted(patterns)}"
+    for (flag, status, _), modules in _expectations(summary).items():
+        if status == NOT_CHECKED:
+            yield f"{flag} was not checked{_in_modules(modules)}"
     if summary.get("optimisers") and not summary.get("optimiser_steps"):
         yield "no optimiser stepped"
     if errors := sum(summary.get("tracer_errors", {}).values()):
@@ -105,8 +109,25 @@ def coverage_lines(summary: Mapping[str, Any]) -> Iterator[str]:
             f"`--only {pattern}` matched no call that backward reached; give `custom`, "
             "the name of an op or Function, or a module path such as `blocks.3`"
         )
+    for (flag, status, reason), modules in _expectations(summary).items():
+        verb = f"was {status}" if status == NOT_CHECKED else status
+        yield f"{flag} {verb}{_in_modules(modules)}{': ' * bool(reason)}{reason}"
     for error, times in summary["tracer_errors"].items():
         yield f"The tracer failed {counted(times, 'time')}, and may have missed calls: {error}"
+
+
+def _expectations(summary: Mapping[str, Any]) -> dict[tuple[str, str, str], list[str]]:
+    """The modules for each flag, status and reason."""
+    groups: dict[tuple[str, str, str], list[str]] = {}
+    for entry in summary.get("expectations", ()):
+        flag = f"`--expect-{entry['expect']} {entry['target']}`"
+        modules = groups.setdefault((flag, entry["status"], entry["reason"]), [])
+        modules += [entry["module"]] if entry["module"] else []
+    return groups
+
+
+def _in_modules(modules: Sequence[str]) -> str:
+    return f" in {_quoted(modules)}" if modules else ""
 
 
 def _by_reason(summary: Mapping[str, Any]) -> list[tuple[tuple[str, str], dict[str, int]]]:

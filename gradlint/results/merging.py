@@ -10,6 +10,7 @@ from typing import Any
 from gradlint.findings import Finding, in_source_order
 from gradlint.report import Report
 from gradlint.results.evidence import note_entry, to_json
+from gradlint.results.expectations import expectations_to_json, note_answer
 from gradlint.results.process import Key, Results
 from gradlint.results.status import Status
 from gradlint.results.undecided import undecided_functions
@@ -31,6 +32,10 @@ def merge(processes: Sequence[Results]) -> Report:
         total.torch_version = total.torch_version or results.torch_version
         for pattern, has_matched in results.only_matches.items():
             total.only_matches[pattern] = has_matched or total.only_matches.get(pattern, False)
+        for expectation, answers in results.expectations.items():
+            merged = total.expectations.setdefault(expectation, {})
+            for module, answer in answers.items():
+                note_answer(merged, module, answer)
         for name, counts in results.functions.items():
             total.functions[name] += counts
         for name, entries in results.evidence.items():
@@ -89,6 +94,7 @@ def _summary(results: Results, undecided: dict[str, str]) -> dict[str, Any]:
         "evidence": {name: to_json(entries) for name, entries in sorted(results.evidence.items())},
         "undecided_functions": undecided,
         "unmatched_only": [pattern for pattern, found in results.only_matches.items() if not found],
+        "expectations": list(expectations_to_json(results.expectations)),
         "tracer_errors": dict(results.internal_errors),
         "torch": results.torch_version,
         "program_status": None,

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from gradlint.findings import Finding
 from gradlint.results.evidence import Entries
+from gradlint.results.expectations import Answers, Expectation
 from gradlint.results.graph import GraphSummary, Place
 from gradlint.results.status import Status
 
@@ -38,6 +39,7 @@ class Results:
     """Why a custom Function has no call of its own, by its name and the region that it is in."""
     only_matches: dict[str, bool] = field(default_factory=dict)
     """Whether each pattern of `--only` has matched a call."""
+    expectations: dict[Expectation, Answers] = field(default_factory=dict)
     findings: dict[Key, Finding] = field(default_factory=dict)
     provisional: dict[Key, Finding] = field(default_factory=dict)
     """Findings that rest on all the steps so far, and that the next step may withdraw."""

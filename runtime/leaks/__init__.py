@@ -1,0 +1,1 @@
+"""Whether samples see each other, or a position its future."""

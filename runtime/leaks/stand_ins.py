@@ -1,0 +1,58 @@
+"""The ops that the second graph runs differently, or not at all."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradlint.runtime.record.callee import Callee
+
+_BOOKKEEPING = frozenset(
+    """register_hook register_post_accumulate_grad_hook requires_grad_ detach_ share_memory_
+    record_stream item tolist __float__ __int__ data_ptr numpy __array__ __dlpack__""".split()
+)
+_STEPS = frozenset("round floor ceil trunc sign".split())
+_RECURRENT = frozenset("lstm gru rnn_tanh rnn_relu".split())
+
+
+def computes_nothing(callee: Callee) -> bool:
+    return callee.short_name in _BOOKKEEPING or callee.short_name.endswith("=")
+
+
+def obstacle(callee: Callee, args: Sequence[Any], tensors: Sequence[Tensor]) -> str | None:
+    """Why running the op twice would change the program."""
+    if "c10d" in callee.name or "torch.distributed" in str(getattr(callee.run, "__module__", "")):
+        return f"`{callee.name}` communicates with other ranks"
+    drops_out = any(isinstance(each, float) and each > 0 for each in args)
+    if callee.short_name in _RECURRENT and tensors[0].is_cuda and drops_out:
+        return "cuDNN's dropout cannot be repeated; set the recurrent layer's `dropout` to 0"
+    return None
+
+
+def run(callee: Callee, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    name = callee.short_name
+    if name in ("detach", "data") and args:
+        # The value still depends on it. Half, so that `x + (q - x).detach()` does not cancel.
+        alias = args[0].view_as(args[0])
+        if alias.requires_grad:
+            alias.register_hook(lambda gradient: None if gradient is None else gradient / 2)
+        return alias
+    if name in _STEPS and args:
+        return callee.run(*args, **kwargs).detach() + (args[0] - args[0].detach())
+    if name == "batch_norm":
+        given = dict(zip(callee.parameter_names, args, strict=False)) | dict(kwargs)
+        if given.get("training"):
+            return _with_fixed_statistics(given)
+    return callee.run(*args, **kwargs)
+
+
+def _with_fixed_statistics(given: Mapping[str, Any]) -> Tensor:
+    batch, weight = given["input"], given.get("weight")
+    values = batch.detach().to((batch if weight is None else weight).dtype)
+    variance, mean = torch.var_mean(values, [0, *range(2, batch.dim())], correction=0)
+    return torch.nn.functional.batch_norm(
+        batch, mean, variance, weight, given.get("bias"), eps=given.get("eps", 1e-5)
+    )
