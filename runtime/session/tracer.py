@@ -19,6 +19,7 @@ from gradlint.results.status import Status
 from gradlint.runtime import internals
 from gradlint.runtime.hooks import attribution, compiled, eager, extensions, regions, variables
 from gradlint.runtime.hooks.patches import Patches
+from gradlint.runtime.leaks.checker import LeakChecker
 from gradlint.runtime.numerics import vectors
 from gradlint.runtime.record import ownership
 from gradlint.runtime.record.call import Call
@@ -71,6 +72,7 @@ class Tracer:
         self._recorder = Recorder(self)
         self._recorder.is_off = options.start_step > 1
         self._diagnosis = Diagnosis(self._recorder, self._reviewer)
+        self._leaks = LeakChecker(options, results, monitor, self._recorder)
         self._patches = Patches()
         self._loop = LoopSession(
             options,
@@ -115,6 +117,7 @@ class Tracer:
             self._loop.install_watch(patches)
             return
         self._loop.install(patches)
+        self._leaks.install(patches)
         eager.intercept_functions(patches, recorder)
         eager.intercept_engine(patches, self._run_backward)
         eager.intercept_threads(patches, recorder)
