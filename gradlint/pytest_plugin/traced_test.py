@@ -15,6 +15,7 @@ from gradlint.runtime.session.usage import watch_usage
 
 _AUTOGRAD_ERRORS = ("GL507", "GL512", "GL513")
 _BACKWARD_RAISES = "GL504"
+_LOOP_FAULTS = "GL60"
 _ONCE = "once_differentiable"
 _EXPLICIT_CUTS = ("detach", "no_grad")
 
@@ -112,8 +113,8 @@ class TracedTest:
         )
 
     def _may_be_the_point(self, finding: Finding) -> bool:
-        """Tests provoke errors, and cut graphs to see that a gradient stays away."""
-        if _was_raised(finding):
+        """Tests provoke errors, cut graphs to see that a gradient stays away, and run odd loops."""
+        if _was_raised(finding) or finding.code.startswith(_LOOP_FAULTS):
             return True
         if _ONCE in finding.message:
             # No second derivative was lost in silence, if autograd went on to refuse it.

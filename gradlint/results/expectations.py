@@ -25,12 +25,12 @@ class Expectation:
         return f"{self.module}:{self.axis}" if self.module else str(self.axis)
 
 
-class Answer(NamedTuple):
+class ExpectationResult(NamedTuple):
     status: str
     reason: str = ""
 
 
-Answers = dict[str, Answer]
+Answers = dict[str, ExpectationResult]
 """By module."""
 
 
@@ -47,7 +47,7 @@ def parse_expectations(kind: str, given: object) -> tuple[Expectation, ...]:
     return tuple(parsed)
 
 
-def note_answer(answers: Answers, module: str, answer: Answer) -> None:
+def note_answer(answers: Answers, module: str, answer: ExpectationResult) -> None:
     """One leak outweighs any number of clean calls, and one clean call those left unchecked."""
     known = answers.setdefault(module, answer)
     answers[module] = max(known, answer, key=lambda each: _PRECEDENCE.index(each.status))

@@ -1,8 +1,8 @@
 """A prediction of shape `[N, 1]` meets a target of shape `[N]` on the way to the loss.
 
-They broadcast to `[N, N]`, so each prediction is pulled towards the mean of all targets. A pairwise
-loss is not reported if it sets scores against each other, or masks the square or reduces it by
-rows. If the line itself adds the axis, this is a note.
+They broadcast to `[N, N]`, so each prediction is returned towards the mean of all targets. A
+pairwise loss is not reported if it sets scores against each other, or masks the square or reduces
+it by rows. If the line itself adds the axis, this is a note.
 
 Bad:
 

@@ -63,7 +63,7 @@ def _is_diffuse(call: Call, judgement: Judgement, limit: float) -> bool:
         return False
     if function.precision is not torch.float64:
         return True  # Noise hides single elements.
-    typical = magnitude(comparison.pulled[0][index]) / math.sqrt(count)
+    typical = magnitude(comparison.vjps[0][index]) / math.sqrt(count)
     return all(
         element.error <= tolerances.DIFFUSE * limit * max(abs(element.measured), typical)
         for element in elements_of(function, index, comparison)

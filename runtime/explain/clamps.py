@@ -9,7 +9,7 @@ from gradlint.runtime.explain.estimators import passes_through
 from gradlint.runtime.numerics import tolerances
 from gradlint.runtime.numerics.differentiable import Differentiable
 from gradlint.runtime.numerics.judgement import Judgement
-from gradlint.runtime.numerics.lines import Line
+from gradlint.runtime.numerics.lines import Segment
 from gradlint.runtime.numerics.vectors import (
     as_real,
     shaped_like,
@@ -34,19 +34,19 @@ def _is_projection(judgement: Judgement) -> bool:
 def _is_elementwise_clamp(judgement: Judgement) -> bool:
     function, comparison, (index,) = judgement.function, judgement.comparison, judgement.indices
     assert comparison is not None
-    measurement, gradient = comparison.measurement, comparison.pulled[0][index]
+    measurement, gradient = comparison.measurement, comparison.vjps[0][index]
     slope, cotangent = measurement.slopes[0], comparison.cotangents[0]
     if gradient is None or gradient.numel() != len(slope) or gradient.is_complex():
         return False
     true = slope / as_real(measurement.directions[0][index])
-    claims = torch.stack([as_real(each[index]) for each in comparison.pulled])  # type: ignore[arg-type]
+    claims = torch.stack([as_real(each[index]) for each in comparison.vjps])  # type: ignore[arg-type]
     claimed = claims / torch.stack(comparison.cotangents)
     is_seen = (cotangent != 0) & (as_real(measurement.directions[0][index]) != 0)
     is_flat, is_active = is_seen & (slope == 0), is_seen & (slope != 0)
     if not claims[:, is_flat].any():
         return False
     # A long step crosses the bound in some elements, whose slope is then a blend.
-    share = tolerances.MIN_COMPARED if isinstance(comparison.function, Line) else 1.0
+    share = tolerances.MIN_COMPARED if isinstance(comparison.function, Segment) else 1.0
     uphill = float(true[is_active].median()) if is_active.any() else 1.0
     is_linear = _is_mostly(true[is_active], uphill, share)
     # The slope at a bound may have any sign; a formula that runs on past the bound may not.

@@ -71,7 +71,7 @@ def _alters_own_slope(judgement: Judgement) -> bool:
     """Whether an elementwise forward has a slope between its jumps, and backward another."""
     comparison, (index,) = judgement.comparison, judgement.indices
     assert comparison is not None
-    measurement, gradient = comparison.measurement, comparison.pulled[0][index]
+    measurement, gradient = comparison.measurement, comparison.vjps[0][index]
     is_live = measurement.slopes[0] != 0
     if gradient is None or len(claim := as_real(gradient)) != len(is_live) or not is_live.any():
         return False

@@ -12,7 +12,7 @@ from gradlint.runtime.numerics.closeness import magnitude
 from gradlint.runtime.numerics.comparison import Comparison, compare
 from gradlint.runtime.numerics.differentiable import Differentiable, Gradients
 from gradlint.runtime.numerics.judgement import Judgement
-from gradlint.runtime.numerics.lines import Line
+from gradlint.runtime.numerics.lines import Segment
 from gradlint.runtime.numerics.vectors import inner
 
 _EXHAUSTIVE_UP_TO = 128
@@ -40,7 +40,7 @@ class Pattern:
 
 def pattern_of(judgement: Judgement, comparison: Comparison) -> Pattern:
     function, (index,) = comparison.function, judgement.indices
-    point, gradients = function.points[index], [pulled[index] for pulled in comparison.pulled]
+    point, gradients = function.points[index], [vjps[index] for vjps in comparison.vjps]
     for other, other_point in function.points.items():
         is_alike = other != index and other_point.shape == point.shape
         if is_alike and not comparison.is_flat and _agrees_with_input(comparison, other):
@@ -93,11 +93,11 @@ def _scaled(factor: float) -> Pattern:
 
 
 def _agrees_with_input(comparison: Comparison, other: int) -> bool:
-    return comparison.would_agree(lambda pulled, _: pulled[other])
+    return comparison.would_agree(lambda vjps, _: vjps[other])
 
 
-def _transposed(pulled: Gradients, index: int) -> Tensor | None:
-    gradient = pulled[index]
+def _transposed(vjps: Gradients, index: int) -> Tensor | None:
+    gradient = vjps[index]
     return None if gradient is None else gradient.to_dense().mT
 
 
@@ -106,7 +106,7 @@ def elements_of(function: Differentiable, index: int, comparison: Comparison) ->
 
     A small input is searched whole. In a large one, bisection follows the larger error.
     """
-    if isinstance(comparison.function, Line):
+    if isinstance(comparison.function, Segment):
         return []  # Its rounding hides single elements.
     probe = _ElementProbe(function, index, comparison)
     count = function.points[index].numel()
@@ -123,7 +123,7 @@ class _ElementProbe:
         self._subject, self._index = function, index
         self._step = comparison.measurement.step.size
         self._cotangent = comparison.cotangents[0]
-        self._gradient = comparison.pulled[0][index]
+        self._gradient = comparison.vjps[0][index]
         self._direction = comparison.measurement.directions[0][index].contiguous()
 
     def _project(self, start: int, stop: int) -> tuple[float, float]:

@@ -78,7 +78,7 @@ def _of_steps(
         assert comparison is not None
         if _is_left_behind(replay, judgement):
             return True
-        first, second = (each[index] for each in comparison.pulled[:2])
+        first, second = (each[index] for each in comparison.vjps[:2])
         if first is None or second is None or not any(comparison.claimed):
             return _is_codebook(replay, index)
         if torch.equal(first.to_dense(), second.to_dense()):

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from gradlint.results.expectations import CAUSAL, Expectation
 from gradlint.runtime import internals
-from gradlint.runtime.leaks.origins import Origin
+from gradlint.runtime.leaks.origins import InputOrigin
 from gradlint.runtime.leaks.shadow import Activation, Source
 
 _NOT_DATA = re.compile(r"mask(?!ed)|bias|cache|past_|^pos(ition)?_(emb|ids)|^freqs|edge_index")
@@ -88,6 +88,8 @@ def align(
         return None
     size = pairs[0][1].shape[pairs[0][3]]
     pairs = [pair for pair in pairs if pair[1].shape[pair[3]] == size]
+    # A further output with that size on two axes may have the other one in its place.
+    pairs = [pair for pair in pairs if pair[1] is pairs[0][1] or pair[1].shape.count(size) == 1]
     return Alignment(
         list({id(source): (source, i) for source, _, i, _ in pairs}.values()),
         list({output: o for _, output, _, o in pairs}.items()),
@@ -95,7 +97,7 @@ def align(
     )
 
 
-def _shared_axis(axis: int, origin: Origin, shape: torch.Size) -> tuple[int, int] | None:
+def _shared_axis(axis: int, origin: InputOrigin, shape: torch.Size) -> tuple[int, int] | None:
     inner, outer = (axis + rank * (axis < 0) for rank in (len(origin.shape), len(shape)))
     # Token ids lack the features' axis, so a negative one may count from either end.
     ways = [(outer, outer), (inner, outer), (inner, inner)] if origin.is_integer else []

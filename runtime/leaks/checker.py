@@ -19,7 +19,13 @@ from torch.utils.weak import WeakIdKeyDictionary
 from gradlint.config import settings_for
 from gradlint.launch.monitor import Monitor
 from gradlint.launch.options import TraceOptions
-from gradlint.results.expectations import FAILED, NOT_CHECKED, Answer, Expectation, note_answer
+from gradlint.results.expectations import (
+    FAILED,
+    NOT_CHECKED,
+    Expectation,
+    ExpectationResult,
+    note_answer,
+)
 from gradlint.results.process import Results
 from gradlint.runtime import internals
 from gradlint.runtime.diagnose.declared import Declarations
@@ -138,7 +144,7 @@ class LeakChecker:
                 if each.module
                 else module is self._thread.root
             )
-            and answers.get(name) != Answer(FAILED)
+            and answers.get(name) != ExpectationResult(FAILED)
         ]
         calls = self._calls.setdefault(module, collections.Counter()) if aimed else None
         if calls is None or calls.total() >= _MOST_CALLS:
@@ -192,7 +198,7 @@ class LeakChecker:
                     outputs = [Activation.of(t) for t in twins if t is not None and t.requires_grad]
                     with neutral_settings():
                         answer, finding = judge(expectation, visit.name, visit.shadow, outputs)
-            answer = answer or Answer(NOT_CHECKED, visit.failure or "")
+            answer = answer or ExpectationResult(NOT_CHECKED, visit.failure or "")
             is_criterion = not expectation.module and type(module).__name__.endswith("Loss")
             if is_criterion and answer.status == NOT_CHECKED:
                 continue

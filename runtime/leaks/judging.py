@@ -5,7 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from gradlint.findings import Finding, Related
-from gradlint.results.expectations import CAUSAL, FAILED, HELD, NOT_CHECKED, Answer, Expectation
+from gradlint.results.expectations import (
+    CAUSAL,
+    FAILED,
+    HELD,
+    NOT_CHECKED,
+    Expectation,
+    ExpectationResult,
+)
 from gradlint.runtime.codes import RuntimeRule, future_leak, sample_leak
 from gradlint.runtime.diagnose.source import location_of
 from gradlint.runtime.leaks.axes import align
@@ -21,26 +28,28 @@ def rule_of(expectation: Expectation) -> RuntimeRule:
 
 def judge(
     expectation: Expectation, module: str, shadow: Shadow, outputs: Sequence[Activation]
-) -> tuple[Answer, Finding | None]:
+) -> tuple[ExpectationResult, Finding | None]:
     alignment = align(expectation, shadow.sources, outputs)
     if alignment is None:
-        return Answer(NOT_CHECKED, shadow.blind_spot or _misfit(expectation, shadow, outputs)), None
+        return ExpectationResult(
+            NOT_CHECKED, shadow.blind_spot or _misfit(expectation, shadow, outputs)
+        ), None
     prober, readings = Prober(alignment, shadow.activations), []
     for chosen in splits(expectation.kind, alignment.size):
         reading = prober.read(alignment.outputs, chosen)
         if prober.leaks(reading):
             op = first_leaking_op(prober, shadow.activations, chosen)
-            return Answer(FAILED), _finding(
+            return ExpectationResult(FAILED), _finding(
                 expectation, module, op, *prober.narrow(chosen, reading)
             )
         readings.append(reading)
     if shadow.blind_spot:
-        return Answer(NOT_CHECKED, shadow.blind_spot), None
+        return ExpectationResult(NOT_CHECKED, shadow.blind_spot), None
     if not all(reading.is_finite for reading in readings):
-        return Answer(NOT_CHECKED, "the gradient of its input is not finite"), None
+        return ExpectationResult(NOT_CHECKED, "the gradient of its input is not finite"), None
     if not any(reading.allowed for reading in readings):
-        return Answer(NOT_CHECKED, "the gradient of its input is zero everywhere"), None
-    return Answer(HELD), None
+        return ExpectationResult(NOT_CHECKED, "the gradient of its input is zero everywhere"), None
+    return ExpectationResult(HELD), None
 
 
 def _misfit(expectation: Expectation, shadow: Shadow, outputs: Sequence[Activation]) -> str:

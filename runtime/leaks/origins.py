@@ -21,7 +21,7 @@ _JOINING = frozenset("cat concat concatenate stack".split())
 
 
 @dataclass(frozen=True, eq=False)
-class Origin:
+class InputOrigin:
     """Which element of an input each element of a tensor stands for."""
 
     name: str
@@ -52,8 +52,8 @@ def origins_of_results(
     kwargs: Mapping[str, Any],
     read: Tensor,
     results: Sequence[Tensor],
-    origin_of: Callable[[Tensor], Origin | None],
-) -> Sequence[Origin | None]:
+    origin_of: Callable[[Tensor], InputOrigin | None],
+) -> Sequence[InputOrigin | None]:
     """`read` is the first of the op's arguments that has an origin."""
     origin, name = origin_of(read), callee.short_name
     assert origin is not None

@@ -17,7 +17,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from gradlint.runtime import internals
 from gradlint.runtime.leaks import stand_ins
-from gradlint.runtime.leaks.origins import Origin, origins_of_results
+from gradlint.runtime.leaks.origins import InputOrigin, origins_of_results
 from gradlint.runtime.record import effects
 from gradlint.runtime.record.callee import Callee
 from gradlint.runtime.record.random_state import RandomState
@@ -27,7 +27,7 @@ from gradlint.runtime.trees import replace_leaves, tensors_in
 
 class Source(NamedTuple):
     leaf: Tensor
-    origin: Origin
+    origin: InputOrigin
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,13 +66,13 @@ class Shadow:
         self._origins = WeakIdKeyDictionary()
 
     def add_input(self, name: str, tensor: Tensor) -> None:
-        origin = Origin(name, tuple(tensor.shape), not is_continuous(tensor))
+        origin = InputOrigin(name, tuple(tensor.shape), not is_continuous(tensor))
         if origin.is_integer:
             self._origins[tensor] = origin
         elif tensor not in self._twins:
             self._start_at(tensor, origin)
 
-    def _start_at(self, tensor: Tensor, origin: Origin) -> None:
+    def _start_at(self, tensor: Tensor, origin: InputOrigin) -> None:
         leaf = tensor.detach().clone().requires_grad_()
         self.sources.append(Source(leaf, origin))
         self._twins[tensor] = twin = leaf.clone()  # A leaf could not be written to.

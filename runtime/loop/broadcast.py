@@ -11,9 +11,9 @@ from gradlint.runtime.codes import (
     broadcast_target,
 )
 from gradlint.runtime.diagnose.source import location_of
-from gradlint.runtime.loop.history import History, Pass
+from gradlint.runtime.loop.history import GradientHistory, Pass
 from gradlint.runtime.loop.rule import LoopRule
-from gradlint.runtime.loop.wording import Lead
+from gradlint.runtime.loop.wording import LoopFault
 from gradlint.runtime.record.call import Call
 from gradlint.runtime.record.watch import Watch
 from gradlint.runtime.sites import Line
@@ -26,9 +26,9 @@ _ADDS_AN_AXIS = re.compile(r"None\s*\]|unsqueeze|newaxis|\.T\b|\.t\(\)")
 
 
 class Broadcast(LoopRule):
-    def __init__(self, history: History) -> None:
+    def __init__(self, history: GradientHistory) -> None:
         super().__init__(history)
-        self._found: dict[Line | None, Lead | None] = {}
+        self._found: dict[Line | None, LoopFault | None] = {}
 
     def after_pass(self, source: Pass, watch: Watch) -> None:
         suspects = [c for c in watch.flows if c.site.line not in self._found and _pairs_up(c)]
@@ -39,9 +39,9 @@ class Broadcast(LoopRule):
         for call in sorted(suspects, key=lambda call: call.number):
             is_loss = _name(call) in _LOSSES
             is_fault = (is_loss or _is_only_averaged(call, users)) and not any(self._found.values())
-            self._found[call.site.line] = _lead(call, source, is_loss) if is_fault else None
+            self._found[call.site.line] = _fault(call, source, is_loss) if is_fault else None
 
-    def leads(self, *, may_go_on: bool) -> Iterable[Lead]:
+    def faults(self, *, may_go_on: bool) -> Iterable[LoopFault]:
         return filter(None, self._found.values())
 
 
@@ -76,12 +76,12 @@ def _is_only_averaged(call: Call, users: dict[Call, list[Call | None]]) -> bool:
     return bool(users[call])
 
 
-def _lead(call: Call, source: Pass, is_loss: bool) -> Lead:
+def _fault(call: Call, source: Pass, is_loss: bool) -> LoopFault:
     first, second = (list(item.snapshot.like.shape) for item in call.inputs)
     location = location_of(call.site.line)
     is_spelt_out = location is not None and _ADDS_AN_AXIS.search(location.source_line())
     size = max(first + second)
-    return Lead(
+    return LoopFault(
         broadcast_target.RULE,
         f"`{call.callee.name}` broadcasts {first} against {second}, so the loss averages all "
         f"{size} x {size} pairs",

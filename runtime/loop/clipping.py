@@ -11,10 +11,10 @@ from torch import Tensor
 from gradlint.runtime.codes import (
     ineffective_clipping,
 )
-from gradlint.runtime.loop.history import Clip, Gradient, History, Stepper, grad_of
+from gradlint.runtime.loop.history import Clip, Gradient, GradientHistory, OptimiserState, grad_of
 from gradlint.runtime.loop.norms import norms_of
 from gradlint.runtime.loop.rule import LoopRule
-from gradlint.runtime.loop.wording import Lead
+from gradlint.runtime.loop.wording import LoopFault
 from gradlint.runtime.sites import Line
 
 _NO_BOUND = 1e6
@@ -25,10 +25,10 @@ _LEAST_MEANT_BOUND = 0.05
 
 
 class Clipping(LoopRule):
-    def __init__(self, history: History) -> None:
+    def __init__(self, history: GradientHistory) -> None:
         super().__init__(history)
-        self._misplaced: dict[Line | None, tuple[Lead, list[Tensor]]] = {}
-        self._scaled: dict[Line | None, Lead] = {}
+        self._misplaced: dict[Line | None, tuple[LoopFault, list[Tensor]]] = {}
+        self._scaled: dict[Line | None, LoopFault] = {}
         self._unclipped: set[Gradient] = set()
         self._clipped: set[Gradient] = set()
         self._effective: set[Line | None] = set()
@@ -53,10 +53,10 @@ class Clipping(LoopRule):
         else:
             self._effective.add(line)
             return functools.partial(self._note, gradients, Clip(line, bound, norm, {}))
-        lead = Lead(
+        fault = LoopFault(
             ineffective_clipping.RULE, f"this clipping {what}", line, step, tensors, help=cure
         )
-        self._misplaced.setdefault(line, (lead, list(tensors)))
+        self._misplaced.setdefault(line, (fault, list(tensors)))
         return None
 
     @staticmethod
@@ -64,7 +64,7 @@ class Clipping(LoopRule):
         for gradient, norm in zip(gradients, norms_of([*map(grad_of, gradients)]), strict=True):
             gradient.clip, clip.norms_after[gradient] = clip, norm or 0.0
 
-    def after_step(self, stepper: Stepper, gradients: Sequence[Gradient]) -> None:
+    def after_step(self, state: OptimiserState, gradients: Sequence[Gradient]) -> None:
         self._clipped.update(each for each in gradients if each.clip)
         self._unclipped.update(each for each in gradients if not each.clip)
         for clip in {each.clip for each in gradients if each.clip}:
@@ -74,24 +74,24 @@ class Clipping(LoopRule):
             was_cut = math.hypot(*clip.norms_after.values()) < 0.99 * clip.norm_before
             scale = clipped / applied if applied else 0.0
             if was_cut and scale >= _LEAST_LOSS_SCALE and clip.bound / scale < _LEAST_MEANT_BOUND:
-                lead = Lead(
+                fault = LoopFault(
                     ineffective_clipping.RULE,
                     f"this clipping runs while the gradients of {{names}} are still scaled by "
                     f"{scale:.5g}, so its bound is {clip.bound / scale:.3g} and not {clip.bound:g}",
                     clip.line,
-                    stepper.steps,
+                    state.steps,
                     [each.leaf() for each in own],
-                    [(stepper.stepped_at, "unscaled and applied here")],
+                    [(state.stepped_at, "unscaled and applied here")],
                     {"scale": scale, "bound": clip.bound},
                     help="unscale first, as with `scaler.unscale_(optimizer)`",
                 )
-                self._scaled.setdefault(clip.line, lead)
+                self._scaled.setdefault(clip.line, fault)
 
-    def leads(self, *, may_go_on: bool) -> Iterator[Lead]:
+    def faults(self, *, may_go_on: bool) -> Iterator[LoopFault]:
         yield from self._scaled.values()
         never_clipped = self._unclipped - self._clipped
-        for line, (lead, tensors) in self._misplaced.items():
+        for line, (fault, tensors) in self._misplaced.items():
             meant = {self.history.find(each) for each in tensors}
             is_missed = not never_clipped.isdisjoint(meant) and line not in self._effective
             if is_missed or (self._unclipped and not tensors):
-                yield lead
+                yield fault

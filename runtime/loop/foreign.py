@@ -8,45 +8,49 @@ from collections.abc import Iterator, Sequence
 from gradlint.runtime.codes import (
     foreign_gradient,
 )
-from gradlint.runtime.loop.history import Gradient, History, Pass, Stepper
+from gradlint.runtime.loop.history import Gradient, GradientHistory, OptimiserState, Pass
 from gradlint.runtime.loop.rule import LoopRule
-from gradlint.runtime.loop.wording import Lead
+from gradlint.runtime.loop.wording import LoopFault
 
 _KEPT = 8
 
 
 class Foreign(LoopRule):
-    def __init__(self, history: History) -> None:
+    def __init__(self, history: GradientHistory) -> None:
         super().__init__(history)
-        self._seen: dict[Stepper, list[tuple[Pass, Lead]]] = collections.defaultdict(list)
+        self._seen: dict[OptimiserState, list[tuple[Pass, LoopFault]]] = collections.defaultdict(
+            list
+        )
 
-    def before_step(self, stepper: Stepper, gradients: Sequence[Gradient]) -> None:
-        for gradient in gradients if len(self._seen[stepper]) < _KEPT else ():
+    def before_step(self, state: OptimiserState, gradients: Sequence[Gradient]) -> None:
+        for gradient in gradients if len(self._seen[state]) < _KEPT else ():
             own = gradient.passes[-1]
             for other in gradient.passes[:-1]:
                 # Its phase was over, closed by another optimiser's step, before this one's began.
                 is_over = any(
-                    by is not stepper and at < own.number for by, at in other.appliers.items()
+                    by is not state and at < own.number for by, at in other.appliers.items()
                 )
-                if is_over and other.loss != own.loss and stepper not in other.appliers:
-                    self._seen[stepper].append((own, self._lead(stepper, gradients, other, own)))
+                if is_over and other.loss != own.loss and state not in other.appliers:
+                    self._seen[state].append((own, self._fault(state, gradients, other, own)))
                     return
 
     @staticmethod
-    def _lead(stepper: Stepper, gradients: Sequence[Gradient], other: Pass, own: Pass) -> Lead:
-        return Lead(
+    def _fault(
+        state: OptimiserState, gradients: Sequence[Gradient], other: Pass, own: Pass
+    ) -> LoopFault:
+        return LoopFault(
             foreign_gradient.RULE,
-            f"step {stepper.steps + 1} of this optimiser also applies to {{names}} what another "
+            f"step {state.steps + 1} of this optimiser also applies to {{names}} what another "
             "optimiser's loss left in their gradients",
             own.line,
-            stepper.steps + 1,
+            state.steps + 1,
             [gradient.leaf() for gradient in gradients if other in gradient.passes],
-            [(other.line, "the other loss's backward"), (stepper.stepped_at, "applied here")],
+            [(other.line, "the other loss's backward"), (state.stepped_at, "applied here")],
         )
 
-    def leads(self, *, may_go_on: bool) -> Iterator[Lead]:
+    def faults(self, *, may_go_on: bool) -> Iterator[LoopFault]:
         for seen in self._seen.values():
             # A trunk under several heads has no loss of its own, and is meant to get them all.
-            if leads := [lead for own, lead in seen if len(own.appliers) == 1]:
-                leads[0].is_note = len(leads) < 2
-                yield leads[0]
+            if faults := [fault for own, fault in seen if len(own.appliers) == 1]:
+                faults[0].is_note = len(faults) < 2
+                yield faults[0]

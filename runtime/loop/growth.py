@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from gradlint.runtime.codes import (
     growing_graph,
 )
-from gradlint.runtime.loop.history import History, Pass
+from gradlint.runtime.loop.history import GradientHistory, Pass
 from gradlint.runtime.loop.rule import LoopRule
-from gradlint.runtime.loop.wording import Lead
+from gradlint.runtime.loop.wording import LoopFault
 from gradlint.runtime.record.watch import Link, Watch
 
 _STEPS_COMPARED = 3
@@ -26,15 +26,15 @@ class _Reach:
 
 
 class Growth(LoopRule):
-    def __init__(self, history: History) -> None:
+    def __init__(self, history: GradientHistory) -> None:
         super().__init__(history)
         self._reaches: dict[object, list[_Reach]] = collections.defaultdict(list)
-        self._found: dict[object, Lead] = {}
+        self._found: dict[object, LoopFault] = {}
 
     def after_pass(self, source: Pass, watch: Watch) -> None:
         reaches = self._reaches[source.loss]
         # Within one step, a graph may grow on purpose, as under a loss for each time step.
-        is_same_step = self.history.steppers and reaches and reaches[-1].window == source.window
+        is_same_step = self.history.optimisers and reaches and reaches[-1].window == source.window
         if is_same_step or not watch.flows or source.loss in self._found:
             return
         numbers = [call.number for call in watch.flows]
@@ -50,12 +50,12 @@ class Growth(LoopRule):
                 if link.user and reaches[0].newest < link.maker.number <= before < link.user.number
             ]
             if carried:
-                self._found[source.loss] = self._lead(source, sizes, carried)
+                self._found[source.loss] = self._fault(source, sizes, carried)
 
-    def _lead(self, source: Pass, sizes: list[int], carried: list[Link]) -> Lead:
+    def _fault(self, source: Pass, sizes: list[int], carried: list[Link]) -> LoopFault:
         link = max(carried, key=lambda each: each.maker.number)
         assert link.user is not None
-        return Lead(
+        return LoopFault(
             growing_graph.RULE,
             f"this backward reaches back to the first step, through {', '.join(map(str, sizes))} "
             "nodes in three steps",
@@ -67,8 +67,8 @@ class Growth(LoopRule):
                 (link.maker.site.line, "which is made here"),
             ],
             {"nodes": sizes},
-            is_note=not self.history.steppers,
+            is_note=not self.history.optimisers,
         )
 
-    def leads(self, *, may_go_on: bool) -> Iterable[Lead]:
+    def faults(self, *, may_go_on: bool) -> Iterable[LoopFault]:
         return self._found.values()

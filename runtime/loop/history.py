@@ -28,7 +28,7 @@ class Held:
 
 
 @dataclass(eq=False)
-class Stepper:
+class OptimiserState:
     """An optimiser."""
 
     optimiser: weakref.ref[Optimizer]
@@ -61,7 +61,7 @@ class Pass:
     holders: int = 0
     """How many gradients still hold its share."""
     cleared_at: Line | None = None
-    appliers: dict[Stepper, int] = field(default_factory=dict)
+    appliers: dict[OptimiserState, int] = field(default_factory=dict)
     """With the number of passes that had run when each first applied it."""
     is_used: bool = False
     """The program computed with one of its gradients, or a loss scaler examined them."""
@@ -75,7 +75,7 @@ class Gradient:
     is_parameter: bool
     passes: list[Pass] = field(default_factory=list)
     """Those that it has summed since it was last cleared."""
-    applied: set[tuple[Pass, Stepper]] = field(default_factory=set)
+    applied: set[tuple[Pass, OptimiserState]] = field(default_factory=set)
     norm_after_step: float | None = None
     is_used: bool = False
     was_cleared: bool = False
@@ -118,12 +118,14 @@ class Clip:
     norms_after: dict[Gradient, float]
 
 
-class History:
+class GradientHistory:
     def __init__(self) -> None:
         self.gradients: dict[int, Gradient] = {}
         """By the leaf's id."""
         self.passes: collections.deque[Pass] = collections.deque(maxlen=_PASSES_KEPT)
-        self.steppers: weakref.WeakKeyDictionary[Optimizer, Stepper] = weakref.WeakKeyDictionary()
+        self.optimisers: weakref.WeakKeyDictionary[Optimizer, OptimiserState] = (
+            weakref.WeakKeyDictionary()
+        )
         self.steps = 0
         self.loaded: set[int] = set()
         """The ids of the parameters that a state dict was loaded into."""
@@ -149,8 +151,8 @@ class History:
                 del self.gradients[key]
                 gradient.leaf = Held(None)
 
-    def held_by(self, stepper: Stepper) -> list[Gradient]:
-        return [gradient for gradient in map(self.find, stepper.tensors) if gradient is not None]
+    def held_by(self, state: OptimiserState) -> list[Gradient]:
+        return [gradient for gradient in map(self.find, state.tensors) if gradient is not None]
 
 
 def grad_of(gradient: Gradient) -> Tensor | None:

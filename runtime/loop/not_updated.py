@@ -11,10 +11,10 @@ from torch.nn import Module, Parameter
 from gradlint.runtime.codes import (
     parameter_not_updated,
 )
-from gradlint.runtime.loop.history import Gradient, History, Pass, Stepper
+from gradlint.runtime.loop.history import Gradient, GradientHistory, OptimiserState, Pass
 from gradlint.runtime.loop.norms import norms_of
 from gradlint.runtime.loop.rule import LoopRule
-from gradlint.runtime.loop.wording import Lead
+from gradlint.runtime.loop.wording import LoopFault
 from gradlint.runtime.record.lineage import Lineages, bits
 from gradlint.runtime.record.optimisers import optimisers_alive
 from gradlint.runtime.record.watch import Watch
@@ -25,7 +25,7 @@ _NEARLY_ALL = 0.95
 
 
 class NotUpdated(LoopRule):
-    def __init__(self, history: History, sites: SiteFinder, lineages: Lineages) -> None:
+    def __init__(self, history: GradientHistory, sites: SiteFinder, lineages: Lineages) -> None:
         super().__init__(history)
         self._sites, self._lineages = sites, lineages
         self._unheld: set[Gradient] = set()
@@ -44,11 +44,11 @@ class NotUpdated(LoopRule):
             for bit in bits(call.lineage.live & ~weights) if weights else ():
                 self._feeds[1 << bit] |= weights
 
-    def leads(self, *, may_go_on: bool) -> Iterator[Lead]:
-        steppers = list(self.history.steppers.values())
-        if not (steppers and max(each.steps for each in steppers) >= _LEAST_STEPS):
+    def faults(self, *, may_go_on: bool) -> Iterator[LoopFault]:
+        states = list(self.history.optimisers.values())
+        if not (states and max(each.steps for each in states) >= _LEAST_STEPS):
             return
-        held = {id(tensor): tensor for stepper in steppers for tensor in stepper.tensors}
+        held = {id(tensor): tensor for state in states for tensor in state.tensors}
         if not (left := self._unchanged(held)):
             return
         modules = [module for model in self._sites.models for module in model.modules()]
@@ -57,13 +57,13 @@ class NotUpdated(LoopRule):
         orphans = [t for t in held.values() if id(t) not in owners and not self.history.find(t)]
         shapes = {orphan.shape for orphan in orphans if orphan.requires_grad}
         replaced = [each for each in left if each.shape in shapes]
-        stepper = max(steppers, key=lambda each: each.steps)
+        state = max(states, key=lambda each: each.steps)
         if replaced:
             cause = (
                 "the optimiser holds other tensors in their place, which the model no longer uses"
             )
-            yield self._lead(
-                stepper, replaced, cause, "build the optimiser after the model is final"
+            yield self._fault(
+                state, replaced, cause, "build the optimiser after the model is final"
             )
             return
         # A network that an input is optimised through, or that is in eval mode, is a fixed one.
@@ -73,21 +73,21 @@ class NotUpdated(LoopRule):
         is_in_model = any(id(tensor) in owners for tensor in trained)
         if is_in_model and (hidden := [p for p in left if self._is_unregistered(p, owners)]):
             cause = "they are not among the model's `parameters()`"
-            yield self._lead(
-                stepper, hidden, cause, "keep them in an `nn.ModuleList` or `nn.ParameterList`"
+            yield self._fault(
+                state, hidden, cause, "keep them in an `nn.ModuleList` or `nn.ParameterList`"
             )
             return
         made, loaded = self._lineages.made_as, self.history.loaded
-        newer = [p for p in left if made.get(id(p), -1) >= stepper.newer_than > 0]
+        newer = [p for p in left if made.get(id(p), -1) >= state.newer_than > 0]
         if newer := [p for p in newer if id(p) not in loaded]:
             cause = "they were made after the optimiser"
-            yield self._lead(
-                stepper, newer, cause, "build the optimiser last, or call `add_param_group`"
+            yield self._fault(
+                state, newer, cause, "build the optimiser last, or call `add_param_group`"
             )
             return
-        lead = self._lead(stepper, left, "no optimiser holds them", None)
-        lead.is_note = self._is_like_a_backbone(left, trained)
-        yield lead
+        fault = self._fault(state, left, "no optimiser holds them", None)
+        fault.is_note = self._is_like_a_backbone(left, trained)
+        yield fault
 
     def _unchanged(self, held: dict[int, Tensor]) -> list[Tensor]:
         gradients = [
@@ -139,13 +139,15 @@ class NotUpdated(LoopRule):
     def _bits(self, tensors: Sequence[Tensor]) -> int:
         return sum(self._lineages.bit_of(each) for each in tensors if isinstance(each, Parameter))
 
-    def _lead(self, stepper: Stepper, left: Sequence[Tensor], cause: str, cure: str | None) -> Lead:
+    def _fault(
+        self, state: OptimiserState, left: Sequence[Tensor], cause: str, cure: str | None
+    ) -> LoopFault:
         made_at = self._lineages.made_at.get(id(left[0]))
-        return Lead(
+        return LoopFault(
             parameter_not_updated.RULE,
-            f"{{names}} got gradients, and did not change in {stepper.steps} steps: {cause}",
-            stepper.built_at or made_at or stepper.stepped_at,
-            stepper.steps,
+            f"{{names}} got gradients, and did not change in {state.steps} steps: {cause}",
+            state.built_at or made_at or state.stepped_at,
+            state.steps,
             left,
             [(made_at, "made here")],
             help=cure,

@@ -4,24 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from gradlint.runtime.loop.history import Gradient, History, Pass, Stepper
-from gradlint.runtime.loop.wording import Lead
+from gradlint.runtime.loop.history import Gradient, GradientHistory, OptimiserState, Pass
+from gradlint.runtime.loop.wording import LoopFault
 from gradlint.runtime.record.watch import Watch
 
 
 class LoopRule:
-    def __init__(self, history: History) -> None:
+    def __init__(self, history: GradientHistory) -> None:
         self.history = history
 
     def after_pass(self, source: Pass, watch: Watch) -> None:
         """The calls still have their tensors."""
 
-    def before_step(self, stepper: Stepper, gradients: Sequence[Gradient]) -> None:
+    def before_step(self, state: OptimiserState, gradients: Sequence[Gradient]) -> None:
         """`gradients` are those that hold something, and that the step is about to apply."""
 
-    def after_step(self, stepper: Stepper, gradients: Sequence[Gradient]) -> None: ...
+    def after_step(self, state: OptimiserState, gradients: Sequence[Gradient]) -> None: ...
 
-    def leads(self, *, may_go_on: bool) -> Iterable[Lead]:
+    def faults(self, *, may_go_on: bool) -> Iterable[LoopFault]:
         """All that it has to say after the steps so far. A later step may withdraw it."""
         return ()
 

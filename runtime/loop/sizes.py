@@ -9,7 +9,7 @@ from collections.abc import Callable
 from torch import Tensor
 
 from gradlint.results.graph import GraphSummary
-from gradlint.runtime.loop.history import Stepper
+from gradlint.runtime.loop.history import OptimiserState
 from gradlint.runtime.loop.norms import norms_of
 from gradlint.runtime.record.memory import storage_of
 
@@ -22,13 +22,13 @@ class Sizes:
         self._graph, self._name_of = graph, name_of
         self._before: list[tuple[Tensor, Tensor]] = []
 
-    def before_step(self, stepper: Stepper) -> None:
+    def before_step(self, state: OptimiserState) -> None:
         self._before = []
-        if self._graph().wants_sample(stepper.steps + 1):
-            plain = [each for each in stepper.tensors if storage_of(each) is not None]
+        if self._graph().wants_sample(state.steps + 1):
+            plain = [each for each in state.tensors if storage_of(each) is not None]
             self._before = [(each, _sample(each).clone()) for each in plain if each.numel()]
 
-    def after_step(self, stepper: Stepper) -> None:
+    def after_step(self, state: OptimiserState) -> None:
         before, self._before = self._before, []
         rows = [(leaf.grad, _sample(leaf) - old, old) for leaf, old in before]
         norms = iter(norms_of([tensor for row in rows for tensor in row]))
@@ -39,7 +39,7 @@ class Sizes:
         for layer, parts in layers.items():
             gradient, update, weight = (math.hypot(*column) for column in zip(*parts, strict=True))
             self._graph().add_sample(
-                layer, stepper.steps, gradient, update / weight if weight else None
+                layer, state.steps, gradient, update / weight if weight else None
             )
 
 

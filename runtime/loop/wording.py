@@ -20,7 +20,7 @@ _NAMES_KEPT = 100
 
 
 @dataclass
-class Lead:
+class LoopFault:
     rule: RuntimeRule
     message: str
     """`{names}` stands for the parameters."""

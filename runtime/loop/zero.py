@@ -16,10 +16,10 @@ from gradlint import ops
 from gradlint.runtime.codes import (
     zero_gradient,
 )
-from gradlint.runtime.loop.history import Gradient, History, Pass, grad_of
+from gradlint.runtime.loop.history import Gradient, GradientHistory, Pass, grad_of
 from gradlint.runtime.loop.norms import norms_of
 from gradlint.runtime.loop.rule import LoopRule
-from gradlint.runtime.loop.wording import Lead
+from gradlint.runtime.loop.wording import LoopFault
 from gradlint.runtime.numerics.closeness import magnitude
 from gradlint.runtime.record.call import Call
 from gradlint.runtime.record.callee import Kind
@@ -51,7 +51,7 @@ class _Killer:
 class Zero(LoopRule):
     """Zeros without such an op are left alone: an idle expert, or a branch behind a zero gate."""
 
-    def __init__(self, history: History, lineages: Lineages) -> None:
+    def __init__(self, history: GradientHistory, lineages: Lineages) -> None:
         super().__init__(history)
         self._lineages = lineages
         self._killers: dict[Line | None, _Killer] = {}
@@ -81,7 +81,7 @@ class Zero(LoopRule):
         gradients = filter(None, map(self.history.find, killer.leaves))
         return [gradient for gradient in gradients if not gradient.was_nonzero]
 
-    def leads(self, *, may_go_on: bool) -> Iterator[Lead]:
+    def faults(self, *, may_go_on: bool) -> Iterator[LoopFault]:
         blamed: set[Gradient] = set()
         for killer in self._killers.values():
             dead = [g for g in self._dead(killer) if g.steps >= _LEAST_STEPS and g not in blamed]
@@ -92,7 +92,7 @@ class Zero(LoopRule):
                     f"the gradient of {{names}} is exactly zero in {steps} steps: {killer.cause}"
                 )
                 leaves = [gradient.leaf() for gradient in dead]
-                yield Lead(
+                yield LoopFault(
                     zero_gradient.RULE, message, killer.line, steps, leaves, help=killer.cure
                 )
 

@@ -38,9 +38,9 @@ def distance(first: Tensor | None, second: Tensor | None) -> float:
     return magnitude(_dense(first) - _dense(second))
 
 
-def sizes_of(pulled: Gradients) -> dict[int, float]:
+def sizes_of(vjps: Gradients) -> dict[int, float]:
     """A yardstick for each gradient. One that cancels to dust is measured against the others."""
-    sizes = {index: magnitude(gradient) for index, gradient in pulled.items()}
+    sizes = {index: magnitude(gradient) for index, gradient in vjps.items()}
     floor = tolerances.SMALL_GRADIENT * max(sizes.values(), default=0.0)
     return {index: max(size, floor) for index, size in sizes.items()}
 

@@ -25,7 +25,7 @@ class Comparison:
     """Whose `vjp` made the claims."""
     measurement: Measurement
     cotangents: list[Tensor]
-    pulled: list[Gradients]
+    vjps: list[Gradients]
     claimed: list[float]
     """One number for each pair of a cotangent and a direction."""
     measured: list[float]
@@ -80,8 +80,8 @@ class Comparison:
     def would_agree(self, claim: Callable[[Gradients, int], Tensor | None]) -> bool:
         """Whether the gap closes if each input's gradient is replaced by `claim`."""
         claimed = [
-            sum(inner(claim(pulled, index), value) for index, value in direction.items())
-            for pulled in self.pulled
+            sum(inner(claim(vjps, index), value) for index, value in direction.items())
+            for vjps in self.vjps
             for direction in self.measurement.directions
         ]
         return self.gap_of(claimed) <= self.tolerance
@@ -95,15 +95,15 @@ def compare(
 ) -> Comparison:
     """`shape` turns each random incoming gradient into the one to use."""
     slopes, weights = measurement.slopes, measurement.weights
-    cotangents, pulled, claimed, measured = [], [], [], []
+    cotangents, vjps, claimed, measured = [], [], [], []
     contributions: dict[int, float] = {}
     for probe in range(probes):
         cotangent = shape(random_vector(len(slopes[0]), slopes[0].device, 2 * probe + 2))
         measured += [float(torch.dot(cotangent, slope)) for slope in slopes]
         cotangents.append(cotangent if weights is None else cotangent.mul_(weights))
-        pulled.append(function.vjp(cotangents[-1]))
+        vjps.append(function.vjp(cotangents[-1]))
         for direction in measurement.directions:
-            parts = {index: inner(pulled[-1][index], value) for index, value in direction.items()}
+            parts = {index: inner(vjps[-1][index], value) for index, value in direction.items()}
             contributions = contributions or parts
             claimed.append(sum(parts.values()))
     size = rms([norm(slope) for slope in slopes])
@@ -121,5 +121,5 @@ def compare(
         )
         tolerance += dust * reach
     return Comparison(
-        function, measurement, cotangents, pulled, claimed, measured, size, tolerance, contributions
+        function, measurement, cotangents, vjps, claimed, measured, size, tolerance, contributions
     )

@@ -13,7 +13,7 @@ from gradlint.runtime.numerics.closeness import magnitude
 from gradlint.runtime.numerics.comparison import Comparison, compare, rms
 from gradlint.runtime.numerics.differentiable import Differentiable, Undefined
 from gradlint.runtime.numerics.judgement import Agreement, Judgement
-from gradlint.runtime.numerics.lines import Line, Plan, draw_line
+from gradlint.runtime.numerics.lines import Plan, Segment, draw_line
 from gradlint.runtime.numerics.noise import backward_noise, jumps_along
 from gradlint.runtime.numerics.regions import Region
 from gradlint.runtime.numerics.vectors import inner, norm
@@ -90,7 +90,7 @@ class _Integral:
         return max(self.random.gap / self.random.size, self.aligned_gap / self.yardstick)
 
 
-def _integrate(line: Line) -> _Integral:
+def _integrate(line: Segment) -> _Integral:
     measurement, cotangent = line.measurement(), line.region.cotangent
     probes = _PROBES if line.is_rich and cotangent is None else _PROBES_OF_EXTRAS
     random = compare(line, measurement, probes)
@@ -103,7 +103,7 @@ def _integrate(line: Line) -> _Integral:
     return _Integral(random, aligned, claimed, float(terms.sum()), float(terms.abs().sum()))
 
 
-def _refine(line: Line) -> _Integral | None:
+def _refine(line: Segment) -> _Integral | None:
     """With ever more nodes, until it agrees or has settled. None if it does neither."""
     previous, allowance = None, line.region.allowance
     for line.panels in _PANELS:
@@ -128,7 +128,7 @@ def _refine(line: Line) -> _Integral | None:
     return None
 
 
-def _judge_line(line: Line) -> Judgement:
+def _judge_line(line: Segment) -> Judgement:
     function, index = line.function, line.index
     unsettled = Agreement.KINKED if line.is_resolved else Agreement.NOISY
     judgement = Judgement(unsettled, function, [index], where=line.region.where)
@@ -158,7 +158,7 @@ def _judge_line(line: Line) -> Judgement:
     return judgement
 
 
-def _bound(line: Line, integral: _Integral) -> float:
+def _bound(line: Segment, integral: _Integral) -> float:
     """An error that was any larger would have left a larger gap."""
     if line.is_rich:
         bound = integral.gap * tolerances.RESOLUTION / tolerances.LINE_GAP
@@ -167,7 +167,7 @@ def _bound(line: Line, integral: _Integral) -> float:
     return max(bound, tolerances.FINEST_LINE)
 
 
-def _is_wrong(line: Line, integral: _Integral, jumps: Tensor) -> bool:
+def _is_wrong(line: Segment, integral: _Integral, jumps: Tensor) -> bool:
     """Whether the gap is more than rounding, jumps and the quadrature account for."""
     function, random, aligned = line.function, integral.random, integral.aligned
     is_far = line.length > tolerances.NEAR
@@ -191,17 +191,17 @@ def _is_wrong(line: Line, integral: _Integral, jumps: Tensor) -> bool:
     return (random.disagrees and (line.is_rich or not line.size)) or is_scaled
 
 
-def _dust(line: Line, random: Comparison) -> float:
+def _dust(line: Segment, random: Comparison) -> float:
     """What terms that should cancel leave in an element, in proportion to the typical one."""
     if line.region.cotangent is not None:
-        claims = [random.pulled[0][line.index]]
+        claims = [random.vjps[0][line.index]]
     else:
         claims = [line.function.claim(i) for i in ([line.index] if line.size else line.points)]
     typical = max(magnitude(g) / math.sqrt(g.numel() or 1) if g is not None else 0 for g in claims)
     return max(torch.finfo(line.precision).eps, tolerances.APPROXIMATE) * typical
 
 
-def _factor(line: Line, integral: _Integral) -> float | None:
+def _factor(line: Segment, integral: _Integral) -> float | None:
     """The ratio of claimed to true gradient, if it accounts for most of the gap."""
     if line.region.cotangent is not None or not (line.is_resolved and integral.measured):
         return None

@@ -32,7 +32,7 @@ class Plan:
     """Keep each element's sign, and stay within the range of the values."""
 
 
-class Line(Differentiable):
+class Segment(Differentiable):
     """The function, with its backward averaged from its point to `end`."""
 
     def __init__(
@@ -133,10 +133,10 @@ def _ulps(sizes: list[int], first: Tensor, second: Tensor) -> Tensor:
 
 def draw_line(
     function: Differentiable, index: int, region: Region, plan: Plan, seed: int
-) -> Line | None:
+) -> Segment | None:
     """The shortest line whose change stands clear of rounding, or else the best that there is."""
     direction = _direction(function, index, region, plan, seed)
-    best: Line | None = None
+    best: Segment | None = None
     for is_guided in (False, True):
         # For one number, a second random line adds less than one along the claimed gradient.
         is_loss = sum(function.output_sizes()) < FEW_OUTPUTS
@@ -187,14 +187,14 @@ def _lengthening(
     plan: Plan,
     direction: Tensor,
     is_guided: bool,
-) -> Iterator[Line]:
+) -> Iterator[Segment]:
     length = plan.length
     signs = [1, -1] if is_guided else [1]
     while signs and length <= (_LONGEST if is_guided else _LONGEST_RANDOM):
         for sign in list(signs):
             end = end_of(function.points[index], sign * length * direction, plan, length, is_guided)
             try:
-                yield Line(function, index, region, end, length)
+                yield Segment(function, index, region, end, length)
             except Undefined:
                 signs.remove(sign)
         length *= 2 if 1 / 8 <= length < 16 else 4

@@ -80,7 +80,7 @@ def agree_quickly(
 
 def _share(comparison: Comparison, index: int, tolerance: float) -> float:
     """How much one input adds to the claim. Its norm is taken only if the projection is small."""
-    share, gradient = abs(comparison.contributions[index]), comparison.pulled[0][index]
+    share, gradient = abs(comparison.contributions[index]), comparison.vjps[0][index]
     if share * tolerances.QUICK_RESOLUTION > tolerance or gradient is None:
         return share
     return norm(as_real(gradient) * as_real(comparison.measurement.directions[0][index]))
@@ -200,7 +200,7 @@ def _compare_at(function: Differentiable, index: int, step: StepSize) -> Compari
         # Twice the margin, as rounding by truncation, like TF32's, has a bias as well.
         noise = backward_noise(function, index, comparison.cotangents[0])
         comparison.tolerance += 2 * tolerances.NOISE_MARGIN * noise * comparison.size
-    gradient = comparison.pulled[0][index]
+    gradient = comparison.vjps[0][index]
     if not comparison.is_finite and gradient is not None and index not in function.held_still:
         # One NaN, which the real backward may never produce, must not hide all the rest.
         is_broken = ~gradient.to_dense().isfinite()

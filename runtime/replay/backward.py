@@ -33,10 +33,10 @@ class Backward(Differentiable):
             index: points.get(index, value).clone().requires_grad_(index in points)
             for index, value in self._incoming.items()
         }
-        pulled = run.vjp(list(incoming.values()), create_graph=True)
+        returned = run.vjp(list(incoming.values()), create_graph=True)
         gradients = [
             torch.zeros_like(self._replay.points[index]) if gradient is None else gradient
-            for index, gradient in pulled.items()
+            for index, gradient in returned.items()
         ]
         return run, gradients, run.leaves | {i: v for i, v in incoming.items() if i in points}
 
@@ -50,14 +50,14 @@ class Backward(Differentiable):
         if not used:
             return dict.fromkeys(leaves)
         with run.guarded("backward"):
-            pulled = internals.vjp(
+            returned = internals.vjp(
                 [gradients[n] for n in used],
                 [cotangents[n] for n in used],
                 list(leaves.values()),
                 retain_graph=False,
                 create_graph=False,
             )
-        return dict(zip(leaves, pulled, strict=True))
+        return dict(zip(leaves, returned, strict=True))
 
     def output_sizes(self) -> list[int]:
         return [real_size(point) for point in self._replay.points.values()]

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from typing import Any
 
 
-class _Thread(threading.local):
+class _Muting(threading.local):
     is_muted = False
 
     def match(self, message: str) -> bool:
@@ -19,7 +19,7 @@ class _Thread(threading.local):
         return self.is_muted
 
 
-_thread = _Thread()
+_thread = _Muting()
 _FILTER: Any = ("ignore", _thread, Warning, None, 0)
 
 

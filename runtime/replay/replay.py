@@ -182,7 +182,7 @@ class Run:
             for output, cotangent in zip(self.outputs, cotangents, strict=True)
             if cotangent is not None and output.requires_grad
         ]
-        pulled: Gradients = dict.fromkeys(self._call.differentiable)
+        returned: Gradients = dict.fromkeys(self._call.differentiable)
         if self._rewinds_random:
             self._call.random.restore()
         if pairs and self.leaves:
@@ -194,8 +194,8 @@ class Run:
                     retain_graph=retain_graph or create_graph,
                     create_graph=create_graph,
                 )
-            pulled.update(zip(self.leaves, gradients, strict=False))
-        return pulled
+            returned.update(zip(self.leaves, gradients, strict=False))
+        return returned
 
     @contextlib.contextmanager
     def guarded(self, phase: str) -> Iterator[None]:

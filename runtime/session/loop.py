@@ -12,9 +12,9 @@ from gradlint.launch.options import DEFAULT_STEPS, TraceOptions
 from gradlint.results.process import Results
 from gradlint.runtime import internals
 from gradlint.runtime.hooks.patches import Patches
-from gradlint.runtime.loop.follower import Follower
-from gradlint.runtime.loop.history import Stepper
-from gradlint.runtime.loop.wording import Lead
+from gradlint.runtime.loop.history import OptimiserState
+from gradlint.runtime.loop.tracker import GradientTracker
+from gradlint.runtime.loop.wording import LoopFault
 from gradlint.runtime.record import ownership
 from gradlint.runtime.record.recorder import Recorder
 from gradlint.runtime.record.watch import Watch
@@ -41,50 +41,52 @@ class LoopSession:
         self._options, self._results, self._monitor = options, results, monitor
         self._recorder, self._reviewer, self._diagnosis = recorder, reviewer, diagnosis
         self._only_watch = only_watch
-        self.follower = Follower(recorder.sites, recorder.cutter.lineages, lambda: results.graph)
+        self.tracker = GradientTracker(
+            recorder.sites, recorder.cutter.lineages, lambda: results.graph
+        )
 
     def install(self, patches: Patches) -> None:
-        training.intercept_construction(patches, self._recorder, self.follower, self._on_built)
-        training.intercept_clipping(patches, self._recorder, self.follower)
+        training.intercept_construction(patches, self._recorder, self.tracker, self._on_built)
+        training.intercept_clipping(patches, self._recorder, self.tracker)
         training.on_steps(patches, self._before_step, self._after_step)
 
     def install_watch(self, patches: Patches) -> None:
-        def report(lead: Lead | None) -> None:
-            if lead is not None:
-                found = [(lead.rule, lead.finding(self.follower.name_of))]
+        def report(fault: LoopFault | None) -> None:
+            if fault is not None:
+                found = [(fault.rule, fault.finding(self.tracker.name_of))]
                 self._reviewer.report_provisionally("watch", found)
             self._monitor.changed()
 
         sites = self._recorder.sites
-        watch = FinitenessWatch(self._results, self.follower, lambda: sites.current().line, report)
+        watch = FinitenessWatch(self._results, self.tracker, lambda: sites.current().line, report)
         watch.install(patches)
 
     def after_pass(self, watch: Watch, roots: Sequence[Node | None]) -> None:
-        self.follower.after_pass(watch, self._results.steps, _loss_of(roots, self._recorder))
+        self.tracker.after_pass(watch, self._results.steps, _loss_of(roots, self._recorder))
 
     def judge(self) -> None:
-        history = self.follower.history
+        history = self.tracker.history
         self._recorder.cutter.lineages.forget_discarded(lambda each: history.find(each) is not None)
         may_go_on = self._monitor.may_go_on(self._updates)
         self._diagnosis.judge_all_steps(may_go_on=may_go_on)
-        self._reviewer.report_provisionally("loop", self.follower.findings(may_go_on=may_go_on))
+        self._reviewer.report_provisionally("loop", self.tracker.findings(may_go_on=may_go_on))
 
     def go_on(self) -> None:
         """May end the program, or the recording."""
         self._monitor.step_finished(self._updates)
         results = self._results
         seen = self._updates if results.optimisers else results.steps - self._options.start_step + 1
-        if self._options.watch and seen >= DEFAULT_STEPS and not self.follower.is_stepping:
+        if self._options.watch and seen >= DEFAULT_STEPS and not self.tracker.is_stepping:
             self._only_watch()
 
     @property
     def _updates(self) -> int:
         """Those that count towards the end of the trace, which waits on an open suspicion."""
         updates = self._results.updates
-        is_waiting = self.follower.is_suspicious and updates < _MOST_STEPS_ON_SUSPICION
+        is_waiting = self.tracker.is_suspicious and updates < _MOST_STEPS_ON_SUSPICION
         return 0 if is_waiting else updates
 
-    def _on_built(self, stepper: Stepper) -> None:
+    def _on_built(self, state: OptimiserState) -> None:
         self._results.optimisers += 1
 
     def _is_following(self) -> bool:
@@ -93,20 +95,20 @@ class LoopSession:
     def _before_step(self, optimiser: Optimizer, has_closure: bool) -> None:
         if self._is_following():
             with self._recorder.bookkeeping():
-                self.follower.before_step(optimiser, has_closure=has_closure)
+                self.tracker.before_step(optimiser, has_closure=has_closure)
 
     def _after_step(self, optimiser: Optimizer) -> None:
         if not self._is_following():
             return
         results = self._results
         with self._recorder.bookkeeping():
-            stepper = self.follower.after_step(optimiser)
+            state = self.tracker.after_step(optimiser)
             # One that solves something inside a Function's forward is not the loop's.
             if self._recorder.thread.scope is None or internals.in_backward():
-                results.updates = max(results.updates, stepper.steps)
-                results.optimisers = max(results.optimisers, len(self.follower.history.steppers))
+                results.updates = max(results.updates, state.steps)
+                results.optimisers = max(results.optimisers, len(self.tracker.history.optimisers))
         # A step in a hook, or inside another step, is judged when that is over.
-        if self._recorder.thread.scope is None and not self.follower.is_stepping:
+        if self._recorder.thread.scope is None and not self.tracker.is_stepping:
             with self._recorder.bookkeeping():
                 self.judge()
                 self._monitor.changed()

@@ -106,7 +106,7 @@ class Tracer:
         _installed.remove(self)
         self._recorder.is_off = True  # For the threads that outlive the trace.
         self._recorder.cutter.lineages.parameters.clear()
-        self._loop.follower.history.forget(lambda _: True)
+        self._loop.tracker.history.forget(lambda _: True)
         vectors.release_pools()
         if _installed:
             _installed[-1]._install()
@@ -165,7 +165,7 @@ class Tracer:
         watch = Watch(recorder, self._reviewer.selection.wants)
         with recorder.bookkeeping():
             self._results.steps += 1
-            self._loop.follower.before_pass()
+            self._loop.tracker.before_pass()
         try:
             with self._watching(watch):
                 result = self._run_watched(watch, request, lambda: run(*args, **kwargs))
@@ -283,10 +283,10 @@ class Tracer:
         return self._diagnosis.of_hook_write(op, written, tensors, others, is_first_step=is_first)
 
     def saw_op(self, op: Callee, tensors: Sequence[Tensor], written: Sequence[Tensor]) -> None:
-        self._loop.follower.saw_op(op, tensors, written)
+        self._loop.tracker.saw_op(op, tensors, written)
 
     def assigns_grad(self, leaf: Tensor, value: object) -> None:
-        self._loop.follower.saw_assignment(leaf, value)
+        self._loop.tracker.saw_assignment(leaf, value)
 
     def internal_error(self, error: Exception) -> None:
         self._reviewer.internal_error(error)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 import inspect
+import sys
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -16,8 +18,8 @@ from torch.optim.optimizer import (
 )
 
 from gradlint.runtime.hooks.patches import Patches
-from gradlint.runtime.loop.follower import Follower
-from gradlint.runtime.loop.history import Stepper
+from gradlint.runtime.loop.history import OptimiserState
+from gradlint.runtime.loop.tracker import GradientTracker
 from gradlint.runtime.record.recorder import Recorder, is_capturing
 from gradlint.runtime.sites import hide_own_frames
 
@@ -26,27 +28,34 @@ def on_steps(
     patches: Patches, before: Callable[[Optimizer, bool], None], after: Callable[[Optimizer], None]
 ) -> None:
     """`before` is also told whether the step has a closure. A subclass's step counts once."""
-    depths: dict[int, int] = {}
+    # By the frame that runs the hooks, since a step that raises never reaches its second one.
+    outermost: dict[int, int] = {}
 
     def begin(optimiser: Optimizer, args: Any, kwargs: Any) -> None:
-        if not (torch.compiler.is_compiling() or is_capturing()):
-            depths[id(optimiser)] = depths.get(id(optimiser), 0) + 1
-            if depths[id(optimiser)] == 1:
-                before(optimiser, any(map(callable, (*args[1:], *kwargs.values()))))
+        if torch.compiler.is_compiling() or is_capturing():
+            return
+        caller, known = sys._getframe(1), outermost.get(id(optimiser))
+        above = traceback.walk_stack(caller.f_back) if known else ()
+        if not any(id(frame) == known and frame.f_code is caller.f_code for frame, _ in above):
+            outermost[id(optimiser)] = id(caller)
+            before(optimiser, any(map(callable, (*args[1:], *kwargs.values()))))
 
     def end(optimiser: Optimizer, args: Any, kwargs: Any) -> None:
-        if not torch.compiler.is_compiling() and depths.get(id(optimiser)):
-            depths[id(optimiser)] -= 1
-            if not depths[id(optimiser)]:
-                del depths[id(optimiser)]
-                after(optimiser)
+        if not torch.compiler.is_compiling() and outermost.get(id(optimiser)) == id(
+            sys._getframe(1)
+        ):
+            del outermost[id(optimiser)]
+            after(optimiser)
 
     patches.callback(register_optimizer_step_pre_hook(begin).remove)
     patches.callback(register_optimizer_step_post_hook(end).remove)
 
 
 def intercept_construction(
-    patches: Patches, recorder: Recorder, follower: Follower, on_built: Callable[[Stepper], None]
+    patches: Patches,
+    recorder: Recorder,
+    tracker: GradientTracker,
+    on_built: Callable[[OptimiserState], None],
 ) -> None:
     build, load = Optimizer.__init__, torch.nn.Module.load_state_dict
 
@@ -55,22 +64,22 @@ def intercept_construction(
         build(optimiser, *args, **kwargs)
         if not recorder.thread.is_paused and recorder.thread.scope is None:
             with recorder.bookkeeping():
-                stepper = follower.stepper_of(optimiser)
-                stepper.built_at = recorder.sites.current().line
-                stepper.newer_than = recorder.cutter.lineages.parameters_made
-                on_built(stepper)
+                state = tracker.state_of(optimiser)
+                state.built_at = recorder.sites.current().line
+                state.newer_than = recorder.cutter.lineages.parameters_made
+                on_built(state)
 
     @functools.wraps(load)
     def load_and_note(module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
         result = load(module, *args, **kwargs)
-        follower.history.loaded.update(map(id, module.parameters()))
+        tracker.history.loaded.update(map(id, module.parameters()))
         return result
 
     patches.set(Optimizer, "__init__", build_and_note)
     patches.set(torch.nn.Module, "load_state_dict", load_and_note)
 
 
-def intercept_clipping(patches: Patches, recorder: Recorder, follower: Follower) -> None:
+def intercept_clipping(patches: Patches, recorder: Recorder, tracker: GradientTracker) -> None:
     def noting(clip: Callable[..., Any]) -> Callable[..., Any]:
         signature = inspect.signature(clip)
 
@@ -84,10 +93,10 @@ def intercept_clipping(patches: Patches, recorder: Recorder, follower: Follower)
             after = None
             with recorder.bookkeeping():
                 line = recorder.sites.current().line
-                after = follower.clipping.clipping(
+                after = tracker.clipping.clipping(
                     tensors, float(bound[1]), line, is_iterator=is_iterator
                 )
-            was_inside, follower.is_inside_torch = follower.is_inside_torch, True
+            was_inside, tracker.is_inside_torch = tracker.is_inside_torch, True
             try:
                 return clip(
                     (each for each in tensors) if is_iterator else tensors, bound[1], **dict(rest)
@@ -96,9 +105,9 @@ def intercept_clipping(patches: Patches, recorder: Recorder, follower: Follower)
                 hide_own_frames(error)
                 raise
             finally:
-                follower.is_inside_torch = was_inside
+                tracker.is_inside_torch = was_inside
                 with recorder.bookkeeping():
-                    follower.note_clipped(tensors, after)
+                    tracker.note_clipped(tensors, after)
 
         return clip_and_note
 

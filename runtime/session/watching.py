@@ -15,8 +15,8 @@ from gradlint.runtime import internals
 from gradlint.runtime.codes import non_finite_step
 from gradlint.runtime.hooks import eager
 from gradlint.runtime.hooks.patches import Patches
-from gradlint.runtime.loop.follower import Follower
-from gradlint.runtime.loop.wording import Lead
+from gradlint.runtime.loop.tracker import GradientTracker
+from gradlint.runtime.loop.wording import LoopFault
 from gradlint.runtime.record.memory import storage_of
 from gradlint.runtime.session.training import on_steps
 from gradlint.runtime.sites import Line
@@ -28,12 +28,12 @@ class FinitenessWatch:
     def __init__(
         self,
         results: Results,
-        follower: Follower,
+        tracker: GradientTracker,
         here: Callable[[], Line | None],
-        report: Callable[[Lead | None], None],
+        report: Callable[[LoopFault | None], None],
     ) -> None:
         """`report` is given the first bad step, and now and then None, to save the counts."""
-        self._results, self._follower, self._here, self._report = results, follower, here, report
+        self._results, self._tracker, self._here, self._report = results, tracker, here, report
         self._last_good = results.steps
         self._saved_at = time.monotonic()
         self._has_closure = self._has_failed = False
@@ -49,7 +49,7 @@ class FinitenessWatch:
             self._results.steps += 1
             self._results.watched += 1
             if not self._results.optimisers:
-                leaves = (each.leaf() for each in self._follower.history.gradients.values())
+                leaves = (each.leaf() for each in self._tracker.history.gradients.values())
                 self._check([leaf for leaf in leaves if leaf is not None])
             if time.monotonic() - self._saved_at > _SECONDS_BETWEEN_SAVES:
                 self._report(None)
@@ -57,19 +57,19 @@ class FinitenessWatch:
         return result
 
     def _before_step(self, optimiser: Optimizer, has_closure: bool) -> None:
-        stepper, self._has_closure = self._follower.stepper_of(optimiser), has_closure
-        self._follower.sizes.before_step(stepper)
+        state, self._has_closure = self._tracker.state_of(optimiser), has_closure
+        self._tracker.sizes.before_step(state)
         # A loss scaler lets a fused optimiser skip an overflowed step by itself.
         if not has_closure and not getattr(optimiser, "found_inf", None):
-            self._check(stepper.tensors)
+            self._check(state.tensors)
 
     def _after_step(self, optimiser: Optimizer) -> None:
-        stepper = self._follower.stepper_of(optimiser)
+        state = self._tracker.state_of(optimiser)
         if self._has_closure:
-            self._check(stepper.tensors)
-        stepper.steps += 1
-        self._results.updates = max(self._results.updates, stepper.steps)
-        self._follower.sizes.after_step(stepper)
+            self._check(state.tensors)
+        state.steps += 1
+        self._results.updates = max(self._results.updates, state.steps)
+        self._tracker.sizes.after_step(state)
 
     def _check(self, leaves: list[Tensor]) -> None:
         gradients = [gradient for leaf in leaves if (gradient := leaf.grad) is not None]
@@ -82,16 +82,16 @@ class FinitenessWatch:
             bad = [leaf for leaf in leaves if leaf.grad is not None and not _is_finite(leaf.grad)]
             if bad:
                 self._has_failed = True
-                self._report(self._lead(bad))
+                self._report(self._fault(bad))
                 return
         if not internals.in_backward():
             self._last_good = self._results.steps
 
-    def _lead(self, bad: list[Tensor]) -> Lead:
+    def _fault(self, bad: list[Tensor]) -> LoopFault:
         last = self._results.steps + internals.in_backward()
         first = min(self._last_good + 1, last)
         flags = f"--start-step {first} --steps {last - first + 1}"
-        return Lead(
+        return LoopFault(
             non_finite_step.RULE,
             f"the gradient of {{names}} holds NaN or Inf after backward pass {last}",
             self._here(),

@@ -214,3 +214,10 @@ def test_the_examples_of_the_rules(code, options, trace_source):
     assert [finding.code for finding in trace_source(bad, **options).findings] == [code]
     report = trace_source(good, **options)
     assert (report.findings, answers(report)) == ([], ["held"])
+
+
+def test_a_recurrent_state_with_as_many_layers_as_samples_is_no_leak():
+    lstm = torch.nn.LSTM(4, 6, num_layers=2, batch_first=True)
+    with gradlint.trace(expect_independent=0) as report:
+        lstm(torch.randn(2, 5, 4))[0].sum().backward()
+    assert report.findings == []

@@ -255,6 +255,9 @@ DELIBERATE = {
     "clipped in a closure": plain(
         "opt.step(lambda: (opt.zero_grad(), loss(net).backward(), clip(net.parameters(), 1)))"
     ),
+    "a step that raises": program(
+        "opt = sgd(net)\ntry: opt.step(lambda: 1 / 0)\nexcept ZeroDivisionError: pass", STEP
+    ),
     "norm logged": plain(STEP, "clip(net.parameters(), float('inf'))"),
     "unscaled first": program(
         SCALER,

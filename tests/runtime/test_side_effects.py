@@ -1,8 +1,11 @@
 """A traced run must end exactly where an untraced one does."""
 
 import contextlib
+import logging
 import random
 import sys
+import threading
+import warnings
 import weakref
 
 import numpy
@@ -77,13 +80,17 @@ def patchable_state():
     owners = [module for name, module in sys.modules.items() if name.startswith("torch")]
     owners += [nn.Parameter, torch.UntypedStorage, torch.amp.GradScaler, torch.autograd.Variable]
     owners += [*torch.autograd.Function.__mro__, torch._C.ScriptMethod, torch._C.ScriptFunction]
+    owners += [nn.Module, torch.optim.Optimizer, threading.Thread, logging.Logger, warnings, sys]
     functions = {
         (id(owner), name): id(value)
         for owner in owners
         for name, value in list(vars(owner).items())
         if callable(value) or isinstance(value, (classmethod, staticmethod)) or "engine" in name
     }
-    return functions, list(sys.meta_path), torch._C._len_torch_function_stack()
+    optimiser = sys.modules["torch.optim.optimizer"]
+    hooks = [*optimiser._global_optimizer_pre_hooks, *optimiser._global_optimizer_post_hooks]
+    tables = hooks, list(warnings.filters), dict(torch.jit._builtins._get_builtin_table())
+    return functions, tables, list(sys.meta_path), torch._C._len_torch_function_stack()
 
 
 def test_every_patch_is_undone_even_after_an_error():

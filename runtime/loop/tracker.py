@@ -22,7 +22,7 @@ from gradlint.runtime.loop.broadcast import Broadcast
 from gradlint.runtime.loop.clipping import Clipping
 from gradlint.runtime.loop.foreign import Foreign
 from gradlint.runtime.loop.growth import Growth
-from gradlint.runtime.loop.history import Gradient, History, Pass, Stepper, grad_of
+from gradlint.runtime.loop.history import Gradient, GradientHistory, OptimiserState, Pass, grad_of
 from gradlint.runtime.loop.lost import Lost
 from gradlint.runtime.loop.norms import norms_of
 from gradlint.runtime.loop.not_updated import NotUpdated
@@ -43,11 +43,11 @@ _HOOKS = frozenset({"register_hook", "retain_grad", "BackwardHookFunction"})
 _CLEARING = frozenset({"zero_", "_foreach_zero_"})
 
 
-class Follower:
+class GradientTracker:
     def __init__(
         self, sites: SiteFinder, lineages: Lineages, graph: Callable[[], GraphSummary]
     ) -> None:
-        self.history = history = History()
+        self.history = history = GradientHistory()
         self.clipping = Clipping(history)
         self.sizes = Sizes(graph, self.name_of)
         self.is_inside_torch = False
@@ -64,9 +64,9 @@ class Follower:
         ]
         self._sites, self._lineages = sites, lineages
         self._names: dict[int, str] = {}
-        self._stepping: dict[Stepper, list[Gradient]] = {}
+        self._stepping: dict[OptimiserState, list[Gradient]] = {}
         """The optimisers that are inside a step, with what each has applied in it."""
-        self._stepped_in_pass: set[Stepper] = set()
+        self._stepped_in_pass: set[OptimiserState] = set()
         self._versions: list[int] = []
         self._in_memory: weakref.WeakKeyDictionary[
             torch.UntypedStorage, dict[int, tuple[Gradient, Pass]]
@@ -83,8 +83,8 @@ class Follower:
 
     def findings(self, *, may_go_on: bool) -> Iterator[tuple[RuntimeRule, Finding]]:
         for rule in self._rules:
-            for lead in rule.leads(may_go_on=may_go_on):
-                yield lead.rule, lead.finding(self.name_of)
+            for fault in rule.faults(may_go_on=may_go_on):
+                yield fault.rule, fault.finding(self.name_of)
 
     def name_of(self, leaf: Tensor) -> str:
         if id(leaf) not in self._names:
@@ -93,8 +93,8 @@ class Follower:
             self._names.setdefault(id(leaf), assigned_name(leaf, self._lineages))
         return self._names[id(leaf)]
 
-    def stepper_of(self, optimiser: Optimizer) -> Stepper:
-        return self.history.steppers.setdefault(optimiser, Stepper(weakref.ref(optimiser)))
+    def state_of(self, optimiser: Optimizer) -> OptimiserState:
+        return self.history.optimisers.setdefault(optimiser, OptimiserState(weakref.ref(optimiser)))
 
     def saw_op(self, op: Callee, tensors: Sequence[Tensor], written: Sequence[Tensor]) -> None:
         name = op.short_name
@@ -174,52 +174,53 @@ class Follower:
         for rule in self._rules:
             rule.after_pass(source, watch)
         self._stepped_in_pass.clear()
-        for stepper in self._stepping:
-            self._apply(stepper)
+        for state in self._stepping:
+            self._apply(state)
         history.forget(
             lambda leaf: not isinstance(leaf, Parameter) or not self._lineages.bit_of(leaf)
         )
 
     def before_step(self, optimiser: Optimizer, *, has_closure: bool) -> None:
-        stepper = self.stepper_of(optimiser)
-        stepper.stepped_at, self._stepping[stepper] = self._sites.current().line, []
-        stepper.is_stepping, self._versions = True, [*map(internals.version_of, stepper.tensors)]
-        self.sizes.before_step(stepper)
+        state = self.state_of(optimiser)
+        state.stepped_at, self._stepping[state] = self._sites.current().line, []
+        state.is_stepping, self._versions = True, [*map(internals.version_of, state.tensors)]
+        self.sizes.before_step(state)
         if internals.in_backward():
-            self._stepped_in_pass.add(stepper)
+            self._stepped_in_pass.add(state)
         elif not has_closure:
-            self._apply(stepper)
+            self._apply(state)
         self.is_inside_torch = not has_closure
 
-    def _apply(self, stepper: Stepper) -> None:
-        held = self.history.held_by(stepper)
+    def _apply(self, state: OptimiserState) -> None:
+        held = self.history.held_by(state)
         self._note_unseen_changes(each for each in held if grad_of(each) is None)
-        gradients = self._stepping[stepper] = [each for each in held if each.passes]
+        gradients = self._stepping[state] = [each for each in held if each.passes]
         for rule in self._rules:
-            rule.before_step(stepper, gradients)
+            rule.before_step(state, gradients)
         for gradient in gradients:
             for source in gradient.passes:
-                source.appliers.setdefault(stepper, self.history.passes[-1].number)
-                gradient.applied.add((source, stepper))
+                source.appliers.setdefault(state, self.history.passes[-1].number)
+                gradient.applied.add((source, state))
             gradient.norm_after_step = None
 
-    def after_step(self, optimiser: Optimizer) -> Stepper:
-        stepper, self.is_inside_torch = self.stepper_of(optimiser), False
-        gradients = self._stepping.pop(stepper, [])
+    def after_step(self, optimiser: Optimizer) -> OptimiserState:
+        state, self.is_inside_torch = self.state_of(optimiser), False
+        gradients = self._stepping.pop(state, [])
         # A closure may have run no backward of its own.
         if not gradients and not internals.in_backward():
-            self._stepping[stepper] = []
-            self._apply(stepper)
-            gradients = self._stepping.pop(stepper)
-        stepper.steps, stepper.is_stepping = stepper.steps + 1, False
+            self._stepping[state] = []
+            self._apply(state)
+            gradients = self._stepping.pop(state)
+        state.steps, state.is_stepping = state.steps + 1, False
         self.history.steps += 1
         for gradient, norm in zip(gradients, norms_of([*map(grad_of, gradients)]), strict=True):
             gradient.steps, gradient.norm_after_step = gradient.steps + 1, norm
         if not (gradients or internals.in_backward()):
-            is_still = self._versions == [*map(internals.version_of, stepper.tensors)]
-            was_cleared = any(each.was_cleared for each in self.history.held_by(stepper))
-            stepper.idle_steps += is_still or was_cleared
+            is_still = self._versions == [*map(internals.version_of, state.tensors)]
+            is_still &= all(each.grad is None for each in state.tensors if each.is_leaf)
+            was_cleared = any(each.was_cleared for each in self.history.held_by(state))
+            state.idle_steps += is_still or was_cleared
         for rule in self._rules:
-            rule.after_step(stepper, gradients)
-        self.sizes.after_step(stepper)
-        return stepper
+            rule.after_step(state, gradients)
+        self.sizes.after_step(state)
+        return state
