@@ -2,7 +2,7 @@
 
 They broadcast to `[N, N]`, so each prediction is returned towards the mean of all targets. A
 pairwise loss is not reported if it sets scores against each other, or masks the square or reduces
-it by rows. If the line itself adds the axis, this is a note.
+it by rows. If the line itself adds the axis, or a kernel or a hinge follows, this is a note.
 
 Bad:
 

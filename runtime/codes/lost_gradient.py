@@ -1,7 +1,8 @@
 """Gradients are cleared before any step has read them, or a step finds none.
 
 It must happen in two steps. A gradient that the program computes with, as in sharpness-aware or
-adversarial training, is not lost; where hooks or an input may be the purpose, this is a note.
+adversarial training, is not lost; where hooks, an input or a norm may be the purpose, or most steps
+lose nothing, this is a note.
 
 Bad:
 

@@ -1,9 +1,9 @@
 """A parameter gets gradients, and nothing updates it.
 
 It sits in a plain list, was left out of the groups, or was replaced after the optimiser was built.
-One that looks like a fixed backbone gets a note: loaded from a state dict, nearly the whole model,
-or its larger, first part. A network in eval mode, or one that only an input is optimised through,
-is not reported.
+One that looks like a fixed backbone gets a note: its values were loaded or, if their source is
+unknown, it is nearly the whole model or its larger, first part. A network in eval mode, or one that
+only an input is optimised through, is not reported.
 
 Bad:
 

@@ -108,6 +108,10 @@ def intercept_parameters(patches: Patches, recorder: Recorder) -> None:
         if not (recorder.is_paused or torch.compiler.is_compiling()):
             with recorder.bookkeeping():
                 recorder.cutter.note_parameter(parameter, data)
+                # Loaders and copies make theirs outside the layer's own constructor.
+                is_new = sys._getframe(1).f_code.co_name == "__init__" and not parameter.is_meta
+                fresh = recorder.cutter.lineages.initialised
+                (fresh.add if is_new else fresh.discard)(id(parameter))
         return parameter
 
     patches.set(torch.nn.Parameter, "__new__", staticmethod(new))

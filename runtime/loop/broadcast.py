@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import re
 from collections.abc import Iterable
+
+import torch
 
 from gradlint import ops
 from gradlint.runtime.codes import (
@@ -14,7 +17,8 @@ from gradlint.runtime.diagnose.source import location_of
 from gradlint.runtime.loop.history import GradientHistory, Pass
 from gradlint.runtime.loop.rule import LoopRule
 from gradlint.runtime.loop.wording import LoopFault
-from gradlint.runtime.record.call import Call
+from gradlint.runtime.record.call import Call, Input
+from gradlint.runtime.record.memory import ValuesLost
 from gradlint.runtime.record.watch import Watch
 from gradlint.runtime.sites import Line
 
@@ -22,6 +26,8 @@ _LOSSES = frozenset({"mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss"})
 _PAIRING = frozenset({"sub", "rsub", "mul", "rmul"})
 _ELEMENTWISE = _PAIRING | ops.CLAMPS | ops.EXTREMES | {"abs", "square", "pow", "neg", "exp"}
 _ELEMENTWISE |= {"add", "radd", "div", "truediv", "sqrt"}
+_REDUCING = frozenset({"mean", "sum", "norm", "linalg_norm", "vector_norm"})
+_OF_PAIRS = ops.CLAMPS | ops.EXTREMES | {"exp"}
 _ADDS_AN_AXIS = re.compile(r"None\s*\]|unsqueeze|newaxis|\.T\b|\.t\(\)")
 
 
@@ -38,8 +44,13 @@ class Broadcast(LoopRule):
         # Where several lines broadcast alike, the first is the one to edit.
         for call in sorted(suspects, key=lambda call: call.number):
             is_loss = _name(call) in _LOSSES
-            is_fault = (is_loss or _is_only_averaged(call, users)) and not any(self._found.values())
-            self._found[call.site.line] = _fault(call, source, is_loss) if is_fault else None
+            path = set() if is_loss else _ops_to_loss(call, users)
+            is_fault = path is not None and not any(self._found.values())
+            # A kernel or a hinge of all the differences is how pairwise losses are written.
+            is_pairwise = "sub" in _name(call) and not _OF_PAIRS.isdisjoint(path or ())
+            self._found[call.site.line] = (
+                _fault(call, source, is_loss, is_pairwise) if is_fault else None
+            )
 
     def faults(self, *, may_go_on: bool) -> Iterable[LoopFault]:
         return filter(None, self._found.values())
@@ -50,33 +61,52 @@ def _name(call: Call) -> str:
 
 
 def _pairs_up(call: Call) -> bool:
-    if _name(call) not in _LOSSES | _PAIRING or len(call.inputs) != 2:
+    name = _name(call)
+    if name not in _LOSSES | _PAIRING or len(call.inputs) != 2:
         return False
     shapes = {tuple(item.snapshot.like.shape) for item in call.inputs}
     size = max(max(shape, default=0) for shape in shapes)
-    # A target that was itself broadcast, outside the graph, arrives as a square.
-    sides = [{(size, 1), (size,)}]
-    sides += [{(size, size), side} for side in ((size, 1), (size,)) if _name(call) in _LOSSES]
     # Scores that are set against each other make a pairwise loss.
     first, second = (item.lineage.live for item in call.inputs)
-    return size > 1 and shapes in sides and (_name(call) in _LOSSES or not first & second)
+    if size < 2 or (first & second and name not in _LOSSES):
+        return False
+    if shapes in ({(size, size), (size, 1)}, {(size, size), (size,)}):
+        return name in _LOSSES or ("sub" in name and any(map(_was_broadcast, call.inputs)))
+    return shapes == {(size, 1), (size,)}
 
 
-def _is_only_averaged(call: Call, users: dict[Call, list[Call | None]]) -> bool:
-    """Whether the square is reduced whole. A pairwise loss masks it, or reduces it by rows."""
+def _was_broadcast(target: Input) -> bool:
+    """A square that was made of a column and a row, outside the graph, has a rank of two."""
+    like = target.snapshot.like
+    if target.differentiable or like.is_meta or like.dim() != 2 or min(like.shape) < 4:
+        return False
+    with contextlib.suppress(ValuesLost):
+        corner = target.snapshot.value()[:8, :8].float().nan_to_num(0, 0, 0)
+        return 0 < int(torch.linalg.matrix_rank(corner.cpu(), rtol=1e-4)) <= 2
+    return False
+
+
+def _ops_to_loss(call: Call, users: dict[Call, list[Call | None]]) -> set[str] | None:
+    """The ops on the way, if the square is reduced whole. A pairwise loss masks it, weighs its
+    rows, or reduces it by rows."""
+    names: set[str] = set()
     for user in users[call]:
         if user is None or not user.outputs:
-            return False
-        if _name(user) in ("mean", "sum") and user.outputs[0].like.numel() == 1:
+            return None
+        if _name(user) in _REDUCING and user.outputs[0].like.numel() == 1:
             continue
         constants = [item.snapshot.like for item in user.inputs if not item.differentiable]
+        is_branch = _name(user) == "where" and len(user.differentiable) == 2
         is_masked = any(each.dim() == 2 and min(each.shape) > 1 for each in constants)
-        if _name(user) not in _ELEMENTWISE or is_masked or not _is_only_averaged(user, users):
-            return False
-    return bool(users[call])
+        if not (is_branch or (_name(user) in _ELEMENTWISE and not is_masked)):
+            return None
+        if (rest := _ops_to_loss(user, users)) is None:
+            return None
+        names |= {_name(user), *rest}
+    return names if users[call] else None
 
 
-def _fault(call: Call, source: Pass, is_loss: bool) -> LoopFault:
+def _fault(call: Call, source: Pass, is_loss: bool, is_pairwise: bool) -> LoopFault:
     first, second = (list(item.snapshot.like.shape) for item in call.inputs)
     location = location_of(call.site.line)
     is_spelt_out = location is not None and _ADDS_AN_AXIS.search(location.source_line())
@@ -89,5 +119,5 @@ def _fault(call: Call, source: Pass, is_loss: bool) -> LoopFault:
         source.number,
         [gradient.leaf() for gradient in source.leaves if gradient.is_parameter],
         evidence={"shapes": [first, second]},
-        is_note=bool(is_spelt_out) and not is_loss,
+        is_note=is_pairwise or (bool(is_spelt_out) and not is_loss),
     )

@@ -40,6 +40,9 @@ class OptimiserState:
     """Those that found no gradient, and changed no weight."""
     stepped_at: Line | None = None
     is_stepping: bool = False
+    thread: int = 0
+    versions: list[int] = field(default_factory=list)
+    """Of its tensors, when its last step began."""
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -65,6 +68,8 @@ class Pass:
     """With the number of passes that had run when each first applied it."""
     is_used: bool = False
     """The program computed with one of its gradients, or a loss scaler examined them."""
+    is_measured: bool = False
+    """The program took the norm of one, to log it or to weigh a loss by it."""
 
 
 @dataclass(eq=False)
@@ -128,7 +133,7 @@ class GradientHistory:
         )
         self.steps = 0
         self.loaded: set[int] = set()
-        """The ids of the parameters that a state dict was loaded into."""
+        """The ids of the parameters that values were copied into, as from a state dict."""
         self.has_hooks = False
         """The program has asked for gradients that are in no `.grad` of a leaf."""
 

@@ -13,6 +13,8 @@ from gradlint.runtime.loop.rule import LoopRule
 from gradlint.runtime.loop.wording import LoopFault
 
 _LEAST_PASSES = 3
+_NEARLY_ALL = 0.75
+"""Of the steps. Passes that are lost in fewer are spikes, or the rest of an epoch."""
 
 
 class Lost(LoopRule):
@@ -21,8 +23,12 @@ class Lost(LoopRule):
         by_loss: dict[object, list[Pass]] = collections.defaultdict(list)
         for each in history.passes:
             by_loss[each.loss].append(each)
+        idle = [each for each in history.optimisers.values() if 1 < each.steps == each.idle_steps]
+        starving = {gradient for each in idle for gradient in history.held_by(each)}
         for passes in by_loss.values():
-            unread = [each for each in passes if not (each.appliers or each.is_used)]
+            # Whatever else the program does with them, a step that never finds any is at fault.
+            is_starving = not starving.isdisjoint(passes[0].leaves)
+            unread = [p for p in passes if not p.appliers and (is_starving or not p.is_used)]
             if len(unread) > 1 and (fault := self._of_loss(passes, unread, may_go_on)):
                 yield fault
         if not history.passes:
@@ -64,7 +70,10 @@ class Lost(LoopRule):
         # Once may be a warm-up, or a step that was skipped on purpose.
         if len({each.window for each in lost}) < 2:
             return None
-        is_micro_batch = any(each.appliers for each in passes)
+        applied = {each.window for each in passes if each.appliers}
+        spoilt = applied & {each.window for each in lost}
+        is_micro_batch = len(spoilt) > 1 and len(spoilt) >= _NEARLY_ALL * len(applied)
+        may_have_purpose |= bool(applied) or first.is_measured
         is_idle = state.idle_steps > 1
         what = f"the gradients of {{names}} from backward pass {lost[0].number} are cleared"
         ending = ", so each step gets only a part of its batches" * is_micro_batch

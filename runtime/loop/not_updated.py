@@ -93,19 +93,24 @@ class NotUpdated(LoopRule):
         gradients = [
             gradient
             for key, gradient in self.history.gradients.items()
-            if gradient.is_parameter and key not in held and not gradient.is_used
+            if gradient.is_parameter and key not in held
         ]
         if not self._unheld.issuperset(gradients):
             # An optimiser that was built before the trace is known only once it steps.
             self._unheld, self._held_elsewhere = set(gradients), set().union(*optimisers_alive())
         pairs = [
-            (leaf, gradient.first_weight)
+            (leaf, gradient)
             for gradient in gradients
             if (leaf := gradient.leaf()) is not None and id(leaf) not in self._held_elsewhere
             if leaf.requires_grad and gradient.first_weight is not None
         ]
         norms = norms_of([leaf for leaf, _ in pairs])
-        return [leaf for (leaf, first), now in zip(pairs, norms, strict=True) if now == first]
+        still = [
+            pair for pair, now in zip(pairs, norms, strict=True) if now == pair[1].first_weight
+        ]
+        # A narrow weight may round away the small updates that its master copy gets.
+        has_masters = len(still) < len(pairs) or not all(map(self.history.find, held.values()))
+        return [leaf for leaf, gradient in still if not (gradient.is_used and has_masters)]
 
     def _is_unregistered(self, parameter: Tensor, owners: dict[int, Module]) -> bool:
         """Whether a module that ran keeps it, or its layer, in a plain container."""
@@ -123,9 +128,11 @@ class NotUpdated(LoopRule):
         return False
 
     def _is_like_a_backbone(self, left: Sequence[Tensor], trained: Sequence[Tensor]) -> bool:
-        """Pretrained, or nearly the whole model, or the larger part and before all that trains."""
+        """Pretrained or, if that is unknown, nearly the whole model, or its larger, first part."""
         if all(id(each) in self.history.loaded for each in left):
             return True
+        if all(id(each) in self._lineages.initialised for each in left):
+            return False
         size = sum(each.numel() for each in left)
         if size >= _NEARLY_ALL * (size + sum(each.numel() for each in trained)):
             return True

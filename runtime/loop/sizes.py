@@ -20,16 +20,16 @@ _SAMPLE = 4096
 class Sizes:
     def __init__(self, graph: Callable[[], GraphSummary], name_of: Callable[[Tensor], str]) -> None:
         self._graph, self._name_of = graph, name_of
-        self._before: list[tuple[Tensor, Tensor]] = []
+        self._before: dict[OptimiserState, list[tuple[Tensor, Tensor]]] = {}
 
     def before_step(self, state: OptimiserState) -> None:
-        self._before = []
         if self._graph().wants_sample(state.steps + 1):
             plain = [each for each in state.tensors if storage_of(each) is not None]
-            self._before = [(each, _sample(each).clone()) for each in plain if each.numel()]
+            self._before[state] = [(each, _sample(each).clone()) for each in plain if each.numel()]
 
     def after_step(self, state: OptimiserState) -> None:
-        before, self._before = self._before, []
+        if (before := self._before.pop(state, None)) is None:
+            return
         rows = [(leaf.grad, _sample(leaf) - old, old) for leaf, old in before]
         norms = iter(norms_of([tensor for row in rows for tensor in row]))
         layers: dict[str, list[list[float]]] = collections.defaultdict(list)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
@@ -43,6 +44,11 @@ _HOOKS = frozenset({"register_hook", "retain_grad", "BackwardHookFunction"})
 _CLEARING = frozenset({"zero_", "_foreach_zero_"})
 
 
+class _Activity(threading.local):
+    is_inside_torch = False
+    """In a step or a clipping, whose reads are not the program's own."""
+
+
 class GradientTracker:
     def __init__(
         self, sites: SiteFinder, lineages: Lineages, graph: Callable[[], GraphSummary]
@@ -50,8 +56,7 @@ class GradientTracker:
         self.history = history = GradientHistory()
         self.clipping = Clipping(history)
         self.sizes = Sizes(graph, self.name_of)
-        self.is_inside_torch = False
-        """In a step or a clipping, whose reads are not the program's own."""
+        self.thread = _Activity()
         self._rules: list[LoopRule] = [
             AppliedTwice(history),
             Foreign(history),
@@ -67,7 +72,6 @@ class GradientTracker:
         self._stepping: dict[OptimiserState, list[Gradient]] = {}
         """The optimisers that are inside a step, with what each has applied in it."""
         self._stepped_in_pass: set[OptimiserState] = set()
-        self._versions: list[int] = []
         self._in_memory: weakref.WeakKeyDictionary[
             torch.UntypedStorage, dict[int, tuple[Gradient, Pass]]
         ]
@@ -99,7 +103,9 @@ class GradientTracker:
     def saw_op(self, op: Callee, tensors: Sequence[Tensor], written: Sequence[Tensor]) -> None:
         name = op.short_name
         self.history.has_hooks |= name in _HOOKS
-        if not self._in_memory or name in _ALIASING or name in _LOOKING:
+        if name == "copy_" and written and isinstance(written[0], Parameter):
+            self.history.loaded.add(id(written[0]))
+        if not self._in_memory or name in _ALIASING:
             return
         for tensor in tensors:
             if (entry := self._entry_of(tensor)) is None:
@@ -107,13 +113,15 @@ class GradientTracker:
             gradient, source = entry
             if name in _CLEARING:
                 gradient.clear(self._sites.current().line)
-            elif not self.is_inside_torch:
+            elif name in _LOOKING:
+                source.is_measured |= not self.thread.is_inside_torch
+            elif not self.thread.is_inside_torch:
                 is_scaler = name.startswith("_amp_")
                 gradient.is_used |= not is_scaler
                 for each in (source, *gradient.passes):
                     each.is_used = True
-                # What the program has made of a gradient by hand is its own affair.
-                if not is_scaler and any(tensor is each for each in written):
+                # What the program makes of a gradient after its step is meant to be kept.
+                if gradient.is_spent and any(tensor is each for each in written):
                     gradient.applied.clear()
                     del gradient.passes[:-1]
 
@@ -175,7 +183,9 @@ class GradientTracker:
             rule.after_pass(source, watch)
         self._stepped_in_pass.clear()
         for state in self._stepping:
-            self._apply(state)
+            # By a closure. Another thread's step has nothing to do with this pass.
+            if state.thread == threading.get_ident():
+                self._apply(state)
         history.forget(
             lambda leaf: not isinstance(leaf, Parameter) or not self._lineages.bit_of(leaf)
         )
@@ -183,13 +193,14 @@ class GradientTracker:
     def before_step(self, optimiser: Optimizer, *, has_closure: bool) -> None:
         state = self.state_of(optimiser)
         state.stepped_at, self._stepping[state] = self._sites.current().line, []
-        state.is_stepping, self._versions = True, [*map(internals.version_of, state.tensors)]
+        state.thread = threading.get_ident()
+        state.is_stepping, state.versions = True, [*map(internals.version_of, state.tensors)]
         self.sizes.before_step(state)
         if internals.in_backward():
             self._stepped_in_pass.add(state)
         elif not has_closure:
             self._apply(state)
-        self.is_inside_torch = not has_closure
+        self.thread.is_inside_torch = not has_closure
 
     def _apply(self, state: OptimiserState) -> None:
         held = self.history.held_by(state)
@@ -204,7 +215,7 @@ class GradientTracker:
             gradient.norm_after_step = None
 
     def after_step(self, optimiser: Optimizer) -> OptimiserState:
-        state, self.is_inside_torch = self.state_of(optimiser), False
+        state, self.thread.is_inside_torch = self.state_of(optimiser), False
         gradients = self._stepping.pop(state, [])
         # A closure may have run no backward of its own.
         if not gradients and not internals.in_backward():
@@ -216,7 +227,7 @@ class GradientTracker:
         for gradient, norm in zip(gradients, norms_of([*map(grad_of, gradients)]), strict=True):
             gradient.steps, gradient.norm_after_step = gradient.steps + 1, norm
         if not (gradients or internals.in_backward()):
-            is_still = self._versions == [*map(internals.version_of, state.tensors)]
+            is_still = state.versions == [*map(internals.version_of, state.tensors)]
             is_still &= all(each.grad is None for each in state.tensors if each.is_leaf)
             was_cleared = any(each.was_cleared for each in self.history.held_by(state))
             state.idle_steps += is_still or was_cleared

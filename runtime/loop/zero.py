@@ -137,7 +137,8 @@ def _how_it_kills(call: Call, flow: Flow) -> tuple[str, str] | None:
 def _width(call: Call, name: str, value: Tensor) -> int:
     if name == "layer_norm":
         return math.prod(call.argument("normalized_shape"))
-    axis = min(1, value.dim() - 1) if name == "cross_entropy" else call.argument("dim")
+    implicit = int(value.dim() > 1) if name == "cross_entropy" else int(value.dim() not in (1, 3))
+    axis = implicit if call.argument("dim") is None else call.argument("dim")
     return value.shape[axis] if isinstance(axis, int) and value.dim() else 0
 
 

@@ -101,6 +101,8 @@ class Lineages:
         self.made_as: dict[int, int] = {}
         """The order in which parameters were made, by id."""
         self.parameters_made = 0
+        self.initialised: set[int] = set()
+        """The ids of the parameters that a layer made for itself during the trace."""
         self.updated_by_hand = 0
         """The parameters that the program wrote to after they ran, as it does to an EMA model."""
         self.assigned: dict[int, Lineage] = {}

@@ -121,9 +121,12 @@ class Recorder(TorchFunctionMode):
         if func is torch.autograd.grad:
             return self._take_gradients(args, kwargs)
         if callee.short_name == "grad=":
-            with self.bookkeeping():
-                self._listener.assigns_grad(*args)
-        elif callee.short_name == "retain_grad":
+            # Another thread's review must not read the old gradient while it is being freed.
+            with self.lock:
+                with self.bookkeeping():
+                    self._listener.assigns_grad(*args)
+                return func(*args)
+        if callee.short_name == "retain_grad":
             self._listener.saw_op(callee, (), ())
         if callee.short_name in _QUERIES:
             return func(*args, **kwargs)

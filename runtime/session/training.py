@@ -57,7 +57,7 @@ def intercept_construction(
     tracker: GradientTracker,
     on_built: Callable[[OptimiserState], None],
 ) -> None:
-    build, load = Optimizer.__init__, torch.nn.Module.load_state_dict
+    build = Optimizer.__init__
 
     @functools.wraps(build)
     def build_and_note(optimiser: Optimizer, *args: Any, **kwargs: Any) -> None:
@@ -69,14 +69,7 @@ def intercept_construction(
                 state.newer_than = recorder.cutter.lineages.parameters_made
                 on_built(state)
 
-    @functools.wraps(load)
-    def load_and_note(module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
-        result = load(module, *args, **kwargs)
-        tracker.history.loaded.update(map(id, module.parameters()))
-        return result
-
     patches.set(Optimizer, "__init__", build_and_note)
-    patches.set(torch.nn.Module, "load_state_dict", load_and_note)
 
 
 def intercept_clipping(patches: Patches, recorder: Recorder, tracker: GradientTracker) -> None:
@@ -96,7 +89,7 @@ def intercept_clipping(patches: Patches, recorder: Recorder, tracker: GradientTr
                 after = tracker.clipping.clipping(
                     tensors, float(bound[1]), line, is_iterator=is_iterator
                 )
-            was_inside, tracker.is_inside_torch = tracker.is_inside_torch, True
+            was_inside, tracker.thread.is_inside_torch = tracker.thread.is_inside_torch, True
             try:
                 return clip(
                     (each for each in tensors) if is_iterator else tensors, bound[1], **dict(rest)
@@ -105,7 +98,7 @@ def intercept_clipping(patches: Patches, recorder: Recorder, tracker: GradientTr
                 hide_own_frames(error)
                 raise
             finally:
-                tracker.is_inside_torch = was_inside
+                tracker.thread.is_inside_torch = was_inside
                 with recorder.bookkeeping():
                     tracker.note_clipped(tensors, after)
 

@@ -331,3 +331,22 @@ def test_an_old_torch_is_refused_in_one_line(run_trace, tmp_path):
     assert traced.stderr.strip().endswith(
         "torch 2.1.0 is too old; gradlint supports torch 2.8 to 2.14"
     )
+
+
+def test_threads_that_train_models_of_their_own_end_as_they_do_untraced():
+    def train(model):
+        optimiser = torch.optim.Adam(model.parameters())
+        for _ in range(10):
+            optimiser.zero_grad()
+            model(torch.ones(2, 4)).square().mean().backward()
+            optimiser.step()
+        return model.weight.tolist()
+
+    def run(context):
+        torch.manual_seed(0)
+        with context as report, ThreadPoolExecutor(3) as pool:
+            return list(pool.map(train, [nn.Linear(4, 4) for _ in range(3)])), report
+
+    weights, report = run(gradlint.trace())
+    assert weights == run(contextlib.nullcontext())[0]
+    assert (report.findings, report.summary["steps"]) == ([], 30)

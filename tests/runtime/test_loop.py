@@ -72,6 +72,35 @@ FAULTS = {
             "opt.zero_grad(); (loss(critic) + loss(net)).backward(); opt.step()",
         ),
     ),
+    "clamped and never cleared": (
+        "GL601",
+        "step",
+        plain(
+            "loss(net).backward()",
+            "for p in net.parameters(): p.grad.data.clamp_(-1, 1)",
+            "opt.step()",
+        ),
+    ),
+    "logged and lost": (
+        "GL603",
+        "zero_grad",
+        plain(
+            "loss(net).backward(); [p.grad.pow(2).sum() for p in net.parameters()]",
+            "opt.zero_grad()",
+            "opt.step()",
+        ),
+    ),
+    "a new encoder left out": ("GL604", "built", program("opt = sgd(net[2])", STEP)),
+    "broadcast target": (
+        "GL608",
+        "target - ",
+        program(
+            VALUE,
+            "opt.zero_grad(); target = y + net(x).detach()",
+            "(target - net(x)).norm().backward()",
+            "opt.step()",
+        ),
+    ),
     "another phase": (
         "GL602",
         "detach",
@@ -294,7 +323,7 @@ DELIBERATE = {
 @pytest.mark.parametrize("name", FAULTS)
 def test_a_mistake_is_found_at_its_line(name, trace_source):
     code, text, source = FAULTS[name]
-    (finding,) = trace_source(source, quick=True).failing()
+    (finding,) = trace_source(source, time_budget=0).failing()
     assert finding.code == code, finding.message
     assert text in source.splitlines()[finding.line - 1]
     assert finding.evidence["step"] > 0
@@ -302,13 +331,30 @@ def test_a_mistake_is_found_at_its_line(name, trace_source):
 
 @pytest.mark.parametrize("name", DELIBERATE)
 def test_what_is_done_on_purpose_is_silent(name, trace_source):
-    report = trace_source(DELIBERATE[name], quick=True)
+    report = trace_source(DELIBERATE[name], time_budget=0)
     assert [finding.message for finding in report.findings] == []
     assert report.summary["optimiser_steps"] > 2
 
 
+@pytest.mark.parametrize(
+    "source",
+    [
+        plain("opt.zero_grad(); loss(net).backward()", "if n not in (2, 6): opt.step()", steps=9),
+        program(
+            VALUE, "opt.zero_grad()", "(-(net(x) - y).square()).exp().mean().backward(); opt.step()"
+        ),
+    ],
+    ids=["skipped spikes", "a kernel of all pairs"],
+)
+def test_what_may_be_meant_is_a_note(source, trace_source):
+    assert [finding.severity for finding in trace_source(source, time_budget=0).findings] == [
+        "note"
+    ]
+
+
 def test_a_backbone_that_is_left_out_is_a_note(trace_source):
-    (finding,) = trace_source(program("opt = sgd(net[2])", STEP)).findings
+    loaded = "net.load_state_dict(mlp().state_dict()); opt = sgd(net[2])"
+    (finding,) = trace_source(program(loaded, STEP)).findings
     assert (finding.code, finding.severity) == ("GL604", "note")
     assert sorted(finding.evidence["parameters"]) == ["0.bias", "0.weight"]
 
