@@ -40,6 +40,8 @@ class OptimiserState:
     """Those that found no gradient, and changed no weight."""
     stepped_at: Line | None = None
     is_stepping: bool = False
+    has_closure: bool = False
+    found_nothing: bool = False
     thread: int = 0
     versions: list[int] = field(default_factory=list)
     """Of its tensors, when its last step began."""

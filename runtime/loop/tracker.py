@@ -193,7 +193,7 @@ class GradientTracker:
     def before_step(self, optimiser: Optimizer, *, has_closure: bool) -> None:
         state = self.state_of(optimiser)
         state.stepped_at, self._stepping[state] = self._sites.current().line, []
-        state.thread = threading.get_ident()
+        state.thread, state.has_closure = threading.get_ident(), has_closure
         state.is_stepping, state.versions = True, [*map(internals.version_of, state.tensors)]
         self.sizes.before_step(state)
         if internals.in_backward():
@@ -206,6 +206,9 @@ class GradientTracker:
         held = self.history.held_by(state)
         self._note_unseen_changes(each for each in held if grad_of(each) is None)
         gradients = self._stepping[state] = [each for each in held if each.passes]
+        # The program may have put gradients there by hand.
+        by_hand = () if gradients else norms_of([t.grad for t in state.tensors if t.is_leaf])
+        state.found_nothing = not gradients and all(norm == 0 for norm in by_hand)
         for rule in self._rules:
             rule.before_step(state, gradients)
         for gradient in gradients:
@@ -218,7 +221,7 @@ class GradientTracker:
         state, self.thread.is_inside_torch = self.state_of(optimiser), False
         gradients = self._stepping.pop(state, [])
         # A closure may have run no backward of its own.
-        if not gradients and not internals.in_backward():
+        if not gradients and state.has_closure and not internals.in_backward():
             self._stepping[state] = []
             self._apply(state)
             gradients = self._stepping.pop(state)
@@ -226,11 +229,10 @@ class GradientTracker:
         self.history.steps += 1
         for gradient, norm in zip(gradients, norms_of([*map(grad_of, gradients)]), strict=True):
             gradient.steps, gradient.norm_after_step = gradient.steps + 1, norm
-        if not (gradients or internals.in_backward()):
+        if not (gradients or internals.in_backward()) and state.found_nothing:
+            # An optimiser that needs no gradient moves the weights; weight decay does so too.
             is_still = state.versions == [*map(internals.version_of, state.tensors)]
-            is_still &= all(each.grad is None for each in state.tensors if each.is_leaf)
-            was_cleared = any(each.was_cleared for each in self.history.held_by(state))
-            state.idle_steps += is_still or was_cleared
+            state.idle_steps += is_still or any(g.was_cleared for g in self.history.held_by(state))
         for rule in self._rules:
             rule.after_step(state, gradients)
         self.sizes.after_step(state)

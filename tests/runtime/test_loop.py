@@ -287,6 +287,12 @@ DELIBERATE = {
     "a step that raises": program(
         "opt = sgd(net)\ntry: opt.step(lambda: 1 / 0)\nexcept ZeroDivisionError: pass", STEP
     ),
+    "combined by hand": plain(
+        "opt.zero_grad(); loss(net).backward(); kept = [2 * p.grad for p in net.parameters()]",
+        "opt.zero_grad()",
+        "for p, g in zip(net.parameters(), kept): p.grad = g",
+        "opt.step()",
+    ),
     "norm logged": plain(STEP, "clip(net.parameters(), float('inf'))"),
     "unscaled first": program(
         SCALER,
