@@ -28,19 +28,36 @@ def jump_in(replay: Replay, index: int) -> Tensor | None:
     """A value of the input at which forward jumps, if one is found."""
     operations = replay.run().operations
     is_meant = INTEGER_CAST in operations or not ops.STEPS.isdisjoint(operations)
-    if torch.finfo(replay.precision).bits < 32:
+    is_narrow = torch.finfo(replay.precision).bits < 32
+    if is_narrow:
         least = tolerances.LARGEST_ROUNDING
     else:
         least = tolerances.LEAST_JUMP[replay.precision][is_meant]
     for reach in _REACHES:
         # A step may leave the forward's domain.
         with contextlib.suppress(ReplayError):
-            if (point := _bisect(replay, index, reach, least)) is not None:
-                return point
+            sides = _bisect(replay, index, reach, least)
+            if sides and (is_meant or not is_narrow or not _is_steep(replay, index, *sides)):
+                return sides[0]
     return None
 
 
-def _bisect(function: Differentiable, index: int, reach: float, least: float) -> Tensor | None:
+def _is_steep(function: Differentiable, index: int, before: Tensor, after: Tensor) -> bool:
+    """A narrow input moves by whole units, so a steep forward seems to jump at each of them.
+
+    Over five units such a change grows fivefold, and a real jump stays as it is.
+    """
+    before, after = (x.to(function.precision).to(x.dtype) for x in (before, after))
+    near, far = (
+        function.values({index: after + margin}) - function.values({index: before - margin})
+        for margin in (0, 2 * (after - before))
+    )
+    largest = near.nan_to_num(0, 0, 0).abs().argmax()
+    return bool(far[largest].abs() > 2.5 * near[largest].abs())
+
+
+def _bisect(function: Differentiable, index: int, reach: float, least: float) -> list[Tensor]:
+    """The input on either side of a jump, or nothing."""
     direction = {index: function.direction(index, seed=8)}
 
     def values(length: float) -> Tensor:
@@ -63,5 +80,5 @@ def _bisect(function: Differentiable, index: int, reach: float, least: float) ->
     typical = float(line[1].abs().max()) if is_narrow else norm(line[1]) / math.sqrt(len(line[1]))
     size = max(abs(float(line[1][halves[half].indices])), typical)
     if bends[-1] > max(0.5 * max(bends[-6:-3]), least * size):
-        return function.moved(direction, reach * low)[index]
-    return None
+        return [function.moved(direction, reach * length)[index] for length in (low, high)]
+    return []

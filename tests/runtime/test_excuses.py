@@ -132,6 +132,25 @@ def test_the_same_holds_in_a_half_only_kernel(name, fails, function, trace_call)
     assert (finding.severity != "note") == fails
 
 
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("formula", [lambda x: x.softmax(-1), lambda x: x.relu() ** 2])
+def test_a_steep_half_only_kernel_is_no_step_function(formula, seed, function, trace_call):
+    def kernel(x):
+        assert x.dtype is torch.bfloat16
+        with torch._C.DisableTorchFunction():
+            return formula(x.float()).bfloat16()
+
+    def first_row_doubled(g, x):
+        with torch._C.DisableTorchFunction():
+            gradient = torch.autograd.functional.vjp(formula, x.float(), g.float())[1]
+            gradient[0] *= 2
+            return gradient.bfloat16()
+
+    x = values([(257, 130)], seed)[0].bfloat16()
+    (finding,) = trace_call(function(kernel, first_row_doubled), x).failing()
+    assert "first row" in finding.message
+
+
 def test_an_estimator_that_is_masked_off_everywhere_is_not_dead(function, trace_call):
     sign = function(torch.sign, lambda g, x: g * (x.abs() < 1))
     assert trace_call(sign, torch.randn(8, 8).abs() + 2).failing() == []
