@@ -95,7 +95,8 @@ class UntrainedFinder:
     def is_teacher(self, group: Untrained, in_eval: Collection[int]) -> bool:
         """With no optimiser to tell, a detached model is one if it is a copy or in eval mode."""
         parameters = group.parameters
-        if group.cut.how is not How.DETACH or any(self._optimisers) or not parameters:
+        has_optimiser = any(map(self._mask_of, self._optimisers))
+        if group.cut.how is not How.DETACH or has_optimiser or not parameters:
             return False
         trained = [each for bit, each in self._lineages.parameters.items() if self.is_trained(bit)]
         largest = max(parameters, key=torch.Tensor.numel)

@@ -58,6 +58,13 @@ def test_a_nan_comes_with_its_values_and_its_cure():
     assert "0 times NaN or Inf" in finding.help
 
 
+def test_the_optimiser_of_another_model_says_nothing_about_a_teacher():
+    unrelated = torch.optim.SGD(torch.nn.Linear(2, 2).parameters())
+    (finding,) = trace(PROGRAMS["missing_gradients-teacher_in_eval_mode"]).findings
+    assert finding.severity == "note"
+    del unrelated
+
+
 def test_a_starved_parameter_is_named():
     (finding,) = trace(PROGRAMS["missing_gradients-through_data"]).findings
     assert finding.evidence["parameters"] == ["weight"]
