@@ -1,0 +1,1 @@
+"""Finds inputs for a Function that no script calls, for `gradlint test`."""
