@@ -6,11 +6,13 @@ import fnmatch
 import functools
 import math
 import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from gradlint.catalog import Rule, all_rules, did_you_mean, selector_problem, selects
+from gradlint.domains import Declared, declare
 from gradlint.findings import Severity, display_path
 from gradlint.intent import Intent, codes_for
 from gradlint.results.expectations import CAUSAL, INDEPENDENT, Expectation, parse_expectations
@@ -29,7 +31,7 @@ _KEYS = (
     "expect-independent",
     "expect-causal",
 )
-_FUNCTION_KEYS = ("surrogate", "scale", "rtol", "no-replay", "ignore")
+_FUNCTION_KEYS = ("surrogate", "scale", "rtol", "no-replay", "ignore", "domain", "example")
 
 
 class ConfigError(Exception):
@@ -177,7 +179,7 @@ def _settings(table: Any, root: str) -> Settings:
         + _strings(table.get("extend-exclude", []), "extend-exclude"),
         respect_gitignore=_flag(table.get("respect-gitignore", True), "respect-gitignore"),
         fail_on=Severity(fail_on),
-        functions={name: _intent(entry, name) for name, entry in functions.items()},
+        functions={name: _intent(entry, name, root) for name, entry in functions.items()},
         expectations=_expectations(table, INDEPENDENT) + _expectations(table, CAUSAL),
     )
 
@@ -189,9 +191,9 @@ def _expectations(table: dict[str, Any], kind: str) -> tuple[Expectation, ...]:
         raise ConfigError(f"in `expect-{kind}`: {error}") from error
 
 
-def _intent(table: Any, name: str) -> Intent:
+def _intent(table: Any, name: str, root: str) -> Intent:
     where = f'functions."{name}"'
-    if any(isinstance(value, dict) for value in _table(table, where).values()):
+    if any(isinstance(v, dict) and key != "domain" for key, v in _table(table, where).items()):
         raise ConfigError('a dotted name needs quotes, as in `functions."pkg.module.Class"`')
     _table(table, where, _FUNCTION_KEYS)
     for key in ("scale", "rtol"):
@@ -206,7 +208,40 @@ def _intent(table: Any, name: str) -> Intent:
         rtol=table.get("rtol"),
         no_replay=_flag(table.get("no-replay", False), f"{where}.no-replay"),
         ignore=codes_for(list(_selectors(table.get("ignore", []), f"{where}.ignore"))),
+        domains=_domains(table.get("domain", {}), f"{where}.domain"),
+        examples=tuple(
+            _example(each, f"{where}.example", root)
+            for each in _one_or_more(table.get("example", []), f"{where}.example")
+        ),
     )
+
+
+def _domains(value: Any, where: str) -> Declared:
+    if not isinstance(value, dict):
+        raise ConfigError(f'`{where}` must be a table such as {{ A = "symmetric" }}, not {value!r}')
+    try:
+        return declare(
+            (name, re.split("[+,]", "+".join(_one_or_more(domains, f"{where}.{name}"))))
+            for name, domains in value.items()
+        )
+    except ValueError as error:
+        raise ConfigError(f"in `{where}`: {error}") from error
+
+
+def _example(reference: str, where: str, root: str) -> str:
+    source, _, function = reference.rpartition(":")
+    is_file = source.endswith(".py")
+    dotted = function if is_file else f"{source}.{function}"
+    if not all(part.isidentifier() for part in dotted.split(".")):
+        forms = '"package.module:function" or "path/to/file.py:function"'
+        raise ConfigError(f"`{where}` must be {forms}, not {reference!r}")
+    return f"{os.path.normpath(os.path.join(root, source))}:{function}" if is_file else reference
+
+
+def _one_or_more(value: Any, where: str) -> tuple[str, ...]:
+    if not isinstance(value, (str, list)):
+        raise ConfigError(f"`{where}` must be a string or a list of strings, not {value!r}")
+    return (value,) if isinstance(value, str) else _strings(value, where)
 
 
 def _table(value: Any, where: str, keys: Sequence[str] = ()) -> dict[str, Any]:

@@ -10,11 +10,17 @@ import tokenize
 from dataclasses import dataclass, field
 
 from gradlint.catalog import all_rules, did_you_mean, selector_problem, selects
+from gradlint.domains import SPELLING, Declared, declare
 
 _DIRECTIVE = re.compile(r"#\s*gradlint\s*:([^#]*)")
 _ITEM = re.compile(r"\s*([\w-]+)\s*(?:\[([^\]]*)\]|=\s*([^\s,;]*))?\s*[,;]?")
+_DOMAIN = rf"(?:{SPELLING})(?![\w-])"
+_DOMAINS = re.compile(
+    rf"\s*domain\s*\[([^\]]*)\]\s*=\s*"
+    rf"((?:{_DOMAIN}|[\w-]+)(?:\s*\+\s*(?:{_DOMAIN}|[\w-]*)|\s*,\s*{_DOMAIN})*)\s*[,;]?"
+)
 _NOQA = re.compile(r"#\s*noqa\s*:\s*((?:[A-Z]+[0-9]+[\s,]*)+)", re.IGNORECASE)
-_WORDS = ("ignore", "surrogate", "scale", "rtol", "no-replay")
+_WORDS = ("ignore", "surrogate", "scale", "rtol", "no-replay", "domain")
 _LAYOUT = (tokenize.NL, tokenize.INDENT, tokenize.DEDENT, tokenize.ENDMARKER)
 
 
@@ -26,6 +32,10 @@ class Intent:
     no_replay: bool = False
     ignore: tuple[str, ...] = ()
     """Rule codes."""
+    domains: Declared = ()
+    """An input goes by its parameter's name, or by its position among the arguments, from "0"."""
+    examples: tuple[str, ...] = ()
+    """Functions that return arguments, as `package.module:name` or `/absolute/file.py:name`."""
 
     def merged(self, other: Intent) -> Intent:
         """Both declarations together; where they disagree, `other` wins."""
@@ -35,6 +45,8 @@ class Intent:
             rtol=self.rtol if other.rtol is None else other.rtol,
             no_replay=self.no_replay or other.no_replay,
             ignore=tuple(dict.fromkeys(self.ignore + other.ignore)),
+            domains=declare(self.domains + other.domains),
+            examples=tuple(dict.fromkeys(self.examples + other.examples)),
         )
 
 
@@ -179,10 +191,18 @@ def _parse(text: str) -> Intent:
     item = _ITEM.match(text)
     if item is None:
         raise ValueError(f"expected one of {', '.join(_WORDS)}")
-    intent = _declared(item[1], item[2], item[3])
-    while (following := _ITEM.match(text, item.end())) and following[1] in _WORDS:
-        item = following
-        intent = intent.merged(_declared(item[1], item[2], item[3]))
+    intent = Intent()
+    while item is not None:
+        if item[1] == "domain":
+            item = _DOMAINS.match(text, item.start())
+            if item is None or not (inputs := item[1].replace(",", " ").split()):
+                raise ValueError("`domain` needs an input and a domain: `domain[A]=symmetric`")
+            names = re.split("[+,]", item[2])
+            intent = intent.merged(Intent(domains=declare((each, names) for each in inputs)))
+        else:
+            intent = intent.merged(_declared(item[1], item[2], item[3]))
+        following = _ITEM.match(text, item.end())
+        item = following if following and following[1] in _WORDS else None
     return intent
 
 

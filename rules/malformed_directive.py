@@ -1,9 +1,9 @@
 """A `# gradlint:` comment cannot be understood.
 
 The comment has no effect, so what it was meant to declare or silence is not. The forms are
-`ignore[CODE, ...]`, `surrogate`, `scale=NUMBER`, `rtol=NUMBER` and `no-replay`. Several may share a
-comment, and any text after them is yours. All but `ignore` belong on the `class` line, or for a
-`torch.library` op on a `def` line.
+`ignore[CODE, ...]`, `surrogate`, `scale=NUMBER`, `rtol=NUMBER`, `domain[INPUT]=DOMAIN` and
+`no-replay`. Several may share a comment, and any text after them is yours. All but `ignore` belong
+on the `class` line, or for a `torch.library` op on a `def` line.
 
 Bad:
 
