@@ -10,19 +10,28 @@ import os
 # Not `typing.TYPE_CHECKING`: every Python process under `gradlint trace` imports this package.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Sequence
+    from collections.abc import Callable, Mapping, Sequence
     from contextlib import AbstractContextManager
     from os import PathLike
+    from typing import Any
 
-    from gradlint.report import Report
+    from gradlint.report import GradientError, Report
 
 __version__ = "0.1.0"
-__all__ = ["__version__", "trace"]
+__all__ = ["GradientError", "__version__", "trace", "verify"]
 
 # In a clone, `rules/` and `runtime/` lie beside this package, and the clone hides an installed
 # copy from any `python -m` that is run there.
 if not os.path.isdir(os.path.join(os.path.dirname(__file__), "rules")):
     __path__.append(os.path.dirname(os.path.dirname(__file__)))
+
+
+def __getattr__(name: str) -> type[GradientError]:
+    if name != "GradientError":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from gradlint.report import GradientError
+
+    return GradientError
 
 
 def trace(
@@ -37,6 +46,7 @@ def trace(
     repro: str | PathLike[str] | None = None,
     require_verified: bool = False,
     watch: bool = False,
+    explore: bool = False,
     expect_independent: int | str | Sequence[int | str] | None = None,
     expect_causal: int | str | Sequence[int | str] | None = None,
 ) -> AbstractContextManager[Report]:
@@ -61,6 +71,7 @@ def trace(
         repro=None if repro is None else str(repro),
         require_verified=require_verified,
         watch=watch,
+        explore=explore,
         expectations=tuple(
             expectation
             for kind, given in expected.items()
@@ -69,3 +80,28 @@ def trace(
         ),
     )
     return trace_block(options)
+
+
+def verify(
+    function: Callable[..., Any],
+    args: Any,
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    reference: Callable[..., Any] | None = None,
+    explore: bool = False,
+    order: int = 1,
+) -> Report:
+    """Check the gradients of one call of a Function class, a callable or a module.
+
+    `args` is a tuple of arguments, or a single one. `reference` is a plain implementation with the
+    same signature, against which outputs and gradients are held too. `explore` also tries other
+    sizes, layouts and options, and `order=2` the second derivative.
+
+    Raises `GradientError` on a failing finding, and if anything was left undecided.
+    """
+    __tracebackhide__ = True
+    from gradlint.launch.block import verify_call
+    from gradlint.launch.options import TraceOptions
+
+    options = TraceOptions(order=order, explore=explore, spares_packages=False)
+    return verify_call(function, args, kwargs, reference, options)

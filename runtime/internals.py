@@ -152,6 +152,12 @@ def is_ordinary(tensor: Tensor) -> bool:
     )
 
 
+def writable_alias(tensor: Tensor) -> Tensor:
+    """The same memory as a result of the graph that is no view, and so may be written to."""
+    alias: Tensor = _torch.ops.aten._unsafe_view(tensor, tensor.shape)
+    return alias
+
+
 def transforms_active() -> bool:
     return bool(_torch._C._are_functorch_transforms_active())
 

@@ -1,13 +1,14 @@
-"""`gradlint.trace()`: a tracer for the length of a `with` block."""
+"""`gradlint.trace()` and `gradlint.verify()`: a tracer for a `with` block, or for one call."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 from gradlint.launch.monitor import Monitor
 from gradlint.launch.options import TORCH_MISSING, TraceOptions, has_torch
-from gradlint.report import Report
+from gradlint.report import GradientError, Report
 from gradlint.results.merging import merge
 from gradlint.results.process import Results
 
@@ -43,3 +44,23 @@ def trace_block(options: TraceOptions) -> Iterator[Report]:
         keeper.changed()
     if options.require_verified and keeper.report.summary["undecided_functions"]:
         keeper.report.raise_for_findings()
+
+
+def verify_call(
+    function: Callable[..., Any],
+    args: Any,
+    kwargs: Mapping[str, Any] | None,
+    reference: Callable[..., Any] | None,
+    options: TraceOptions,
+) -> Report:
+    __tracebackhide__ = True
+    if not has_torch():
+        raise ModuleNotFoundError(TORCH_MISSING, name="torch")
+    from gradlint.output import coverage
+    from gradlint.runtime.session.one_call import trace_call
+
+    report = merge([trace_call(function, args, kwargs, options)])
+    report.raise_for_findings()
+    if doubts := coverage.doubts(report.summary):
+        raise GradientError(doubts, [])
+    return report

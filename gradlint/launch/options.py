@@ -41,6 +41,12 @@ class TraceOptions:
     repro: str | None = None
     require_verified: bool = False
     expectations: tuple[Expectation, ...] = ()
+    explore: bool = False
+    """Also try each custom Function near its real call."""
+    spares_packages: bool = True
+    """Make notes of the hazards in installed packages, which their users cannot mend."""
+    is_training: bool = True
+    """False for a call made only to check it, which has no loop and need not use every weight."""
     root: str | None = None
     """The file or folder whose configuration applies; by default the working directory."""
 

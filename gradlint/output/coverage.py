@@ -14,6 +14,7 @@ from gradlint.results.status import Status
 _REASONS_SHOWN = 6
 _FUNCTIONS_SHOWN = 5
 _NAMES_SHOWN = 3
+_OPEN = ("inconclusive", "skipped", "undecided_functions", "tracer_errors")
 
 
 def listed(names: Sequence[str]) -> str:
@@ -94,6 +95,15 @@ def unmet_requirement(functions: Mapping[str, str]) -> str:
     lines = [f"  {name}: {reason}" for name, reason in functions.items()]
     heading = f"{counted(len(lines), 'custom Function')} ran and could not be verified:"
     return "\n".join([heading, *lines])
+
+
+def doubts(summary: Mapping[str, Any]) -> str:
+    """The failure of `verify` where it left something undecided; empty if it did not."""
+    is_open = any(summary[key] for key in _OPEN)
+    if not (is_open or undecided(summary)):
+        return ""
+    lines = list(coverage_lines(summary)) or [undecided(summary)]
+    return "\n  ".join(map(str, ["the call could not be verified:", *lines]))
 
 
 def coverage_lines(summary: Mapping[str, Any]) -> Iterator[str]:

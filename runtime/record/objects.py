@@ -65,6 +65,12 @@ class ObjectState:
         state._copies += [(holder, _read(holder)) for holder, _ in self._copies]
         return state
 
+    def held(self) -> Iterator[object]:
+        """The roots, and what the objects that they reach hold."""
+        yield from self.roots
+        for _, copy in self._copies:
+            yield from copy.values() if isinstance(copy, dict) else copy
+
     def restore(self) -> None:
         for holder, copy in self._copies:
             _write(holder, copy)

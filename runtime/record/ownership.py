@@ -12,6 +12,7 @@ from gradlint.runtime import internals
 from gradlint.runtime.record.call import Call
 
 _KEY = "gradlint"
+_SCAFFOLDING = "gradlint scaffolding"
 _HIDDEN_INPUT = "it uses a tensor that is not among its arguments; pass that tensor to it"
 
 Edge = tuple[object, int]
@@ -40,6 +41,15 @@ def owner_of(node: Node | None) -> Ownership | None:
 
 def reassign(node: Node, owner: Ownership) -> None:
     internals.metadata_of(node)[_KEY] = owner
+
+
+def mark_as_scaffolding(node: Node) -> None:
+    """A node that gradlint made to feed a call, and that is neither checked nor counted."""
+    internals.metadata_of(node)[_SCAFFOLDING] = True
+
+
+def is_scaffolding(node: Node) -> bool:
+    return _SCAFFOLDING in internals.metadata_of(node)
 
 
 def edge_of(tensor: Tensor) -> Edge:

@@ -99,7 +99,7 @@ class Watch:
         for node in ownership.walk(roots):
             if internals.is_accumulator(node):
                 self._leaves[node] = None
-            if node in self._watched or node in self._leaves:
+            if node in self._watched or node in self._leaves or ownership.is_scaffolding(node):
                 continue
             self._watched.add(node)
             owner = ownership.owner_of(node)

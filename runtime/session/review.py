@@ -95,7 +95,7 @@ class Reviewer:
         precedent = self._precedents.of(call)
         wants_order_two = self._options.order == 2 and call.callee.is_custom and precedent is None
         with self._replaying(call) as on_run:
-            return Verifier(intents, on_run, spares_packages=True).verify(
+            return Verifier(intents, on_run, self._options.spares_packages).verify(
                 call, flow, precedent=precedent, second_order=flow.creates_graph or wants_order_two
             )
         return Verdict.of(not_asked("gradlint itself failed to check it; please report that"))
@@ -163,6 +163,8 @@ class Reviewer:
         self, source: str, findings: Iterable[tuple[RuntimeRule, Finding]]
     ) -> None:
         """In place of what this source reported before."""
+        if not self._options.is_training:
+            return
         self._provisional[source] = {
             (rule.code, f.path, f.line, f.location is None and f.subject): f
             for rule, f in findings
