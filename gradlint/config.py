@@ -106,8 +106,20 @@ class Settings:
     def excludes(self, path: str) -> bool:
         return any(_matches(pattern, path, self.root) for pattern in self.exclude)
 
-    def intent_for(self, qualified_name: str) -> Intent:
-        return self.functions.get(qualified_name, Intent())
+    def intent_for(self, *names: str) -> Intent:
+        """Of a Function with these qualified names. An exact entry wins, or the longest pattern."""
+        if exact := [self.functions[name] for name in names if name in self.functions]:
+            return functools.reduce(Intent.merged, exact)
+        patterns = [
+            entry
+            for entry in filter(is_pattern, self.functions)
+            if any(fnmatch.fnmatchcase(name, entry) for name in names)
+        ]
+        return self.functions[max(patterns, key=len)] if patterns else Intent()
+
+
+def is_pattern(name: str) -> bool:
+    return any(wildcard in name for wildcard in "*?[")
 
 
 def _matches(pattern: str, path: str, root: str) -> bool:

@@ -11,7 +11,7 @@ import click
 
 from gradlint.cli import Failure, console
 from gradlint.cli.options import reporting_options
-from gradlint.cli.reporting import Reporting
+from gradlint.cli.reporting import Reporting, warn_of_entries
 from gradlint.config import settings_for
 from gradlint.findings import Finding, display_path, in_source_order
 from gradlint.output.text import counted, tally
@@ -76,8 +76,9 @@ def check(
         files = Discovery(patterns, force_exclude, respect_gitignore).files(paths or [os.curdir])
         reporting.prepare(files)
         # A bad configuration is an error, even if no file that it governs holds a Function.
-        for folder in {os.path.dirname(path) for path in files}:
-            settings_for(folder)
+        governing = map(settings_for, {os.path.dirname(path) for path in files})
+        for settings in {each.root: each for each in governing}.values():
+            warn_of_entries(settings, has_environment=False)
         results = check_all(files, job)
     repairs = _repairs(results, job, unsafe_fixes) if fix or diff else []
     if diff:

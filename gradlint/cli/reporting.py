@@ -15,7 +15,7 @@ from gradlint.cli import Failure, console
 from gradlint.config import CONFIG_FILES, Settings, settings_for
 from gradlint.findings import Finding, Severity
 from gradlint.output import TEXT_FORMATS, render, statistics
-from gradlint.output.text import counted, encodable
+from gradlint.output.text import counted, encodable, harmless
 from gradlint.report import Report
 
 if TYPE_CHECKING:
@@ -104,6 +104,17 @@ class Reporting:
     def _fails(self, finding: Finding) -> bool:
         threshold = self.fail_on or settings_for(finding.path or os.curdir).fail_on
         return finding.severity.reaches(threshold)
+
+
+def warn_of_entries(
+    settings: Settings, seen: Collection[str] = (), *, has_environment: bool = True
+) -> None:
+    """Of those in the `functions` table that match nothing."""
+    if settings.functions:
+        from gradlint.unmatched import unmatched_entries
+
+        for warning in unmatched_entries(settings, seen, has_environment=has_environment).values():
+            console.say(f"warning: {harmless(warning)}")
 
 
 def is_same_file(one: str, other: str) -> bool:

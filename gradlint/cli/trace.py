@@ -11,7 +11,7 @@ import click
 from gradlint.catalog import all_rules
 from gradlint.cli import Failure, console
 from gradlint.cli.options import reporting_options
-from gradlint.cli.reporting import Reporting
+from gradlint.cli.reporting import Reporting, warn_of_entries
 from gradlint.config import settings_for
 from gradlint.findings import display_path
 from gradlint.launch.options import DEFAULT_STEPS, TORCH_MISSING, TraceOptions, has_torch
@@ -186,6 +186,7 @@ def trace(words: tuple[str, ...], reporting: Reporting, **choices: Any) -> None:
     if reporting.output_format == "github" and reporting.output_file is None:
         console.say("")  # An annotation must start its line, which a progress bar leaves open.
     fails = reporting.deliver(report, sys.stderr)
+    warn_of_entries(settings, report.summary["custom_functions"])
     *details, totals = map(harmless, summary_lines(report))
     for line in details:
         console.say_wrapped(line)

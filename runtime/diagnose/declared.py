@@ -30,9 +30,7 @@ class Declarations:
         if (definition := definition_of(callee.definition)) is not None:
             comments = self._comments(definition.path)
             intent = comments.intent_at(definition.outline.lineno)
-        for name in qualified_names(callee):
-            intent = intent.merged(self._settings.intent_for(name))
-        return intent
+        return intent.merged(self._settings.intent_for(*qualified_names(callee)))
 
     def silence(self, rule: Rule, finding: Finding, callee: Callee | None) -> bool:
         where = finding.location
