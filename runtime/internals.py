@@ -268,6 +268,15 @@ def schema_of(function: object) -> Any:
     return function._schema if isinstance(function, _torch._ops.OpOverload) else None
 
 
+def operator_of(value: object) -> Any:
+    """The overload behind a `custom_op` or a `torch.ops` operator, or None for anything else."""
+    if isinstance(value, _torch.library.CustomOpDef):
+        return value._opoverload
+    if isinstance(value, _torch._ops.OpOverloadPacket):
+        return getattr(value, value.overloads()[0])
+    return value if isinstance(value, _torch._ops.OpOverload) else None
+
+
 def registered_backward(generated: Any) -> Callable[..., Any] | None:
     """The user's formula behind the Function that `register_autograd` generates."""
     pending = [generated.backward]

@@ -11,7 +11,7 @@ import click
 
 from gradlint import __version__
 
-COMMANDS = ("check", "trace", "rule", "server")
+COMMANDS = ("check", "trace", "test", "rule", "server")
 
 
 class Failure(click.ClickException):

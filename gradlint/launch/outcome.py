@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import linecache
-import signal
 from collections.abc import Iterator
 
 from gradlint.findings import Finding, Location
+from gradlint.launch.processes import death
 from gradlint.launch.supervisor import Ending, Outcome
 from gradlint.output.coverage import conclusion, coverage_lines, listed
 from gradlint.output.text import counted
@@ -35,7 +35,7 @@ def _unfinished(outcome: Outcome, subject: str, path: str | None, line: int | No
     happened = {
         Ending.HUNG: "hung",
         Ending.INTERRUPTED: "was interrupted",
-    }.get(outcome.ending, f"was running when the program {_death(outcome.status)}")
+    }.get(outcome.ending, f"was running when the program {death(outcome.status)}")
     text = linecache.getline(path or "", line or 0).rstrip()
     location = Location(path, line, 1, line, len(text) + 1) if path and line and text else None
     rule = replay_unfinished.RULE
@@ -46,12 +46,6 @@ def _unfinished(outcome: Outcome, subject: str, path: str | None, line: int | No
         impact=rule.impact,
         help="" if outcome.ending is Ending.INTERRUPTED else rule.help,
     )
-
-
-def _death(status: int) -> str:
-    if -status in set(signal.Signals):
-        return f"was killed by {signal.Signals(-status).name}"
-    return f"exited with status {status}"
 
 
 def shortfall(report: Report, outcome: Outcome, *, require_verified: bool = False) -> str | None:
@@ -67,7 +61,7 @@ def shortfall(report: Report, outcome: Outcome, *, require_verified: bool = Fals
             "and none of -I, -E and -S"
         )
     if outcome.status != 0:
-        return f"the program {_death(outcome.status)}"
+        return f"the program {death(outcome.status)}"
     if require_verified and (names := list(report.summary["undecided_functions"])):
         return f"`--require-verified` is not met: {listed(names)} went undecided"
     return undecided(report.summary)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import enum
 import os
 import signal
@@ -10,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,6 +18,7 @@ import psutil
 from gradlint.launch.journal import Journal, State
 from gradlint.launch.marks import FOLDER_VARIABLE, traced_environment
 from gradlint.launch.options import TraceOptions
+from gradlint.launch.processes import caught_signals, end_run
 from gradlint.launch.program import BadProgram
 from gradlint.launch.untraced import Lookout
 from gradlint.results.process import Results
@@ -52,7 +52,7 @@ class Outcome:
 def supervise(command: Sequence[str], options: TraceOptions) -> Outcome:
     # Windows cannot delete a file that a surviving process holds open.
     scratch = tempfile.TemporaryDirectory(prefix="gradlint-", ignore_cleanup_errors=True)
-    with scratch as folder, _signals() as received:
+    with scratch as folder, caught_signals() as received:
         journal, lookout = Journal(Path(folder)), Lookout(folder)
         journal.write_plan(options)
         child = _start(command, folder)
@@ -60,7 +60,7 @@ def supervise(command: Sequence[str], options: TraceOptions) -> Outcome:
             ending = _wait(child, journal, lookout, received)
         finally:
             if child.poll() != 0 or received:
-                _end_processes(child, folder)
+                end_run(child, FOLDER_VARIABLE, folder)
         status = 0 if ending is Ending.STOPPED else child.wait()
         states = list(journal.read_states().values())
         return Outcome(ending, status, journal.read_processes(), states, lookout.commands())
@@ -73,24 +73,6 @@ def _start(command: Sequence[str], folder: str) -> subprocess.Popen[bytes]:
         return subprocess.Popen(command, env=traced_environment(environment, folder))
     except OSError as error:
         raise BadProgram(f"cannot run {command[0]}: {error.strerror}") from error
-
-
-@contextlib.contextmanager
-def _signals() -> Iterator[list[int]]:
-    received: list[int] = []
-    numbers = [signal.SIGINT, signal.SIGTERM]
-    # Windows has no SIGHUP, and under `nohup` the program must go on ignoring it.
-    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
-        numbers.append(signal.SIGHUP)
-    previous = {
-        number: signal.signal(number, lambda number, _: received.append(number))
-        for number in numbers
-    }
-    try:
-        yield received
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
 
 
 def _wait(
@@ -142,35 +124,4 @@ def _terminal_has_told_child() -> bool:
         with open("/dev/tty") as terminal:
             return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
     except OSError:
-        return False
-
-
-def _end_processes(child: subprocess.Popen[bytes], folder: str) -> None:
-    """End the run's processes: the child's descendants, and orphans that carry the run's mark."""
-    processes = set()
-    with contextlib.suppress(psutil.Error):
-        if child.returncode is None:
-            root = psutil.Process(child.pid)
-            processes = {root, *root.children(recursive=True)}
-    started = psutil.Process().create_time()
-    for process in psutil.process_iter():
-        with contextlib.suppress(psutil.Error):
-            is_newer = process.create_time() >= started
-            if is_newer and process.environ().get(FOLDER_VARIABLE) == folder:
-                processes.add(process)
-    # All are frozen first, so that none sees another die and runs its handlers.
-    for action in (psutil.Process.suspend, psutil.Process.kill):
-        for process in processes:
-            with contextlib.suppress(psutil.Error):
-                action(process)
-    child.wait()
-    limit = time.monotonic() + 5
-    while any(map(_is_alive, processes)) and time.monotonic() < limit:
-        time.sleep(_POLL_SECONDS / 5)
-
-
-def _is_alive(process: psutil.Process) -> bool:
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE
-    except psutil.Error:
         return False

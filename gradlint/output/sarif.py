@@ -40,6 +40,8 @@ def _category(report: Report) -> str:
     """An upload replaces the last one of its category, so each pass and script has its own."""
     if "nodes" not in report.summary:
         return "gradlint/check/"
+    if "tested" in report.summary:
+        return "gradlint/test/"
     script = report.summary.get("script")
     return f"gradlint/trace/{encodable(repository_path(script))}/" if script else "gradlint/trace/"
 

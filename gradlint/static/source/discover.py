@@ -264,6 +264,15 @@ def source_of(method: Scope | None) -> str:
     return "\n".join(method.module.lines[method.node.lineno - 1 : method.node.end_lineno])
 
 
+def only_raises(method: ast.AST) -> bool:
+    """Whether a method is a placeholder: a `raise`, a `pass` or a docstring, and no more."""
+    return all(
+        isinstance(each, ast.Raise | ast.Pass)
+        or (isinstance(each, ast.Expr) and isinstance(each.value, ast.Constant))
+        for each in getattr(method, "body", ())
+    )
+
+
 def decorators_of(method: Scope | None) -> list[str]:
     return [ast.unparse(each) for each in getattr(method and method.node, "decorator_list", ())]
 

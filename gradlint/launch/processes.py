@@ -1,0 +1,79 @@
+"""Catches the signals that end a run, and ends its processes."""
+
+from __future__ import annotations
+
+import contextlib
+import signal
+import subprocess
+import time
+from collections.abc import Collection, Iterator
+
+import psutil
+
+_POLL_SECONDS = 0.01
+
+
+@contextlib.contextmanager
+def caught_signals() -> Iterator[list[int]]:
+    received: list[int] = []
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    # Windows has no SIGHUP, and under `nohup` the program must go on ignoring it.
+    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+        numbers.append(signal.SIGHUP)
+    previous = {
+        number: signal.signal(number, lambda number, _: received.append(number))
+        for number in numbers
+    }
+    try:
+        yield received
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+
+def end_run(child: subprocess.Popen[bytes], variable: str, value: str) -> None:
+    """End the child's descendants, and orphans that carry the run's mark."""
+    end((family_of(child.pid) if child.returncode is None else set()) | marked(variable, value))
+    child.wait()
+
+
+def family_of(pid: int) -> set[psutil.Process]:
+    try:
+        root = psutil.Process(pid)
+        return {root, *root.children(recursive=True)}
+    except psutil.Error:
+        return set()
+
+
+def marked(variable: str, value: str) -> set[psutil.Process]:
+    """The processes that have inherited this entry of the environment."""
+    processes, started = set(), psutil.Process().create_time()
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error):
+            if process.create_time() >= started and process.environ().get(variable) == value:
+                processes.add(process)
+    return processes
+
+
+def end(processes: Collection[psutil.Process]) -> None:
+    # All are frozen first, so that none sees another die and runs its handlers.
+    for action in (psutil.Process.suspend, psutil.Process.kill):
+        for process in processes:
+            with contextlib.suppress(psutil.Error):
+                action(process)
+    limit = time.monotonic() + 5
+    while any(map(is_alive, processes)) and time.monotonic() < limit:
+        time.sleep(_POLL_SECONDS)
+
+
+def death(status: int) -> str:
+    if -status in set(signal.Signals):
+        return f"was killed by {signal.Signals(-status).name}"
+    return f"exited with status {status}"
+
+
+def is_alive(process: psutil.Process) -> bool:
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False

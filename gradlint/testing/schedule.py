@@ -1,0 +1,171 @@
+"""Shares the modules and their Functions among the workers."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+import os
+import tempfile
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass
+
+from gradlint.config import ConfigError
+from gradlint.launch.options import TraceOptions
+from gradlint.launch.processes import caught_signals, end, marked
+from gradlint.launch.progress import Bar
+from gradlint.results.examination import Examination
+from gradlint.testing import resources
+from gradlint.testing.hosts import Hosts, ImportFailed
+from gradlint.testing.messages import Examine, List, Listed, Setting
+from gradlint.testing.roll import Case, Outcome, cases_of, unlisted
+from gradlint.testing.survey import Survey
+from gradlint.testing.worker import MARK, Lost, Refused, Run, Stopped
+
+_SHARE_FOR_SEARCH = 0.7
+"""Of the time limit. The rest lets the last check finish on a busy machine."""
+_INTERRUPTED = "the run was interrupted"
+
+_Task = Callable[[], Callable[[], None]]
+"""Runs in a thread, and returns what the main thread is to do with its result."""
+
+
+class CannotStart(Exception):
+    """torch or the device does not work."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    options_for: Callable[[str], TraceOptions]
+    """By the path of a module."""
+    seed: int
+    timeout: float
+    import_timeout: float
+    device: str | None
+    jobs: int | None
+    max_memory: float | None
+    """In GiB."""
+
+
+def run_all(surveys: Sequence[Survey], plan: Plan) -> Outcome:
+    jobs = plan.jobs or resources.default_jobs()
+    memory = int((plan.max_memory or 0) * resources.GIB) or resources.default_memory(jobs)
+    scratch = tempfile.TemporaryDirectory(prefix="gradlint-", ignore_cleanup_errors=True)
+    with scratch as folder, caught_signals() as received, contextlib.closing(Bar()) as bar:
+        run = Run(folder, memory, threading.Event())
+        hosts = Hosts(run, [each.source for each in surveys], plan.import_timeout, plan.seed)
+        schedule = _Schedule(surveys, plan, hosts, jobs)
+        try:
+            with ThreadPoolExecutor(jobs) as threads:
+                try:
+                    schedule.work(threads, received, bar)
+                finally:
+                    run.stop.set()
+        finally:
+            hosts.close()
+            end(marked(MARK, folder))
+        return schedule.outcome(is_interrupted=bool(received))
+
+
+class _Schedule:
+    def __init__(self, surveys: Sequence[Survey], plan: Plan, hosts: Hosts, jobs: int) -> None:
+        self._plan, self._hosts, self._jobs = plan, hosts, jobs
+        self._unopened = {each.source.path: each for each in surveys}
+        self._tasks = collections.deque[_Task]([self._start] if surveys else [])
+        self._setting: Setting | None = None
+        self._cases: dict[str, Case] = {}
+        self._absent: list[Case] = []
+        self._waiting = collections.Counter[str]()
+
+    def work(self, threads: ThreadPoolExecutor, received: list[int], bar: Bar) -> None:
+        running: set[Future[Callable[[], None]]] = set()
+        while (self._tasks or running) and not received:
+            while self._tasks and len(running) < self._jobs:
+                running.add(threads.submit(self._tasks.popleft()))
+            finished, running = wait(running, 0.1, FIRST_COMPLETED)
+            for future in finished:
+                future.result()()
+            ahead = [unlisted(each, "") for each in self._unopened.values()]
+            total = len(self._cases) + sum(map(len, ahead))
+            bar.draw("Testing", len(self._cases) - self._waiting.total(), total, "Functions")
+
+    def outcome(self, *, is_interrupted: bool) -> Outcome:
+        unopened = [c for each in self._unopened.values() for c in unlisted(each, _INTERRUPTED)]
+        # Another module's import may have made what its own did not.
+        made = {case.listed.definition for case in self._cases.values()}
+        absent = {c.key: c for c in (*self._absent, *unopened) if c.listed.definition not in made}
+        cases = absent | self._cases
+        return Outcome([cases[key] for key in sorted(cases)], self._setting, is_interrupted)
+
+    def _start(self) -> Callable[[], None]:
+        try:
+            self._setting = self._hosts.start(self._plan.device)
+        except (Lost, Refused) as error:
+            if isinstance(error, Refused) and error.raised.is_usage:
+                raise CannotStart(str(error)) from error
+            verb = "raised " * isinstance(error, Refused)
+            raise CannotStart(f"starting torch {verb}{error}") from error
+        if self._setting.device != "cpu" and not self._plan.jobs:
+            self._jobs = min(self._jobs, resources.MOST_ON_A_GPU)
+        tasks = [functools.partial(self._open, each) for each in self._unopened.values()]
+        return lambda: self._tasks.extend(tasks)
+
+    def _open(self, survey: Survey) -> Callable[[], None]:
+        if survey.refusal:
+            return lambda: self._opened(survey, [], unlisted(survey, str(survey.refusal)))
+        request = List(survey.source.module, survey.is_whole, tuple(survey.attributes))
+        try:
+            with contextlib.closing(self._hosts.worker_for(survey.source, rehearses=False)) as one:
+                listing: list[Listed] = one.ask(request, self._plan.import_timeout)
+        except (ImportFailed, Lost, Refused) as error:
+            is_import = isinstance(error, ImportFailed)
+            reason = str(error) if is_import else f"its module could not be searched: {error}"
+            return lambda: self._opened(survey, [], unlisted(survey, reason))
+        return lambda: self._opened(survey, *cases_of(survey, listing))
+
+    def _opened(self, survey: Survey, present: list[Case], absent: list[Case]) -> None:
+        path = survey.source.path
+        del self._unopened[path]
+        self._absent += absent
+        for case in reversed(present):
+            if self._cases.setdefault(case.key, case) is case:
+                case.examination = Examination(reason=_INTERRUPTED)
+                self._waiting[path] += 1
+                # Before other modules, so that few hosts are alive at a time.
+                self._tasks.appendleft(functools.partial(self._examine, survey, case))
+        if not self._waiting[path]:
+            self._hosts.release(survey.source)
+
+    def _examine(self, survey: Survey, case: Case) -> Callable[[], None]:
+        assert self._setting is not None
+        plan, source = self._plan, survey.source
+        seconds, options = _SHARE_FOR_SEARCH * plan.timeout, plan.options_for(source.path)
+        device = self._setting.device
+        request = Examine(source.module, case.listed, options, plan.seed, device, seconds)
+        try:
+            with contextlib.closing(self._hosts.worker_for(source, rehearses=True)) as worker:
+                case.examination = worker.ask(request, plan.timeout, "--timeout")
+            case.was_searched = True
+        except ImportFailed as error:
+            case.examination = Examination(reason=str(error))
+        except Lost as error:
+            case.examination, case.was_searched = Examination(reason=f"it {error}"), True
+        except Refused as error:
+            case.examination = _after(error)
+        except Stopped:
+            pass
+        return lambda: self._examined(survey)
+
+    def _examined(self, survey: Survey) -> None:
+        self._waiting[survey.source.path] -= 1
+        if not self._waiting[survey.source.path]:
+            self._hosts.release(survey.source)
+
+
+def _after(error: Refused) -> Examination:
+    if error.raised.is_usage:
+        raise ConfigError(str(error)) from error
+    detail = f"\n{error.raised.traceback}" if os.environ.get("GRADLINT_DEBUG") else ""
+    return Examination(reason=f"examining it raised {error}{detail}")
