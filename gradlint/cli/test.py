@@ -12,7 +12,7 @@ import click
 from gradlint.catalog import all_rules
 from gradlint.cli import Failure, console
 from gradlint.cli.options import reporting_options
-from gradlint.cli.reporting import Reporting
+from gradlint.cli.reporting import Reporting, warn_of_entries
 from gradlint.config import CONFIG_FILES, settings_for
 from gradlint.findings import Finding
 from gradlint.launch.options import TORCH_MISSING, TraceOptions, has_torch
@@ -149,6 +149,10 @@ def test(
     problem = shortfall(report, outcome, require_verified=require_verified)
     report.summary |= {"targets": list(targets), "seed": choices["seed"], "incomplete": problem}
     fails = reporting.deliver(report, sys.stderr)
+    seen = {name for case in outcome.cases for name in (case.listed.name, case.listed.definition)}
+    governing = [settings_for(configured_at(each.source.path)) for each in surveys]
+    for settings in {each.root: each for each in (settings_for(os.curdir), *governing)}.values():
+        warn_of_entries(settings, seen)
     _sum_up(report)
     sys.exit(1 if fails else 3 if problem else 0)
 

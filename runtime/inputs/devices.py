@@ -9,7 +9,6 @@ import sys
 import torch
 
 from gradlint.launch.options import UnsupportedTorch
-from gradlint.runtime import internals
 
 _LOADED_LATE = ("torch._dynamo", "torch.fx.experimental.symbolic_shapes")
 """torch imports these at first use, which would cost each Function seconds of its time."""
@@ -29,8 +28,6 @@ def choose(asked: str | None) -> str:
 
 
 def preload() -> None:
-    if missing := internals.missing_apis():
-        raise UnsupportedTorch(f"torch {torch_version()} lacks {', '.join(missing)}")
     for name in _LOADED_LATE:
         importlib.import_module(name)
 

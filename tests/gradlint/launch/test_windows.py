@@ -18,7 +18,7 @@ def test_ctrl_c_is_not_forwarded_and_sighup_is_not_needed(monkeypatch):
     monkeypatch.setattr(supervisor, "sys", mock.Mock(platform="win32"))
     monkeypatch.delattr(signal, "SIGHUP")
     child = mock.Mock()
-    with supervisor._signals():
+    with supervisor.caught_signals():
         supervisor._let_program_react(child, mock.Mock(), [signal.SIGINT])
     child.send_signal.assert_not_called()
 
