@@ -268,9 +268,13 @@ def schema_of(function: object) -> Any:
     return function._schema if isinstance(function, _torch._ops.OpOverload) else None
 
 
+def custom_op_class() -> Any:
+    return _torch.library.CustomOpDef
+
+
 def operator_of(value: object) -> Any:
     """The overload behind a `custom_op` or a `torch.ops` operator, or None for anything else."""
-    if isinstance(value, _torch.library.CustomOpDef):
+    if isinstance(value, custom_op_class()):
         return value._opoverload
     if isinstance(value, _torch._ops.OpOverloadPacket):
         return getattr(value, value.overloads()[0])

@@ -41,6 +41,11 @@ def render(
         outcome = SubElement(case, "failure" if fails(finding) else "skipped")
         outcome.attrib |= {"message": harmless(entry.message), "type": finding.severity.value}
         outcome.text = full.render(Report([finding]), False).rstrip()
+    for function, tested in report.summary.get("tested", {}).items():
+        if tested["verdict"] != "failed":  # Those have their findings.
+            case = add_case("gradlint", harmless(function))
+            if tested["reason"]:
+                SubElement(case, "skipped", message=harmless(tested["reason"]))
     if problem := report.summary.get("incomplete"):
         SubElement(add_case("gradlint", "complete run"), "error", message=harmless(problem))
     if not suites:

@@ -16,6 +16,7 @@ from gradlint.results.status import Status
 
 _STYLES = {"verified": "32", "failed": SEVERITY_STYLES[Severity.ERROR], "surrogate": "36"}
 _UNDECIDED_STYLE = SEVERITY_STYLES[Severity.WARNING]
+_SNIPPETS_SHOWN = 3
 _VERDICT_WIDTH = max(len(status.value) for status in Status)
 
 _Tested = Mapping[str, Mapping[str, Any]]
@@ -38,24 +39,28 @@ def advice(tested: _Tested, config_file: str) -> Iterator[str]:
     wanted = {e["name"]: e["parameters"] for e in tested.values() if e["needs_example"]}
     if not wanted:
         return
-    makers = _maker_names(list(wanted))
+    makers = _maker_names(list(wanted)[:_SNIPPETS_SHOWN])
     table_name = "tool.gradlint.functions" if config_file == "pyproject.toml" else "functions"
-    yield f"To reach {'them' if len(wanted) > 1 else 'it'}, declare an example. In {config_file}:"
+    yield f"To reach a Function, declare an example. In {config_file}:"
     yield ""
     for name, maker in makers.items():
         yield harmless(f"[{table_name}.{json.dumps(name, ensure_ascii=False)}]")
-        yield harmless(f'example = "gradlint_examples:{maker}"')
+        yield harmless(f'example = "gradlint_examples.py:{maker}"')
     yield ""
     yield "And in gradlint_examples.py beside it, with the arguments of a valid call:"
     yield ""
     yield "import torch"
     for name, maker in makers.items():
-        first, *others = wanted[name] or ["x"]
+        parameters = wanted[name] or ["x"]
         yield ""
         yield harmless(f"def {maker}():")
-        yield harmless(f"    {first} = torch.randn(4, 3, requires_grad=True)")
-        yield from (harmless(f"    {each} = ...") for each in others)
-        yield harmless(f"    return ({', '.join([first, *others])}{',' * (not others)})")
+        for position, parameter in enumerate(parameters):
+            hint = "  # Such as torch.randn(4, 3, requires_grad=True)" * (position == 0)
+            yield harmless(f"    {parameter} = ...{hint}")
+        yield harmless(f"    return ({', '.join(parameters)}{',' * (len(parameters) == 1)})")
+    if rest := len(wanted) - len(makers):
+        yield ""
+        yield f"Likewise for {rest} more; `gradlint test module:Name` prints the snippet for one."
 
 
 def _maker_names(names: list[str]) -> dict[str, str]:

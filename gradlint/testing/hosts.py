@@ -8,7 +8,6 @@ Where a fork would not work, the imports are repeated in a copy from higher up, 
 from __future__ import annotations
 
 import collections
-import contextlib
 import os
 import sys
 import threading
@@ -36,7 +35,7 @@ class ImportFailed(Exception):
 class _Host:
     lock: threading.Lock = field(default_factory=threading.Lock)
     worker: Worker | None = None
-    is_forkable: bool = CAN_FORK
+    is_forkable: bool = field(default_factory=lambda: CAN_FORK)
     failure: str | None = None
 
 
@@ -52,8 +51,10 @@ class Hosts:
         self._first.worker = Worker.start(self._run)
         setting: Setting = self._first.worker.ask(Start(device), _SECONDS_TO_START, is_ours=True)
         self._device = setting.device
-        with contextlib.closing(self._copy([], rehearses=True)):
-            return setting
+        # A device that does not work is named now, and not once for each Function.
+        tried = self._copy([], True) if CAN_FORK else self._ready(self._first.worker, True)
+        tried.close()
+        return setting
 
     def worker_for(self, source: Source, *, rehearses: bool) -> Worker:
         """A worker of the caller's own, which has imported the module."""

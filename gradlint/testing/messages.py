@@ -60,7 +60,7 @@ class Rehearse:
 
 @dataclass(frozen=True)
 class List:
-    """The reply is a list of `Listed`."""
+    """The reply is a `Listing`."""
 
     module: str
     is_whole: bool
@@ -74,12 +74,18 @@ class Listed:
     attribute: str | None = None
     """The name that it was asked for by."""
     definition: str = ""
-    """The name that its source gives it."""
+    """Its class's qualified name, under which the tracer counts it."""
     parameters: tuple[str, ...] = ()
     problem: str | None = None
     """Why it cannot be examined."""
     is_mistaken: bool = False
     """The attribute is missing, or is no Function."""
+
+
+@dataclass(frozen=True)
+class Listing:
+    found: list[Listed]
+    abstract: list[str]
 
 
 @dataclass(frozen=True)

@@ -28,14 +28,15 @@ def source_at(path: str) -> Source:
 
 def module_name(relative: Path, package: str = "") -> str:
     parts = [package, *relative.parent.parts, "" if relative.stem == "__init__" else relative.stem]
-    return ".".join(filter(None, parts))
+    return ".".join(filter(None, parts)) or relative.stem
 
 
 def _root_of(file: Path) -> Path:
     """A folder without `__init__.py` may be a namespace package, or just a folder."""
     roots = _possible_roots(file)
     searched = {Path(os.path.abspath(entry)) for entry in sys.path} - {Path.cwd()}
-    packages = [n + 1 for n, folder in enumerate(roots[:-1]) if _is_package(folder)]
+    # A checkout such as `my-repo` may have a stray `__init__.py`.
+    packages = [n + 1 for n, f in enumerate(roots[:-1]) if _is_package(f) and f.name.isidentifier()]
     innermost = next((n for n, folder in enumerate(roots) if not _is_package(folder)), 0)
     for depth, folder in enumerate(roots):
         if depth >= innermost and (folder in searched or folder.name == "src"):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from gradlint.results.examination import Examination
-from gradlint.testing.messages import Listed, Setting
+from gradlint.testing.messages import Listed, Listing, Setting
 from gradlint.testing.survey import Survey
 from gradlint.testing.targets import BadTarget
 
@@ -27,11 +27,11 @@ class Outcome:
     is_interrupted: bool
 
 
-def cases_of(survey: Survey, listing: list[Listed]) -> tuple[list[Case], list[Case]]:
+def cases_of(survey: Survey, listing: Listing) -> tuple[list[Case], list[Case]]:
     """Those to examine, and those that cannot be."""
     present, absent = [], []
-    asked = {each.name for each in listing if each.attribute}
-    for each in listing:
+    asked = {each.name for each in listing.found if each.attribute}
+    for each in listing.found:
         if each.is_mistaken and each.name not in survey.expected:
             raise BadTarget(
                 f"cannot test `{survey.attributes[str(each.attribute)]}`: {each.problem}"
@@ -40,11 +40,11 @@ def cases_of(survey: Survey, listing: list[Listed]) -> tuple[list[Case], list[Ca
         if each.problem:
             reason = survey.expected[name] if each.is_mistaken else each.problem
             absent.append(_skipped(survey, name, reason))
-        elif each.attribute or (each.name and each.name not in asked):
+        elif each.attribute or each.name not in asked:
             present.append(Case(_key(survey, name), each))
     if survey.is_whole:
-        made = {name for each in listing for name in (each.name, each.definition)}
-        missing = [name for name in survey.expected if name not in made]
+        made = {name for each in listing.found for name in (each.name, each.definition)}
+        missing = [name for name in survey.expected if name not in {*made, *listing.abstract}]
         absent += [_skipped(survey, name, survey.expected[name]) for name in missing]
     return present, absent
 

@@ -19,7 +19,7 @@ from gradlint.launch.progress import Bar
 from gradlint.results.examination import Examination
 from gradlint.testing import resources
 from gradlint.testing.hosts import Hosts, ImportFailed
-from gradlint.testing.messages import Examine, List, Listed, Setting
+from gradlint.testing.messages import Examine, List, Listing, Setting
 from gradlint.testing.roll import Case, Outcome, cases_of, unlisted
 from gradlint.testing.survey import Survey
 from gradlint.testing.worker import MARK, Lost, Refused, Run, Stopped
@@ -87,8 +87,8 @@ class _Schedule:
             finished, running = wait(running, 0.1, FIRST_COMPLETED)
             for future in finished:
                 future.result()()
-            ahead = [unlisted(each, "") for each in self._unopened.values()]
-            total = len(self._cases) + sum(map(len, ahead))
+            ahead = sum(len(unlisted(each, "")) for each in self._unopened.values())
+            total = len(self._cases) + ahead
             bar.draw("Testing", len(self._cases) - self._waiting.total(), total, "Functions")
 
     def outcome(self, *, is_interrupted: bool) -> Outcome:
@@ -118,7 +118,7 @@ class _Schedule:
         request = List(survey.source.module, survey.is_whole, tuple(survey.attributes))
         try:
             with contextlib.closing(self._hosts.worker_for(survey.source, rehearses=False)) as one:
-                listing: list[Listed] = one.ask(request, self._plan.import_timeout)
+                listing: Listing = one.ask(request, self._plan.import_timeout)
         except (ImportFailed, Lost, Refused) as error:
             is_import = isinstance(error, ImportFailed)
             reason = str(error) if is_import else f"its module could not be searched: {error}"

@@ -9,7 +9,6 @@ import importlib
 import os
 import signal
 import sys
-import threading
 import time
 import traceback
 from pathlib import Path
@@ -18,7 +17,6 @@ from typing import NoReturn
 import psutil
 
 from gradlint.config import ConfigError
-from gradlint.findings import display_path
 from gradlint.launch.options import UnsupportedTorch
 from gradlint.launch.processes import end, family_of, is_alive
 from gradlint.testing import messages
@@ -64,38 +62,10 @@ class _Service:
             return Raised(_described(error), traceback.format_exc())
 
     def _answer(self, request: object) -> object:
-        from gradlint.runtime.inputs import devices, discovery
-
-        match request:
-            case messages.Start():
-                return _start(request.device)
-            case messages.Fork():
-                return self._fork(request.folder)
-            case messages.Import():
-                devices.seed_all(request.seed)
-                _import(request)
-                return threading.active_count() == 1
-            case messages.Rehearse():
-                return devices.rehearse(request.device)
-            case messages.List():
-                return _list(request)
-            case messages.Examine():
-                from gradlint.launch.monitor import Monitor
-                from gradlint.runtime.inputs import examination, interpreter
-
-                listed = request.listed
-                subject = discovery.subject_of(request.module, listed.name, listed.attribute)
-                devices.seed_all(request.seed)
-                found = examination.examine(
-                    subject,
-                    request.options,
-                    seed=request.seed,
-                    device=request.device,
-                    seconds=request.seconds,
-                    monitor=Monitor(),
-                )
-                return interpreter.reviewed(found)
-        raise TypeError(f"unknown request {request!r}")
+        if isinstance(request, messages.Fork):
+            return self._fork(request.folder)
+        # Imported here, so that a broken torch is an answer too.
+        return importlib.import_module("gradlint.testing.answers").answer(request)
 
     def _fork(self, folder: Path) -> int:
         gc.freeze()  # Or the copy's collector would touch, and so copy, every page.
@@ -115,50 +85,6 @@ class _Service:
             if ended:
                 del self._copies[pid]
                 post(folder, STATUS, os.waitstatus_to_exitcode(status))
-
-
-def _start(asked: str | None) -> messages.Setting:
-    from gradlint.runtime.inputs import devices, discovery, interpreter
-
-    device = devices.choose(asked)
-    interprets_triton = interpreter.install(device)
-    discovery.watch_registrations()
-    importlib.import_module("gradlint.runtime.inputs.examination")
-    devices.preload()
-    return messages.Setting(device, interprets_triton, devices.torch_version())
-
-
-def _import(request: messages.Import) -> None:
-    sys.path[:0] = [folder for folder in request.first if folder not in sys.path]
-    sys.path += [folder for folder in request.last if folder not in sys.path]
-    sys.argv = [request.path or request.module]
-    module = importlib.import_module(request.module)
-    found = getattr(module, "__file__", None)
-    if request.path and not (found and os.path.samefile(found, request.path)):
-        owner = display_path(found) if found else "another module"
-        raise ImportError(f"the name `{request.module}` is taken by {owner}")
-
-
-def _list(request: messages.List) -> list[messages.Listed]:
-    from gradlint.runtime.inputs import discovery
-
-    found: list[tuple[str | None, discovery.Subject]] = []
-    listed = []
-    for attribute in request.attributes:
-        name = f"{request.module}.{attribute}"
-        try:
-            found.append((attribute, discovery.subject_of(request.module, name, attribute)))
-        except discovery.NoSubject as error:
-            is_mistaken = not isinstance(error, discovery.Abstract)
-            listed.append(messages.Listed(name, attribute, name, (), str(error), is_mistaken))
-    if request.is_whole:
-        found += [(None, subject) for subject in discovery.subjects_in(request.module)]
-        names = discovery.abstract_in(request.module)
-        listed += [messages.Listed("", definition=name) for name in names]
-    return listed + [
-        messages.Listed(each.name, asked, discovery.source_name(each), discovery.parameters(each))
-        for asked, each in found
-    ]
 
 
 def _described(error: BaseException) -> str:

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 
 from gradlint.findings import display_path
 from gradlint.static import filter
-from gradlint.static.source.discover import find_functions, only_raises
+from gradlint.static.source.discover import FunctionDefinition, find_functions, only_raises
 from gradlint.static.source.project import Project
 from gradlint.static.source.scope import Definition, Scope, dotted_name
 from gradlint.testing.naming import Source
@@ -20,6 +20,7 @@ from gradlint.testing.targets import Target
 
 _PROGRAMS = ("setup.py", "__main__.py")
 _REGISTRATION = re.compile(rb"register_autograd\s*\(|[\"']Autograd(?:CPU|CUDA)?[\"']")
+_MADE_BY_TYPE = re.compile(rb"\btype\([^()]*,\s*\([\w.]*Function,")
 _LOCALS = "<locals>."
 
 
@@ -64,8 +65,8 @@ def survey(targets: Sequence[Target]) -> list[Survey]:
 class _Reader:
     def __init__(self) -> None:
         self._project = Project()
-        self._makers: set[str] = set()
-        """The Functions, and the functions that make one or register an op."""
+        self._makers: dict[Scope, str] = {}
+        """The Functions, and the functions that make one or register an op, with their names."""
 
     def definitions_in(self, sources: list[Source]) -> dict[str, dict[str, str]]:
         found = {s.path: each for s in sources if (each := self.definitions_of(s)) is not None}
@@ -78,7 +79,8 @@ class _Reader:
             return {}
         try:
             data = filter.read(source.path)
-            if not (filter.may_define_functions(data) or _REGISTRATION.search(data)):
+            is_dynamic = b"autograd" in data and bool(_MADE_BY_TYPE.search(data))
+            if not (is_dynamic or filter.may_define_functions(data) or _REGISTRATION.search(data)):
                 return None
             top = self._parse(source.path, data)
             found = dict(self._functions(top, source.module))
@@ -86,7 +88,7 @@ class _Reader:
         except (OSError, SyntaxError, UnicodeError, RecursionError):
             return {}  # Importing it will name the fault.
         found |= {name: _not_defined(scope) for name, scope in registers if name}
-        return found if found or registers else None
+        return found if found or registers or is_dynamic else None
 
     def _parse(self, path: str, data: bytes) -> Scope:
         return self._project.module_from(path, importlib.util.decode_source(data))
@@ -97,15 +99,17 @@ class _Reader:
         for scope in _scopes(top):
             if not isinstance(scope.node, ast.ClassDef):
                 continue
-            if scope in known:
-                methods = [known[scope].forward, known[scope].backward]
-                is_concrete = all(method and not only_raises(method.node) for method in methods)
-            elif not (is_concrete := _looks_like_function(scope, scope.node)):
+            if scope not in known and not _looks_like_function(scope, scope.node):
                 continue
-            inner = scope.qualified_name.removeprefix(f"{top.module.name}.")
-            self._makers.add(inner.partition(".")[0])
-            if is_concrete:
+            self._note_maker(scope)
+            if scope not in known or _is_concrete(known[scope]):
+                inner = scope.qualified_name.removeprefix(f"{top.module.name}.")
                 yield f"{module}.{inner.replace(_LOCALS, '')}", _not_defined(scope)
+
+    def _note_maker(self, scope: Scope) -> None:
+        for each in scope.visible():
+            if isinstance(each.node, Definition):
+                self._makers[each] = each.node.name
 
     def _registrations(self, top: Scope, data: bytes) -> Iterator[tuple[str | None, Scope]]:
         """Each call that gives an op a backward, with the op's name if that is spelt out."""
@@ -117,26 +121,43 @@ class _Reader:
                 texts = [str(each.value) for each in values if isinstance(each, ast.Constant)]
                 is_kernel = callee in ("impl", "Library") and "Autograd" in " ".join(texts)
                 if callee == "register_autograd" or is_kernel:
-                    self._makers |= {statement.name} if isinstance(statement, Definition) else set()
+                    self._note_maker(scope)
                     yield next((text for text in texts if "::" in text), None), scope
 
     def _uses_maker(self, source: Source) -> bool:
         """Whether importing it subclasses a Function, or calls what makes one."""
         try:
             data = filter.read(source.path)
-            if self._makers.isdisjoint(re.findall(r"\w+", data.decode(errors="ignore"))):
+            if not any(name.encode() in data for name in set(self._makers.values())):
                 return False
             top = self._parse(source.path, data)
         except (OSError, SyntaxError, UnicodeError):
             return False
-        used: list[ast.expr] = []
-        for node in top.statements:
-            if isinstance(node, Definition):
-                used += [*node.decorator_list, *getattr(node, "bases", ())]
-            elif isinstance(node, ast.Assign | ast.AnnAssign | ast.Expr):
-                used += [node.value] if isinstance(node.value, ast.Call) else []
-        names = [dotted_name(each.func if isinstance(each, ast.Call) else each) for each in used]
-        return any(name and name.rpartition(".")[2] in self._makers for name in names)
+        names = map(dotted_name, _used_on_import(top))
+        return any(name and self._project.resolve(top, name) in self._makers for name in names)
+
+
+def _used_on_import(top: Scope) -> Iterator[ast.expr]:
+    """The bases, decorators and callees of a module's own statements."""
+    guards = [n for n in top.node.body if isinstance(n, ast.If) and "__main__" in ast.dump(n.test)]
+    for node in top.statements:
+        if any(guard.lineno <= node.lineno <= (guard.end_lineno or 0) for guard in guards):
+            continue
+        if isinstance(node, Definition):
+            used = [*node.decorator_list, *getattr(node, "bases", ())]
+            yield from (each.func if isinstance(each, ast.Call) else each for each in used)
+        elif isinstance(node, ast.Assign | ast.AnnAssign | ast.Expr):
+            yield from (call.func for call in _calls(node))
+
+
+def _is_concrete(function: FunctionDefinition) -> bool:
+    methods = {"forward": function.forward, "backward": function.backward}
+    return all(
+        not only_raises(method.node)
+        if method
+        else function.defines(name) or not function.is_complete
+        for name, method in methods.items()
+    )
 
 
 def _calls(node: ast.AST) -> Iterator[ast.Call]:

@@ -37,15 +37,15 @@ def torch_version() -> str:
 
 
 def rehearse(device: str) -> None:
-    """Also undoes an import's `set_grad_enabled(False)`, under which nothing has a backward."""
-    torch.set_grad_enabled(True)
     place = torch.device(device)
     if place.type != "cpu" and place.index is not None:
         torch.accelerator.set_device_index(place.index)  # Kernels launch on the current device.
-    torch.ones(1, device=place, requires_grad=True).sum().backward()
+    with torch.enable_grad():
+        torch.ones(1, device=place, requires_grad=True).sum().backward()
 
 
-def seed_all(seed: int) -> None:
+def reset(seed: int) -> None:
+    torch.set_grad_enabled(True)  # An import may have switched it off.
     random.seed(seed)
     torch.manual_seed(seed)
     if numpy := sys.modules.get("numpy"):

@@ -15,11 +15,10 @@ from torch.autograd import Function
 
 from gradlint.catalog import did_you_mean
 from gradlint.runtime import internals
+from gradlint.runtime.diagnose.declared import qualified_names
 from gradlint.runtime.inputs.subject import Subject
-from gradlint.runtime.record.callee import function_callee, torch_callee
+from gradlint.runtime.record.callee import Callee, function_callee, torch_callee
 from gradlint.static.source.discover import only_raises
-
-__all__ = ["Subject"]
 
 _registered: dict[str, list[str]] = {}
 """For each op with a backward, the modules that had a hand in registering it, innermost first."""
@@ -43,7 +42,7 @@ def watch_registrations() -> None:
 
     _after(torch.library.Library, "impl", on_kernel)
     _after(torch.library, "register_autograd", lambda op, *_, **__: _note(op))
-    _after(torch.library.CustomOpDef, "register_autograd", lambda op, *_, **__: _note(op))
+    _after(internals.custom_op_class(), "register_autograd", lambda op, *_, **__: _note(op))
 
 
 def _after(owner: object, name: str, listener: Callable[..., None]) -> None:
@@ -103,45 +102,47 @@ def subject_of(module: str, name: str, attribute: str | None) -> Subject:
     return _subject(function, module)
 
 
-def source_name(subject: Subject) -> str:
-    """The name that the static pass and the tracer give it."""
-    is_class = isinstance(subject.target, type)
-    return _qualified(subject.target) if is_class else subject.name.partition(".")[0]
+def traced_name(subject: Subject) -> str:
+    return qualified_names(_callee(subject.target))[0]
 
 
 def parameters(subject: Subject) -> tuple[str, ...]:
-    target = subject.target
+    return tuple(_callee(subject.target).parameter_names)
+
+
+def _callee(target: Any) -> Callee:
     is_class = isinstance(target, type)
-    callee = function_callee(target, target.apply) if is_class else torch_callee(target)
-    return tuple(callee.parameter_names)
+    return function_callee(target, target.apply) if is_class else torch_callee(target)
 
 
 def _classes_of(module: str) -> list[type]:
-    """Those that it defines, and those that it has had a factory of its package make."""
+    """Those that it defines, and those that it has had a factory make."""
     bound = [_function_behind(each) for each in list(vars(sys.modules[module]).values())]
-    package = module.partition(".")[0]
 
     def is_own(function: type) -> bool:
-        home = function.__module__
-        if home == module:
-            return True
-        is_made = "<locals>" in function.__qualname__ or home == "torch.autograd.function"
-        is_foreign = home.startswith("torch.") and home != "torch.autograd.function"
-        is_foreign = is_foreign and package != "torch"
-        return is_made and not is_foreign and function in bound and not _alias(function, home)
+        home = _home(function)
+        is_made = "<locals>" in function.__qualname__ and function in bound
+        return home == module or (is_made and not _alias(function, home))
 
     return list(filter(is_own, dict.fromkeys(_descendants(Function))))
 
 
-def _descendants(base: type) -> Iterator[type]:
+def _descendants(base: type[object]) -> Iterator[type]:
     for each in base.__subclasses__():
         yield each
         yield from _descendants(each)
 
 
+def _home(function: Any) -> str:
+    """A package may set `__module__` to where it exports the class from."""
+    method = function.backward
+    is_own = getattr(method, "__qualname__", "") == f"{function.__qualname__}.backward"
+    return str(method.__module__ if is_own else function.__module__)
+
+
 def _subject(function: type, module: str) -> Subject:
     """A class that a factory made goes by the name that it was given."""
-    home = function.__module__
+    home = _home(function)
     if "<locals>" in function.__qualname__ or _lookup(home, function.__qualname__) is None:
         for owner in (home, module):
             if alias := _alias(function, owner):
@@ -150,7 +151,7 @@ def _subject(function: type, module: str) -> Subject:
 
 
 def _qualified(function: type) -> str:
-    return f"{function.__module__}.{function.__qualname__.replace('<locals>.', '')}"
+    return f"{_home(function)}.{function.__qualname__.replace('<locals>.', '')}"
 
 
 def _alias(function: type, module: str) -> str | None:

@@ -1,25 +1,30 @@
-"""Runs Triton kernels on a CPU, in Triton's interpreter, whose own failures are no findings."""
+"""Runs Triton kernels on a CPU, in Triton's interpreter, whose own failures are no findings.
+
+Nor is the error of code that asks for a GPU where none is in use.
+"""
 
 from __future__ import annotations
 
-import collections
 import dataclasses
 import importlib.util
 import os
+import re
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 import torch
 
-from gradlint.findings import Severity
+from gradlint.findings import Finding, Severity
 from gradlint.launch.import_hooks import when_imported
 from gradlint.results.examination import Examination
-from gradlint.results.process import Results
-from gradlint.results.status import Status
 from gradlint.runtime.trees import tensors_in
 
 _FAILED = "Triton's interpreter could not run a kernel"
+_WANTS_GPU = re.compile(
+    "Torch not compiled with CUDA|No CUDA GPUs|Found no NVIDIA driver|0 active drivers"
+    "|Expected a cuda device|cannot be accessed from Triton"
+)
 
 
 class InterpreterFailure(RuntimeError):
@@ -44,7 +49,13 @@ def install(device: str) -> bool:
     if os.environ.get("TRITON_INTERPRET") != "1":
         return False
     when_imported("triton.runtime.jit", _watch_launches)
+    when_imported("triton.runtime.autotuner", _skip_tuning)
     return True
+
+
+def _skip_tuning(autotuner: ModuleType) -> None:
+    """Timing a kernel needs a GPU. With equal times, the first valid configuration is chosen."""
+    autotuner.Autotuner.do_bench = staticmethod(lambda *_, **__: [0.0, 0.0, 0.0])
 
 
 def _watch_launches(jit: ModuleType) -> None:
@@ -71,17 +82,24 @@ def _launch(launcher: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[st
     return result
 
 
-def reviewed(examination: Examination) -> Examination:
-    """Says that the interpreter ran, and withdraws the findings that its failures caused."""
-    results, failure = examination.results, _launches.failure
+def reviewed(examination: Examination, device: str) -> Examination:
+    """Says that the interpreter ran, and withdraws the findings that the lack of a GPU caused."""
+    results = examination.results
     if _launches.finished and examination.origin:
         examination.origin += ", in Triton's interpreter"
-    if failure is None:
-        return examination
-    kept = {key: each for key, each in results.findings.items() if _FAILED not in repr(each)}
-    counts = sum(results.functions.values(), collections.Counter[Status]())
-    stands = any(each.severity is not Severity.NOTE for each in kept.values())
-    if not counts or (len(kept) < len(results.findings) and not stands):
-        return Examination(Results(findings=kept), reason=failure)
-    results.findings = kept
+    excuses = {key: _excuse(finding, device) for key, finding in results.findings.items()}
+    results.findings = {key: each for key, each in results.findings.items() if not excuses[key]}
+    stands = any(each.severity is not Severity.NOTE for each in results.findings.values())
+    if (excuse := next(filter(None, excuses.values()), None)) and not stands:
+        return Examination(reason=excuse)
+    if _launches.failure and not any(results.functions.values()):
+        examination.reason = _launches.failure
     return examination
+
+
+def _excuse(finding: Finding, device: str) -> str | None:
+    if _FAILED in finding.message:
+        return _launches.failure
+    if device == "cpu" and _WANTS_GPU.search(finding.message):
+        return f"it needs a GPU: {finding.message}"
+    return None

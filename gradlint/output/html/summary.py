@@ -54,7 +54,9 @@ def _facts(summary: Mapping[str, Any]) -> Iterator[str]:
     if "files" in summary:
         functions = counted(summary.get("functions", 0), "custom Function")
         yield f"Checked {functions} in {counted(summary['files'], 'file')}, without running them"
-    if "nodes" in summary:
+    if "tested" in summary:
+        yield f"Tested {counted(len(summary['tested']), 'Function')}"
+    elif "nodes" in summary:
         yield f"Traced {counted(summary['nodes'], 'node')} in {counted(summary['steps'], 'step')}"
     if summary.get("repeated"):
         yield f"{summary['repeated']} more repeated them"
