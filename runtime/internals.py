@@ -281,6 +281,24 @@ def operator_of(value: object) -> Any:
     return value if isinstance(value, _torch._ops.OpOverload) else None
 
 
+def implementation_of(operator: str) -> Callable[..., Any] | None:
+    """The function that `torch.library.custom_op` made the operator of."""
+    return getattr(_torch._library.custom_ops.OPDEFS.get(operator), "_init_fn", None)
+
+
+def calls_custom_operator(frame: FrameType) -> bool:
+    """Whether the frame hands an operator that is not torch's own to the dispatcher."""
+    if frame.f_code.co_name != "__call__" or frame.f_globals is not vars(_torch._ops):
+        return False
+    schema = schema_of(frame.f_locals.get(frame.f_code.co_varnames[0]))
+    return schema is not None and not schema.name.startswith(("aten::", "prims::", "profiler::"))
+
+
+def is_inside_function() -> bool:
+    """In the forward of a custom Function, which alone switches forward mode off."""
+    return not _torch._C._is_fwd_grad_enabled()
+
+
 def registered_backward(generated: Any) -> Callable[..., Any] | None:
     """The user's formula behind the Function that `register_autograd` generates."""
     pending = [generated.backward]

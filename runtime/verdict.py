@@ -12,8 +12,16 @@ from gradlint.findings import Severity
 from gradlint.results.evidence import FORMULA, Answer
 from gradlint.results.status import Status
 from gradlint.runtime.codes import RuntimeRule
+from gradlint.runtime.record.call import Call
 from gradlint.runtime.record.callee import Callee
 from gradlint.runtime.sites import Line
+
+REAL_STEP = "real step"
+SECOND_DERIVATIVE = "second derivative"
+RECOMPUTATION = "recomputation"
+_PROOFS = ("", FORMULA, SECOND_DERIVATIVE, RECOMPUTATION)
+"""Evidence is named only once its check has ended. A checkpoint has no formula of its own."""
+_UNASKED = "its formula was not checked; please report that"
 
 
 @dataclass(frozen=True)
@@ -33,6 +41,8 @@ class Fault:
     related: tuple[tuple[Line | None, str], ...] = ()
     is_latent: bool = False
     """A hazard that did no harm to this run's gradients."""
+    variant: Call | None = None
+    """The call that showed it, when that is one which gradlint made from the real one."""
 
     @property
     def fails(self) -> bool:
@@ -97,13 +107,12 @@ def status_of(evidence: Sequence[Evidence]) -> tuple[Status, str]:
         return Status.FAILED, ""
     if Answer.EXCUSED in reasons:
         return Status.SURROGATE, reasons[Answer.EXCUSED]
-    if all(each.answer is Answer.NOT_ASKED for each in evidence):
-        return Status.SKIPPED, reasons.get(Answer.NOT_ASKED, "")
+    # The other checks hold backward against itself, which a wrong one passes too.
+    proof = [each for each in evidence if each.check in _PROOFS]
+    unasked = [each for each in proof if each.answer is Answer.NOT_ASKED]
+    if unasked or not any(each.answer is Answer.HELD for each in proof):
+        return Status.SKIPPED, unasked[0].reason if unasked else _UNASKED
     return Status.VERIFIED, ""
-
-
-REAL_STEP = "real step"
-SECOND_DERIVATIVE = "second derivative"
 
 
 @dataclass(frozen=True)

@@ -43,6 +43,7 @@ from gradlint.runtime.replay.precision import Irreproducible, replays_of
 from gradlint.runtime.replay.replay import Replay, ReplayError
 from gradlint.runtime.verdict import (
     REAL_STEP,
+    RECOMPUTATION,
     Evidence,
     Verdict,
     held,
@@ -96,7 +97,7 @@ class Verifier:
             )
         try:
             if call.callee.kind is Kind.CHECKPOINT:
-                return Verdict.of(recomputation.evidence_of(call, flow), check=REAL_STEP)
+                return Verdict.of(recomputation.evidence_of(call, flow), check=RECOMPUTATION)
             if (device := relocation.device_to_leave(call)) is None:
                 return self._verify_in_place(call, flow, precedent, second_order)
             moved, flow = relocation.on_cpu(call, flow, device)

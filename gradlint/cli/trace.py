@@ -88,6 +88,11 @@ def _length(steps: str | None, *, watch: bool) -> dict[str, Any]:
     metavar="1|2",
     help="With 2, check the second derivative of every custom Function.",
 )
+@click.option(
+    "--explore",
+    is_flag=True,
+    help="Also try each custom Function near its real call: other sizes, layouts and options.",
+)
 @click.option("--quick", is_flag=True, help="Check one call for each line and shape.")
 @click.option(
     "--only",

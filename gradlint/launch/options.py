@@ -43,6 +43,8 @@ class TraceOptions:
     expectations: tuple[Expectation, ...] = ()
     explore: bool = False
     """Also try each custom Function near its real call."""
+    may_crash: bool = False
+    """The process holds no program of the user's, so native code too is tried at other sizes."""
     spares_packages: bool = True
     """Make notes of the hazards in installed packages, which their users cannot mend."""
     is_training: bool = True

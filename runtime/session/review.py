@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import math
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator
 
-from gradlint.findings import Finding
+from gradlint.findings import Finding, Severity
 from gradlint.intent import Intent
 from gradlint.launch.monitor import Monitor
 from gradlint.launch.options import TraceOptions
@@ -17,13 +18,14 @@ from gradlint.results.evidence import FORMULA
 from gradlint.results.process import Results
 from gradlint.results.status import Status
 from gradlint.runtime.checks.chains import Chains, as_link
-from gradlint.runtime.codes import RuntimeRule, output_kept_alive
+from gradlint.runtime.codes import RuntimeRule, output_kept_alive, parameter_without_gradient
 from gradlint.runtime.diagnose.declared import Declarations
 from gradlint.runtime.diagnose.placing import place
 from gradlint.runtime.record.call import Call
 from gradlint.runtime.record.callee import Callee
 from gradlint.runtime.record.watch import Flow, Watch
 from gradlint.runtime.session.counting import NodeCounter
+from gradlint.runtime.session.exploration import Exploration
 from gradlint.runtime.session.precedents import Precedents
 from gradlint.runtime.session.reproducers import with_reproducer
 from gradlint.runtime.session.selection import ReplaySelection
@@ -48,6 +50,7 @@ class Reviewer:
         self._options, self._results, self._monitor = options, results, monitor
         self._counter = NodeCounter(results, self.selection)
         self._precedents = Precedents()
+        self._exploration = Exploration(options)
         self._seconds_spent = 0.0
         self._provisional: dict[str, dict[tuple[object, ...], Finding]] = {}
 
@@ -89,6 +92,12 @@ class Reviewer:
             return Verdict.of(not_asked("the time budget was spent; raise it to check more"))
         verdict = self._verify(call, flow, self.declarations.intent_of)
         self._precedents.note(call, verdict)
+        if self._exploration.wants(call, verdict):
+            with self._replaying(call) as on_run:
+                left = math.inf if budget is None else budget - self._seconds_spent
+                judge = Verifier(self.declarations.intent_of, on_run).verify
+                found = self._exploration.of(call, verdict, judge, on_run, left)
+                return Verdict([*verdict.evidence, *found])
         return verdict
 
     def _verify(self, call: Call, flow: Flow, intents: Callable[[Callee], Intent]) -> Verdict:
@@ -164,7 +173,8 @@ class Reviewer:
     ) -> None:
         """In place of what this source reported before."""
         if not self._options.is_training:
-            return
+            wanted = () if self._options.only else (parameter_without_gradient.RULE,)
+            findings = [(rule, finding) for rule, finding in findings if rule in wanted]
         self._provisional[source] = {
             (rule.code, f.path, f.line, f.location is None and f.subject): f
             for rule, f in findings
@@ -176,9 +186,13 @@ class Reviewer:
         self._monitor.changed()
 
     def report(self, fault: Fault, call: Call, flow: Flow | None = None) -> None:
+        if fault.variant is not None:
+            call, flow = fault.variant, None
         finding, key = place(fault, call, self._results.steps)
         if not self.declarations.silence(fault.rule, finding, fault.culprit or call.callee):
-            if self._options.repro is not None and key not in self._results.findings:
+            known = self._results.findings.get(key)
+            is_new = fault.fails and (known is None or known.severity is Severity.NOTE)
+            if is_new and self._options.repro is not None:
                 finding = with_reproducer(finding, fault, call, flow, self._options.repro)
             self._results.add(key, finding)
             self._monitor.changed()

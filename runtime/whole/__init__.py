@@ -1,0 +1,1 @@
+"""What `verify` asks of a call as a whole, beyond its single ops."""
