@@ -109,7 +109,8 @@ class Reproducer:
         return _decided(report)
 
     def trace_two_calls(self, function: Function) -> Report:
-        with gradlint.trace() as report:
+        # The second call only disturbs the first, and halving may take it out of a domain.
+        with gradlint.trace(ignore=["domain-not-met"]) as report:
             first, second = self._call(function)[1], self._call(function, scale=0.5)[1]
             for outputs in (first, second):
                 self._backward(outputs)

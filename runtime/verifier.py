@@ -15,6 +15,7 @@ from gradlint.results.evidence import Answer
 from gradlint.results.status import Status
 from gradlint.runtime.checks import (
     direct,
+    domain,
     formula,
     frozen_inputs,
     layouts,
@@ -52,6 +53,7 @@ from gradlint.runtime.verdict import (
 )
 
 CHECKS = (
+    domain.CHECK,
     unwritten.CHECK,
     repeatability.CHECK,
     formula.CHECK,
@@ -136,6 +138,7 @@ class Verifier:
     ) -> Verdict:
         """In the widest precision that decides anything."""
         first, intent = None, self.intents(call.callee)
+        call.domains = domain.domains_met(call, intent)
         try:
             for replay, is_faithful in replays_of(call, self.on_run):
                 verdict = self._inquire(

@@ -8,6 +8,7 @@ from typing import Any
 from gradlint.output.text import counted, tally
 from gradlint.report import Report
 from gradlint.results.coverage import undecided
+from gradlint.results.evidence import JVP, VMAP, Answer
 from gradlint.results.expectations import NOT_CHECKED
 from gradlint.results.status import Status
 
@@ -46,6 +47,21 @@ def resolution_text(resolution: float) -> str:
 
 def function_counts(counts: Mapping[str, int], resolution: float | None) -> str:
     return split(counts) + ("" if resolution is None else f", {resolution_text(resolution)}")
+
+
+def extent_of(summary: Mapping[str, Any], function: str) -> list[str]:
+    """The domains within which a Function was checked, and what became of its other rules."""
+    evidence = summary.get("evidence", {}).get(function, {})
+    domains = [f"`{name}` {domain}" for name, domain in evidence.get("domains", {}).items()]
+    facts = [f"checked only for {', '.join(domains)}"] if domains else []
+    for rule in (JVP, VMAP):
+        entries = [each for each in evidence.get("checks", ()) if each["check"] == rule]
+        if worst := min(entries, key=lambda e: list(Answer).index(e["answer"]), default=None):
+            is_open = worst["answer"] in (Answer.UNDECIDED, Answer.NOT_ASKED)
+            facts.append(
+                f"{rule} " + (f"not checked: {worst['reason']}" if is_open else worst["answer"])
+            )
+    return facts
 
 
 def gaps(summary: Mapping[str, Any]) -> Iterator[str]:
@@ -159,11 +175,12 @@ def _function_lines(summary: Mapping[str, Any], already_said: set[str]) -> Itera
         is_verified = set(counts.get(name, ())) == {Status.VERIFIED.value}
         return name not in reasons, is_verified, -(resolution_of(summary, name) or 0.0)
 
-    names = sorted({**counts, **reasons}, key=concern)
+    names = sorted({**counts, **reasons, **summary.get("evidence", {})}, key=concern)
     for name in names[:_FUNCTIONS_SHOWN]:
         facts = []
         if name in counts:
             facts.append(function_counts(counts[name], resolution_of(summary, name)))
+        facts += extent_of(summary, name)
         if name in reasons and reasons[name] not in already_said:
             facts.append(f"undecided: {reasons[name]}")
         yield f"{name}: {'; '.join(facts) or 'undecided'}"

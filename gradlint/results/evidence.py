@@ -7,6 +7,9 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 FORMULA = "formula"
+DOMAIN = "domain"
+JVP = "jvp rule"
+VMAP = "vmap rule"
 
 
 class Answer(str, enum.Enum):
@@ -50,6 +53,11 @@ def to_json(entries: Mapping[tuple[str, str | None], Entry]) -> dict[str, Any]:
     resolutions = [entry.resolution for entry in formula if entry.resolution is not None]
     return {
         "resolution": max(resolutions, default=None) if holds else None,
+        "domains": {
+            name: entry.reason
+            for (check, name), entry in shown.items()
+            if check == DOMAIN and entry.answer is Answer.HELD
+        },
         "checks": [
             {"check": check, "input": name, **entry._asdict(), "answer": entry.answer.value}
             for (check, name), entry in shown.items()

@@ -6,18 +6,22 @@ directions never reaches a weight.
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
 
+from gradlint.domains import spelled
 from gradlint.runtime.explain.approximation import gap_of
 from gradlint.runtime.numerics import tolerances
 from gradlint.runtime.numerics.closeness import distance, magnitude, rounding_tolerance
 from gradlint.runtime.numerics.formula import judge, judge_by_lines
 from gradlint.runtime.numerics.judgement import Agreement, Judgement
-from gradlint.runtime.replay.replay import Replay
+from gradlint.runtime.replay.confinement import SURFACES
+from gradlint.runtime.replay.domains import DOMAINS, rounding_of
+from gradlint.runtime.replay.replay import Replay, ReplayError
 
 _Projection = Callable[[Tensor], Tensor]
 _READ_ONE_TRIANGLE = frozenset(
@@ -28,11 +32,25 @@ _READ_ONE_TRIANGLE = frozenset(
 def agreement_on_manifold(replay: Replay, index: int) -> Agreement:
     """At best, over the manifolds that the input lies on. It disagrees if there are none."""
     result = Agreement.DISAGREES
-    for project in _projections(replay, index):
+    # A declared domain is a promise of exactness, and the mismatch was found within it.
+    is_declared = index in replay.confinements and replay.confinements[index].names != ("positive",)
+    for project in () if is_declared else _projections(replay, index):
         if (found := _agreement_along(replay, index, project)) is Agreement.AGREES:
             return found
         result = result if found in (Agreement.DISAGREES, Agreement.BOTH_ZERO) else found
     return result
+
+
+def declaration_for(replay: Replay, index: int) -> str | None:
+    """The domain that the input lies in, and within which its gradient is right, as a comment."""
+    point, tolerance = replay.points[index], rounding_of(replay.call.coarsest_dtype)
+    for name in SURFACES if index not in replay.confinements else ():
+        if DOMAINS[name].contains(point, tolerance):
+            with contextlib.suppress(ReplayError):
+                within = judge(replay.within({index: [name]}), index, thorough=False)
+                if within.result is Agreement.AGREES:
+                    return spelled(replay.call.input_name(index).removeprefix("argument "), [name])
+    return None
 
 
 def _projections(replay: Replay, index: int) -> Iterator[_Projection]:

@@ -11,6 +11,7 @@ from gradlint.results.evidence import Answer
 from gradlint.runtime.codes import incorrect_gradient, surrogate_gradient
 from gradlint.runtime.explain import approximation, wording
 from gradlint.runtime.explain.jumps import jump_in
+from gradlint.runtime.explain.manifolds import declaration_for
 from gradlint.runtime.explain.surrogates import UNTOLD, kinds_of
 from gradlint.runtime.numerics import tolerances
 from gradlint.runtime.numerics.comparison import rms
@@ -90,13 +91,30 @@ def _of_mismatches(
                 evidence.append(undecided(kind, index))
             else:
                 note = wording.surrogate_note(call, kind, judgement)
+                if kind == "constrained":
+                    note = _naming_domains(note, replay, [index])
                 evidence.append(excused(surrogate_gradient.KINDS[kind], index, note))
     if not wrong:
         return evidence
     fault = wording.wrong_gradient(replay, list(wrong.values()))
+    if call.callee.is_custom and not call.callee.is_from_torch:
+        fault = _naming_domains(fault, replay, list(wrong))
     # A note would make light of a Function that is at fault.
     evidence = [dataclasses.replace(each, fault=None) for each in evidence]
     return [Evidence(Answer.FAILED, index, fault=fault) for index in wrong] + evidence
+
+
+def _naming_domains(fault: Fault, replay: Replay, indices: Sequence[int]) -> Fault:
+    """Advises the domains that explain the mismatches of all these inputs, if there are any."""
+    declarations = []
+    for index in indices:
+        if (declaration := declaration_for(replay, index)) is None:
+            return fault
+        declarations.append(declaration)
+    comment = ", ".join(declarations)
+    cure = f"it is right within a domain; if that always holds, declare `# gradlint: {comment}`"
+    evidence = {**fault.evidence, "explained_by": comment}
+    return dataclasses.replace(fault, help=f"{cure} on the class", evidence=evidence)
 
 
 def _held_to_scale(call: Call, judgement: Judgement, declared: float) -> Evidence:

@@ -79,6 +79,8 @@ def wrong_gradient(replay: Replay, wrong: Sequence[Judgement]) -> Fault:
         worst = elements[0]
         where = f"at {list(worst.index)} " if worst.index else ""
         message += f": {where}it gives {worst.claimed + 0:.4g} for a true {worst.measured + 0:.4g}"
+    if index in call.domains:
+        message += f", within its declared domain ({' and '.join(call.domains[index])})"
     others = [call.input_name(other.indices[0]) for other in wrong[1:]]
     if more := [f"`{name}`" for name in others if name != words["other"]][:4]:
         message += f" (also wrong: {', '.join(more)})"

@@ -58,6 +58,10 @@ class Differentiable(abc.ABC):
         """How far to move for `direction`, where backward rescales the derivative by design."""
         return direction
 
+    def stray(self, index: int) -> Tensor | float:
+        """How far the values move when rounding takes the input off its declared domain."""
+        return 0.0
+
     def centre(self) -> Tensor:
         if self._centre is None:
             self._centre = self.values({})

@@ -53,7 +53,8 @@ class Segment(Differentiable):
         if not reached[is_used].isfinite().all():
             raise Undefined
         self.change = torch.where(is_used, reached - centre, 0)
-        self.ulps = _ulps(function.output_sizes(), centre, reached).masked_fill_(~is_used, 0)
+        self.ulps = _ulps(function.output_sizes(), centre, reached).add_(function.stray(index))
+        self.ulps.masked_fill_(~is_used, 0)
         self.weights = is_used.double()
         if region.outputs is not None:
             self.weights = torch.zeros_like(centre)

@@ -78,6 +78,8 @@ class Call:
     """Counts up in the order in which calls begin."""
     saves_through_hooks: bool = False
     """Saved-tensor hooks were in force, which may compress what its backward reads."""
+    domains: dict[int, tuple[str, ...]] = field(default_factory=dict)
+    """The declared domains that each input lies in, and that its replays stay in."""
     seconds: float = 0.0
     obstacle: str | None = None
     """Why the call cannot be replayed."""

@@ -57,7 +57,7 @@ class Backward(Differentiable):
                 retain_graph=False,
                 create_graph=False,
             )
-        return dict(zip(leaves, returned, strict=True))
+        return self._replay.pulled_back(dict(zip(leaves, returned, strict=True)), self.points)
 
     def output_sizes(self) -> list[int]:
         return [real_size(point) for point in self._replay.points.values()]

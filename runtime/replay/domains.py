@@ -147,7 +147,7 @@ DOMAINS = {
             lambda tensor: not tensor.is_complex(),
             lambda tensor, _: bool((tensor >= 0).all()),
             lambda tensor: torch.where(tensor < 0, -tensor, tensor),
-            lambda point, direction: direction * (point > 0),
+            lambda point, direction: direction.masked_fill(point <= 0, 0),
         ),
         Domain(
             "unit-norm",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -15,6 +15,7 @@ from gradlint.runtime.numerics.vectors import flatten, real_size, unflatten
 from gradlint.runtime.record.call import Call, Slot
 from gradlint.runtime.record.memory import ValuesLost, address_of
 from gradlint.runtime.replay import conventions, layout
+from gradlint.runtime.replay.confinement import Confinement
 from gradlint.runtime.replay.isolation import guarding_operators
 from gradlint.runtime.replay.sandbox import NARROWING_CASTS, Sandbox, widened
 from gradlint.runtime.replay.unrounding import Unrounding
@@ -36,6 +37,18 @@ class ReplayError(Undefined):
         """Why the call is undecided."""
         advice = "let it accept copies of its inputs, or declare `# gradlint: no-replay`"
         return f"called again, it raised {self.summary}; {advice}"
+
+
+class OutsideDomain(ReplayError):
+    @property
+    def reason(self) -> str:
+        return "an input is too near the edge of its declared domain to be moved; try other values"
+
+
+def densified(value: Tensor) -> Tensor:
+    if value.layout != torch.strided and value.numel() > _LARGEST_DENSIFIED:
+        raise ValuesLost("a sparse input is too large to perturb; trace it with a smaller one")
+    return value.to_dense()
 
 
 class Replay(Differentiable):
@@ -62,17 +75,17 @@ class Replay(Differentiable):
         self.needs_context = call.callee.runs_foreign_code or "strided" in call.callee.name
         self.addresses = {item.address: index for index, item in enumerate(call.inputs)}
         self.points = {index: self._point(index) for index in call.differentiable}
+        self._real_points = dict(self.points)
+        self.confinements = {
+            index: Confinement(names, self.points[index])
+            for index, names in call.domains.items()
+            if index in self.points
+        }
         self._constants: dict[int, Tensor] = {}
         self._shared_run: Run | None = None
 
     def _point(self, index: int) -> Tensor:
-        value = self.call.inputs[index].snapshot.value()
-        if value.layout != torch.strided:
-            if value.numel() > _LARGEST_DENSIFIED:
-                raise ValuesLost(
-                    "a sparse input is too large to perturb; trace it with a smaller one"
-                )
-            value = value.to_dense()
+        value = densified(self.call.inputs[index].snapshot.value())
         return value.resolve_conj().resolve_neg().to(widened(value.dtype, self.wide))
 
     def value_of(self, index: int) -> Tensor:
@@ -82,6 +95,29 @@ class Replay(Differentiable):
             value = self.call.inputs[index].snapshot.value()
             self._constants[index] = value.to(widened(value.dtype, self.wide))
         return self._constants[index]
+
+    def within(self, domains: Mapping[int, Sequence[str]]) -> Replay:
+        """The same function, with these inputs confined to domains that they lie in."""
+        other = self.at({})
+        other.confinements = self.confinements | {
+            index: Confinement(names, self.points[index]) for index, names in domains.items()
+        }
+        return other
+
+    def retracted(self, index: int, value: Tensor) -> Tensor:
+        """What forward is given for a point, which a long move may have taken off its domain."""
+        if index not in self.confinements or value is self._real_points[index]:
+            return value
+        if (inside := self.confinements[index].retract(value)) is None:
+            raise OutsideDomain
+        return inside
+
+    def pulled_back(self, gradients: Gradients, points: Points) -> Gradients:
+        return gradients | {
+            index: confinement.pull_back(points[index], gradient)
+            for index, confinement in self.confinements.items()
+            if (gradient := gradients.get(index)) is not None
+        }
 
     def forget(self) -> None:
         super().forget()
@@ -110,18 +146,29 @@ class Replay(Differentiable):
 
     def vjp(self, cotangent: Tensor) -> Gradients:
         run = self.central_run()
-        return run.vjp(unflatten(cotangent, run.outputs), retain_graph=run is self._shared_run)
+        raw = run.vjp(unflatten(cotangent, run.outputs), retain_graph=run is self._shared_run)
+        return self.pulled_back(raw, self.points)
 
     def output_sizes(self) -> list[int]:
         return [real_size(output.like) for output in self.call.outputs]
 
     def constrain(self, index: int, direction: Tensor) -> Tensor:
         like = self.call.inputs[index].snapshot.like
+        if index in self.confinements:
+            direction = self.confinements[index].constrain(self.points[index], direction)
         if like.layout != torch.strided:
             return direction.sparse_mask(like).to_dense()
         direction = self.convention.constrain(self, index, direction)
         # Elements that share memory can only move together.
         return layout.laid_out(direction, like) if layout.may_overlap(like) else direction
+
+    def stray(self, index: int) -> Tensor | float:
+        if index not in self.confinements or not self.confinements[index].is_left_by_rounding:
+            return 0.0
+        free, point = self.at({}), self.points[index]
+        free.confinements = {}
+        shrunk = point * (1 - torch.finfo(self.precision).eps)
+        return (free.values({index: shrunk}) - self.centre()).abs().nan_to_num(0, 0, 0)
 
     def displacement(self, index: int, direction: Tensor) -> Tensor:
         return self.convention.displace(self, index, direction)
@@ -253,6 +300,7 @@ class _PrivateInputs:
         replay = self._replay
         item = replay.call.inputs[index]
         value = self._moved[index] if index in self._moved else replay.value_of(index)
+        value = replay.retracted(index, value)
         like = item.snapshot.like
         # Built-ins update the statistics in their constant inputs without saying so.
         is_read_only = item.differentiable and not (item.written or replay.needs_context)

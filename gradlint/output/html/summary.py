@@ -111,6 +111,7 @@ def _function_row(name: str, summary: Mapping[str, Any]) -> Element:
     status, remarks = worst(counts), []
     if (resolution := coverage.resolution_of(summary, name)) is not None:
         remarks.append(coverage.resolution_text(resolution))
+    remarks += coverage.extent_of(summary, name)
     if reason := summary.get("undecided_functions", {}).get(name):
         remarks.append(reason)
         status = worst(counts + Counter(["skipped"]))
