@@ -298,6 +298,9 @@ def is_inside_function() -> bool:
     """In the forward of a custom Function, which alone switches forward mode off."""
     return not _torch._C._is_fwd_grad_enabled()
 
+    """The function that `custom_op` decorated."""
+    return getattr(_torch._library.custom_ops.OPDEFS.get(operator), "_init_fn", None)
+
 
 def registered_backward(generated: Any) -> Callable[..., Any] | None:
     """The user's formula behind the Function that `register_autograd` generates."""

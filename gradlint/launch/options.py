@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib.util
 from dataclasses import dataclass
 
+from gradlint.domains import Declared
 from gradlint.results.expectations import Expectation
 
 TORCH_MISSING = (
@@ -47,6 +48,8 @@ class TraceOptions:
     """The process holds no program of the user's, so native code too is tried at other sizes."""
     spares_packages: bool = True
     """Make notes of the hazards in installed packages, which their users cannot mend."""
+    assumed_domains: tuple[tuple[str, Declared], ...] = ()
+    """By Function, as if they were declared: `gradlint test` tries them on a mismatch."""
     is_training: bool = True
     """False for a call made only to check it, which has no loop and need not use every weight."""
     root: str | None = None

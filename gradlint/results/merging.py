@@ -9,8 +9,8 @@ from typing import Any
 
 from gradlint.findings import Finding, in_source_order
 from gradlint.report import Report
-from gradlint.results.evidence import note_entry, to_json
-from gradlint.results.expectations import expectations_to_json, note_answer
+from gradlint.results.evidence import to_json
+from gradlint.results.expectations import expectations_to_json
 from gradlint.results.process import Key, Results
 from gradlint.results.status import Status
 from gradlint.results.undecided import undecided_functions
@@ -22,27 +22,8 @@ def merge(processes: Sequence[Results]) -> Report:
     ranks: dict[Key, set[int]] = collections.defaultdict(set)
     processes = sorted(processes, key=lambda results: results.rank or 0)
     for results in processes:
-        total.steps = max(total.steps, results.steps)
-        total.updates = max(total.updates, results.updates)
-        total.optimisers = max(total.optimisers, results.optimisers)
-        total.watched = max(total.watched, results.watched)
-        total.repeated += results.repeated
-        total.nodes += results.nodes
-        total.internal_errors += results.internal_errors
-        total.torch_version = total.torch_version or results.torch_version
-        for pattern, has_matched in results.only_matches.items():
-            total.only_matches[pattern] = has_matched or total.only_matches.get(pattern, False)
-        for expectation, answers in results.expectations.items():
-            merged = total.expectations.setdefault(expectation, {})
-            for module, answer in answers.items():
-                note_answer(merged, module, answer)
-        for name, counts in results.functions.items():
-            total.functions[name] += counts
-        for name, entries in results.evidence.items():
-            for question, entry in entries.items():
-                note_entry(total.evidence.setdefault(name, {}), question, entry)
-        for key, finding in (results.provisional | results.findings).items():
-            total.add(key, finding, results.occurrences[key])
+        total.absorb(results)
+        for key in results.provisional | results.findings:
             ranks[key] |= set() if results.rank is None else {results.rank}
     findings = [
         _with_spread(finding, total.occurrences[key], ranks[key])

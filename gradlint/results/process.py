@@ -6,8 +6,8 @@ import collections
 from dataclasses import dataclass, field
 
 from gradlint.findings import Finding
-from gradlint.results.evidence import Entries
-from gradlint.results.expectations import Answers, Expectation
+from gradlint.results.evidence import Entries, note_entry
+from gradlint.results.expectations import Answers, Expectation, note_answer
 from gradlint.results.graph import GraphSummary, Place
 from gradlint.results.status import Status
 
@@ -63,3 +63,27 @@ class Results:
         if known is None or not known.severity.reaches(finding.severity):
             self.findings[key] = finding
         self.occurrences[key] += occurrences
+
+    def absorb(self, other: Results) -> None:
+        """Add the counts and findings of another process or call."""
+        self.steps = max(self.steps, other.steps)
+        self.updates = max(self.updates, other.updates)
+        self.optimisers = max(self.optimisers, other.optimisers)
+        self.watched = max(self.watched, other.watched)
+        self.repeated += other.repeated
+        self.nodes += other.nodes
+        self.internal_errors += other.internal_errors
+        self.torch_version = self.torch_version or other.torch_version
+        for pattern, has_matched in other.only_matches.items():
+            self.only_matches[pattern] = has_matched or self.only_matches.get(pattern, False)
+        for expectation, answers in other.expectations.items():
+            merged = self.expectations.setdefault(expectation, {})
+            for module, answer in answers.items():
+                note_answer(merged, module, answer)
+        for name, counts in other.functions.items():
+            self.functions[name] += counts
+        for name, entries in other.evidence.items():
+            for question, entry in entries.items():
+                note_entry(self.evidence.setdefault(name, {}), question, entry)
+        for key, finding in (other.provisional | other.findings).items():
+            self.add(key, finding, other.occurrences[key])

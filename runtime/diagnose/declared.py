@@ -21,6 +21,7 @@ class Declarations:
         self._settings: Settings = settings_for(options.root or os.curdir).overridden(
             options.select, options.ignore
         )
+        self._assumed = dict(options.assumed_domains)
         self._comments = functools.cache(lambda path: Comments("".join(linecache.getlines(path))))
 
     def intent_of(self, callee: Callee) -> Intent:
@@ -30,6 +31,7 @@ class Declarations:
         if (definition := definition_of(callee.definition)) is not None:
             comments = self._comments(definition.path)
             intent = comments.intent_at(definition.outline.lineno)
+        intent = intent.merged(Intent(domains=self._assumed.get(callee.name, ())))
         return intent.merged(self._settings.intent_for(*qualified_names(callee)))
 
     def silence(self, rule: Rule, finding: Finding, callee: Callee | None) -> bool:

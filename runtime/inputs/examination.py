@@ -1,19 +1,41 @@
-"""Finds inputs for one Function, and checks it on them."""
+"""Finds inputs for one Function, from the most trusted source that has any, and checks it."""
 
 from __future__ import annotations
 
-import contextlib
-import inspect
+import dataclasses
+import os
+import time
+from collections.abc import Iterator, Sequence
 
-import torch
-
+from gradlint.config import ConfigError, settings_for
+from gradlint.domains import Declared
+from gradlint.findings import display_path
 from gradlint.launch.monitor import Monitor
 from gradlint.launch.options import TraceOptions
 from gradlint.results.examination import Examination
 from gradlint.results.process import Results
+from gradlint.runtime.diagnose.declared import Declarations
+from gradlint.runtime.inputs import examples
+from gradlint.runtime.inputs.attempt import Attempt, Runner, Stage
+from gradlint.runtime.inputs.leads import Investigator, Lead
+from gradlint.runtime.inputs.recipe import Recipe
+from gradlint.runtime.inputs.routes import Routes
+from gradlint.runtime.inputs.search import Search, plainest
 from gradlint.runtime.inputs.subject import Subject
-from gradlint.runtime.session.tracer import Tracer
-from gradlint.runtime.trees import tensors_in
+from gradlint.runtime.inputs.trial import Bench
+from gradlint.runtime.inputs.values import Setting
+from gradlint.runtime.sites import summarise
+
+_SEARCHING, _FOLLOWING = 0.5, 0.85
+"""The shares of the time by which the search, and the trials of restrictions, must have ended."""
+_HEAD_START, _MOST_STEPS, _TURN = 200, 1500, 20
+"""In steps of each search. Callers get a head start, as their inputs are more trusted."""
+_MOST_LEADS = 3
+_OBSTACLES = {
+    Stage.IN_GRAPH: "its output was never finite",
+    Stage.DIFFERENTIATED: "its gradient was never finite",
+    Stage.RETURNED: "none of its outputs requires a gradient",
+}
 
 
 def examine(
@@ -25,18 +47,103 @@ def examine(
     seconds: float,
     monitor: Monitor,
 ) -> Examination:
-    torch.manual_seed(seed)
-    function = getattr(subject.target, "apply", subject.target)
-    forward = getattr(subject.target, "forward", lambda ctx, x: None)
-    for count in range(1, len(inspect.signature(forward).parameters) + 1):
-        args = [torch.randn(4, 4, device=device, requires_grad=True) * 1 for _ in range(count)]
-        results = Results()
-        tracer = Tracer(options, results, monitor)
-        tracer.start()
-        with contextlib.suppress(Exception):
-            outputs = [each for each in tensors_in(function(*args)) if each.requires_grad]
-            torch.autograd.backward(outputs, [torch.randn_like(each) for each in outputs])
-        tracer.stop()
-        if results.functions:
-            return Examination(results, origin="invented")
-    return Examination(reason="forward accepted none of the inputs that were tried")
+    started, declarations = time.monotonic(), Declarations(options)
+    bench = Bench(subject, options, monitor, started + seconds, declarations)
+    settings = settings_for(options.root or os.curdir)
+    intent = declarations.intent_of(subject.callee).merged(settings.intent_for(subject.name))
+    if intent.no_replay:
+        return Examination(reason="it is declared `no-replay`; remove that to have it checked")
+    if intent.examples:
+        return _on_examples(bench, intent.examples, settings.root)
+    routes = Routes(subject)
+    runner = Runner(subject, intent.domains, started + _FOLLOWING * seconds)
+    direct = _in_domains(Recipe(routes.direct(), seed, Setting(device=device)), intent.domains)
+    through = (Recipe(route, seed, direct.setting) for route in routes.through_callers())
+    searches = _Searches(runner, through, direct, started + _SEARCHING * seconds)
+    investigator, leads = Investigator(bench, routes, runner), list[Lead]()
+    for attempt in searches.attempts():
+        leads.append(lead := investigator.follow(plainest(runner, attempt)))
+        # A caller may yet show what a direct call lacked.
+        is_trusted = attempt.recipe.route.caller is not None or not lead.mismatches
+        if (lead.is_settled and is_trusted) or len(leads) == _MOST_LEADS:
+            break
+    if not leads:
+        return Examination(reason=searches.obstacle())
+    return investigator.conclude(next((e for e in reversed(leads) if e.is_settled), leads[0]))
+
+
+def _on_examples(bench: Bench, references: Sequence[str], root: str) -> Examination:
+    total, target = Results(), bench.subject.target
+    for reference in references:
+        for args, kwargs in examples.calls_of(reference, root):
+            try:
+                trial = bench.trial(target, args, kwargs)
+            except Exception as error:
+                raise ConfigError(
+                    f"`{bench.subject.name}` refuses the example `{reference}`: {summarise(error)}"
+                ) from error
+            total.absorb(trial.results)
+    names = ", ".join(f"`{display_path(each)}`" for each in references)
+    reason = None if total.functions else f"no argument from {names} requires a gradient"
+    return Examination(total, f"the example {names}", reason)
+
+
+def _in_domains(recipe: Recipe, declared: Declared) -> Recipe:
+    domains = {
+        hole: names
+        for position, hole in enumerate(recipe.route.holes)
+        for name, names in declared
+        if name in (hole.name, str(position)) and hole in recipe.arrays
+    }
+    return recipe.given(
+        {hole: dataclasses.replace(recipe.arrays[hole], domains=d) for hole, d in domains.items()}
+    )
+
+
+class _Searches:
+    """One search for each route, which take turns."""
+
+    def __init__(
+        self, runner: Runner, through: Iterator[Recipe], direct: Recipe, deadline: float
+    ) -> None:
+        self._runner, self._through, self._deadline = runner, through, deadline
+        self._direct = Search(runner, direct)
+        self._callers: list[Search] = []
+
+    def attempts(self) -> Iterator[Attempt]:
+        """Those that got a gradient out of the Function, and then the best of the rest."""
+        for recipe in self._through:
+            self._callers.append(search := Search(self._runner, recipe))
+            yield from self._advance([search], _TURN)
+            if time.monotonic() > self._deadline:
+                break
+        yield from self._advance([self._direct], _TURN, may_yield=False)
+        yield from self._advance(self._callers, _HEAD_START)
+        yield from self._advance([self._direct, *self._callers], _MOST_STEPS)
+        rest = [each.best for each in (*self._callers, self._direct) if not each.is_done]
+        yield from (each for each in rest if each.stage is Stage.FINITE_GRADIENT)
+        yield from (each for each in rest if each.is_broken)
+
+    def _advance(
+        self, searches: list[Search], steps: int, *, may_yield: bool = True
+    ) -> Iterator[Attempt]:
+        while searches := [
+            e for e in searches if not e.was_used and (e.is_done or e.steps < steps)
+        ]:
+            for search in searches:
+                for _ in range(_TURN):
+                    if not search.is_done and time.monotonic() < self._deadline:
+                        search.step()
+                if search.is_done and may_yield:
+                    search.was_used = True
+                    yield search.best
+            if time.monotonic() >= self._deadline or not may_yield:
+                return
+
+    def obstacle(self) -> str:
+        best = max((each.best for each in (self._direct, *self._callers)), key=lambda e: e.stage)
+        best = self._direct.best if best.stage <= Stage.ENTERED else best
+        if not best.error:
+            return _OBSTACLES.get(best.stage, "no call that was tried put it in a graph")
+        phase = "backward" if best.stage >= Stage.FINITE else "forward"
+        return f"{phase} raised on all the inputs that were tried: {best.error}"

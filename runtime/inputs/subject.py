@@ -5,6 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+from torch.autograd.graph import Node
+
+from gradlint.runtime import internals
+from gradlint.runtime.record.callee import Callee, function_callee, torch_callee
+
 
 @dataclass(frozen=True)
 class Subject:
@@ -14,3 +19,28 @@ class Subject:
     """The Function class, or the op."""
     module: str
     """Where it is defined."""
+
+    @property
+    def is_class(self) -> bool:
+        return isinstance(self.target, type)
+
+    @property
+    def short_name(self) -> str:
+        return str(self.target.__name__) if self.is_class else self.callee.short_name
+
+    @property
+    def callee(self) -> Callee:
+        """As the tracer knows it."""
+        target = self.target
+        return function_callee(target, target.apply) if self.is_class else torch_callee(target)
+
+    @property
+    def forward(self) -> Any:
+        """None for an op that is not written in Python."""
+        return self.target.forward if self.is_class else internals.implementation_of(self.name)
+
+    def made(self, node: Node) -> bool:
+        function = internals.function_of(node)
+        if function is None or self.is_class:
+            return function is self.target
+        return internals.operator_behind(function) == self.callee.name

@@ -1,0 +1,184 @@
+"""Checks a Function on an invented call. A mismatch there is a lead, until nothing explains it."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from gradlint.domains import Declared, spelled
+from gradlint.findings import Finding
+from gradlint.results.examination import Examination
+from gradlint.results.process import Results
+from gradlint.results.status import Status
+from gradlint.runtime.codes import (
+    function_misuse,
+    gradient_overwritten,
+    input_overwritten,
+    output_kept_alive,
+    stale_state,
+    unstated_precondition,
+)
+from gradlint.runtime.inputs.attempt import Attempt, Runner, Stage
+from gradlint.runtime.inputs.contracts import contracts_of
+from gradlint.runtime.inputs.recipe import Recipe
+from gradlint.runtime.inputs.restrictions import Restriction, restrictions_of
+from gradlint.runtime.inputs.routes import Routes
+from gradlint.runtime.inputs.trial import Bench, Trial
+from gradlint.runtime.inputs.witness import with_witness
+from gradlint.runtime.replay.domains import resolve
+
+_OF_ANY_INPUT = frozenset(
+    each.RULE.code
+    for each in (
+        function_misuse,
+        gradient_overwritten,
+        input_overwritten,
+        output_kept_alive,
+        stale_state,
+    )
+)
+"""Faults of conduct, which other values would not excuse."""
+_MOST_RETRIES = 8
+"""Restrictions tried for a call that was only undecided."""
+
+
+@dataclass(frozen=True)
+class Lead:
+    """A recipe, and what a quick trial of it showed."""
+
+    recipe: Recipe
+    trial: Trial
+    changes: dict[str, Any] = field(default_factory=dict)
+    """To the options of the trace."""
+    restriction: str | None = None
+    doubt: str | None = None
+    """Why its mismatch proves nothing."""
+    explained: tuple[Recipe, Finding] | None = None
+    """The mismatch that the restriction explains."""
+
+    @property
+    def mismatches(self) -> list[Finding]:
+        return [each for each in self.trial.failing if each.code not in _OF_ANY_INPUT]
+
+    @property
+    def is_settled(self) -> bool:
+        return self.trial.is_decided and self.doubt is None
+
+
+class Investigator:
+    def __init__(self, bench: Bench, routes: Routes, runner: Runner) -> None:
+        self._bench, self._routes, self._runner = bench, routes, runner
+
+    def follow(self, attempt: Attempt) -> Lead:
+        lead = self._quickly(attempt.recipe)
+        if lead.is_settled and not lead.mismatches:
+            return lead
+        if lead.mismatches and attempt.recipe.route.caller:
+            # Functions with a convention of their own are exact only together.
+            together = self._quickly(attempt.recipe, only=("custom",))
+            if together.is_settled and not together.mismatches:
+                return together
+        patterns = {each.evidence.get("pattern") for each in lead.mismatches}
+        lacks_gradient = not patterns.isdisjoint({"none", "zero"})
+        restrictions = restrictions_of(
+            attempt.recipe, self._routes.source, lacks_gradient=lacks_gradient
+        )
+        tried = {attempt.recipe.program}
+        for restriction in restrictions:
+            if time.monotonic() > self._runner.deadline:
+                doubt = "time ran out before all restrictions were tried; raise `--timeout`"
+                return dataclasses.replace(lead, doubt=doubt) if lead.mismatches else lead
+            if restriction.recipe.program in tried and restriction.domain is None:
+                continue
+            tried.add(restriction.recipe.program)
+            if restricted := self._within(restriction, lead):
+                return restricted
+            if not lead.mismatches and len(tried) > _MOST_RETRIES:
+                break
+        contracts = contracts_of(attempt, self._routes, self._runner)
+        return dataclasses.replace(lead, doubt=next(contracts, None) if lead.mismatches else None)
+
+    def _within(self, restriction: Restriction, lead: Lead) -> Lead | None:
+        """None unless the restriction settles the lead."""
+        attempt = self._runner.run(restriction.recipe)
+        if attempt.stage is not Stage.ALIVE:
+            return None
+        domains = _domains_met(attempt, restriction.domain)
+        assumed = ((self._bench.subject.callee.name, domains),)
+        found = self._quickly(restriction.recipe, assumed_domains=assumed)
+        # A mismatch that merely looks deliberate on other values is not explained.
+        is_excuse = bool(lead.mismatches) and Status.SURROGATE in found.trial.statuses
+        if found.mismatches or not found.is_settled or (is_excuse and restriction.domain):
+            return None
+        explained = (lead.recipe, lead.mismatches[0]) if lead.mismatches else None
+        return dataclasses.replace(found, restriction=restriction.words, explained=explained)
+
+    def _quickly(self, recipe: Recipe, **changes: Any) -> Lead:
+        trial = self._bench.trial(*recipe.invocation(), **changes, explore=False, repro=None)
+        return Lead(recipe, trial, changes)
+
+    def conclude(self, lead: Lead) -> Examination:
+        recipe, options = lead.recipe, self._bench.options
+        caller = recipe.route.caller
+        origin = f"through `{caller}`" if caller else "invented"
+        origin += f", where {lead.restriction}" * bool(lead.restriction)
+        if lead.doubt is not None:
+            return self._doubted(lead, origin)
+        is_mismatch = bool(lead.mismatches)
+        changes = lead.changes | {"explore": options.explore and not is_mismatch}
+        is_done = is_mismatch and options.repro is None
+        trial = lead.trial if is_done else self._bench.trial(*recipe.invocation(), **changes)
+        results = (trial if trial.is_decided else lead.trial).results
+        results.findings = {
+            key: with_witness(each, recipe, options) for key, each in results.findings.items()
+        }
+        if lead.explained is not None:
+            domains = [each for _, some in changes.get("assumed_domains", ()) for each in some]
+            help = " ".join(spelled(*each) for each in domains)
+            help = help and f"if callers never pass others, declare `# gradlint: {help}`"
+            self._note(
+                results, *lead.explained, f"its gradient is right if {lead.restriction}", help
+            )
+        return Examination(results, origin)
+
+    def _doubted(self, lead: Lead, origin: str) -> Examination:
+        results, name = lead.trial.results, self._bench.subject.callee.name
+        reason = f"the gradient is wrong on invented inputs, but {lead.doubt}"
+        first, count = lead.mismatches[0], results.nodes.total()
+        results.findings = {k: f for k, f in results.findings.items() if f not in lead.mismatches}
+        results.nodes = collections.Counter({(Status.INCONCLUSIVE, f"{name}: {reason}"): count})
+        results.functions = {
+            each: collections.Counter({Status.INCONCLUSIVE: count}) for each in results.functions
+        }
+        results.evidence = {}
+        self._note(results, lead.recipe, first, f"its inputs may be to blame, as {lead.doubt}")
+        return Examination(results, origin, reason)
+
+    def _note(
+        self, results: Results, recipe: Recipe, mismatch: Finding, verdict: str, help: str = ""
+    ) -> None:
+        rule = unstated_precondition.RULE
+        note = rule.finding(
+            f"{verdict}; on invented inputs, {mismatch.message}",
+            subject=mismatch.subject,
+            location=mismatch.location,
+            evidence={"code": mismatch.code, "witness": recipe.script()},
+            impact=rule.impact,
+            help=help or rule.help,
+        )
+        if not self._bench.declarations.silence(rule, note, self._bench.subject.callee):
+            results.add((rule.code, note.path, note.line), note)
+
+
+def _domains_met(attempt: Attempt, domain: str | None) -> Declared:
+    """A caller may pass a restricted tensor on under any name."""
+    return tuple(
+        (name, (domain,))
+        for name, value in attempt.arguments.items()
+        if domain and isinstance(value, Tensor) and value.requires_grad and resolve([domain], value)
+    )

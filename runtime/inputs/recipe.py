@@ -1,0 +1,138 @@
+"""A way to call a Function, with a value for each parameter, as a short program."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from gradlint.runtime.inputs.values import (
+    OMITTED,
+    STAND_IN,
+    Array,
+    Code,
+    Hole,
+    Imported,
+    Instance,
+    Setting,
+    Value,
+    holes_in_use,
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Route:
+    """What is called: the Function itself, or something that calls it."""
+
+    callee: Code | Instance
+    holes: tuple[Hole, ...]
+    method: str | None = None
+    caller: str | None = None
+    """The name of the wrapper or module; None for a direct call."""
+
+    @property
+    def all_holes(self) -> tuple[Hole, ...]:
+        return (*(self.callee.holes if isinstance(self.callee, Instance) else ()), *self.holes)
+
+
+class Invocation(NamedTuple):
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Recipe:
+    route: Route
+    seed: int
+    setting: Setting
+    values: Mapping[Hole, Value] = field(default_factory=dict)
+    """Where they differ from the first choice."""
+
+    def __getitem__(self, hole: Hole) -> Value:
+        return self.values.get(hole, hole.choices[0])
+
+    def given(self, changes: Mapping[Hole, Value]) -> Recipe:
+        return dataclasses.replace(self, values={**self.values, **changes})
+
+    def set_to(self, **changes: Any) -> Recipe:
+        return dataclasses.replace(self, setting=dataclasses.replace(self.setting, **changes))
+
+    @functools.cached_property
+    def holes(self) -> list[Hole]:
+        return list(holes_in_use(self.route.all_holes, self.values))
+
+    @functools.cached_property
+    def arrays(self) -> dict[Hole, Array]:
+        return {hole: value for hole in self.holes if isinstance(value := self[hole], Array)}
+
+    @functools.cached_property
+    def program(self) -> str:
+        """Defines `function`, `args` and `kwargs`."""
+        route = self.route
+        args, kwargs = self._arguments(route.holes, may_name=route.caller is not None)
+        function = self._text(route.callee) + f".{route.method}" * bool(route.method)
+        lines = [f"torch.manual_seed({self.seed})", f"function = {function}", "args = ("]
+        lines += [f"    {text},  # {name}" for name, text in args]
+        named = ", ".join(f"{name!r}: {text}" for name, text in kwargs)
+        return "\n".join([*lines, ")", f"kwargs = {{{named}}}"])
+
+    def invocation(self) -> Invocation:
+        """Fresh objects, with the same values each time."""
+        names = {"torch": torch} | {each.name: each.value for each in self._mentioned()}
+        exec(self.program, names)
+        return Invocation(names["function"], names["args"], names["kwargs"])  # type: ignore[arg-type]
+
+    def script(self, options: str = "") -> str:
+        """A program that stands alone, and checks the call."""
+        mentioned = set(self._mentioned())
+        imports = sorted(f"from {e.module} import {e.name}" for e in mentioned - {STAND_IN})
+        parts = ["\n".join(["import gradlint", "import torch", *imports])]
+        parts += [inspect.getsource(STAND_IN.value).rstrip()] * (STAND_IN in mentioned)
+        parts += [f"{self.program}\ngradlint.verify(function, args, kwargs{options})"]
+        return "\n\n".join(parts)
+
+    def _mentioned(self) -> Iterator[Imported]:
+        for value in (self.route.callee, *map(self.__getitem__, self.holes)):
+            if value.mentions is not None:
+                yield value.mentions
+
+    def _text(self, value: Value) -> str:
+        if not isinstance(value, Instance):
+            return value.text(self.setting)
+        args, kwargs = self._arguments(value.holes, may_name=True)
+        texts = [text for _, text in args] + [f"{name}={text}" for name, text in kwargs]
+        move = Code("{to}").text(self.setting) * issubclass(value.mentions.value, torch.nn.Module)
+        return f"{value.mentions.name}({', '.join(texts)}){move}"
+
+    def _arguments(
+        self, holes: tuple[Hole, ...], *, may_name: bool
+    ) -> tuple[list[tuple[str, str]], list[tuple[str, str]]]:
+        """Positional and keyword arguments, each with its name. `apply` takes no keywords."""
+        given = [hole for hole in holes if self[hole] is not OMITTED]
+        positional = [hole for hole in given if hole.parameter.kind <= _STARRED]
+        has_star = any(hole.parameter.kind is _STARRED for hole in given)
+        if may_name and not has_star:
+            positional = [h for h in positional if _is_required(h) or h.parameter.kind == 0]
+        count = holes.index(positional[-1]) + 1 if positional else 0
+        args = [(hole.name, self._positional(hole)) for hole in holes[:count]]
+        return args, [
+            (hole.name, self._text(self[hole])) for hole in holes[count:] if hole in given
+        ]
+
+    def _positional(self, hole: Hole) -> str:
+        if self[hole] is OMITTED:
+            return repr(hole.parameter.default).replace("inf", "torch.inf")
+        return "*" * (hole.parameter.kind is _STARRED) + self._text(self[hole])
+
+
+_STARRED = inspect.Parameter.VAR_POSITIONAL
+
+
+def _is_required(hole: Hole) -> bool:
+    return hole.parameter.default is inspect.Parameter.empty

@@ -1,0 +1,129 @@
+"""What a caller might never pass, as changes to a recipe on which the gradient was wrong."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from gradlint.runtime.inputs.recipe import Recipe
+from gradlint.runtime.inputs.values import OMITTED, SQUARE, Array, Axis, Code, Hole
+
+_DOMAINS = {
+    "symmetric": "symmetric",
+    "positive definite": "positive-definite",
+    "lower triangular": "lower-triangular",
+    "upper triangular": "upper-triangular",
+    "probabilities": "sums-to-one",
+    "of unit norm": "unit-norm",
+}
+"""Contents that also restrict the directions in which an input can move."""
+_SIGNED = r"[<>]=? ?-?[01]\b|\b(abs|sign|sgn|\w*elu|where|tanh|sigmoid|softplus|erf|sin|cos)_?\("
+_NORMALISING = r"norm|softmax|sqrt"
+_HANDLED_BY = {
+    "positive": _SIGNED,
+    "between 0 and 1": _SIGNED,
+    "negative": rf"{_SIGNED}|^(?![\s\S]*log)",
+    "of unit norm": _NORMALISING,
+    "probabilities": rf"{_NORMALISING}|{_SIGNED}|/ ?\w+\.sum",
+    "log-probabilities": r"softmax|logsumexp|^(?![\s\S]*exp)",
+    "sorted": r"\b(arg)?sort\(",
+    "zero or one": r"^(?![\s\S]*(?i:target|label|mask|binary))",
+}
+"""Code that matches was written for inputs without the property, or has no use for it."""
+_TAKES_BATCHES = r"dim=|axis=|\.\.\.|-1\b|(sum|mean)\(\d|batch"
+_OF_INTEGERS = ("distinct indices", "sorted indices", "labels", "lengths", "all true")
+
+
+@dataclass(frozen=True)
+class Restriction:
+    recipe: Recipe
+    words: str
+    domain: str | None = None
+
+
+def restrictions_of(recipe: Recipe, source: str, *, lacks_gradient: bool) -> Iterator[Restriction]:
+    """The likeliest first. `source` is the Function's."""
+    floats = {hole: each for hole, each in recipe.arrays.items() if each.is_float}
+    variables = [hole for hole, each in floats.items() if each.requires_grad]
+    for hole in variables if lacks_gradient and len(variables) > 1 else ():
+        yield _changed(recipe, {hole: floats[hole]}, "a constant", is_constant=True)
+    groups = [{hole: each} for hole, each in floats.items()] + [floats] * (len(floats) > 1)
+    for contents in (*SQUARE, *_HANDLED_BY):
+        if contents in _HANDLED_BY and re.search(_HANDLED_BY[contents], source):
+            continue
+        for group in groups:
+            if all(_can_hold(each, contents) for each in group.values()):
+                restriction = _changed(recipe, group, contents, contents=contents)
+                yield dataclasses.replace(restriction, domain=_DOMAINS.get(contents))
+    for hole, each in recipe.arrays.items():
+        for contents in () if each.is_float else _OF_INTEGERS:
+            yield _changed(recipe, {hole: each}, contents, contents=contents)
+    yield from _ordered_pairs(recipe, floats)
+    yield from _other_shapes(recipe, takes_batches=bool(re.search(_TAKES_BATCHES, source)))
+    yield from _other_values(recipe)
+    yield Restriction(recipe.set_to(dtype="float64"), "its inputs are float64")
+
+
+def _changed(
+    recipe: Recipe, arrays: Mapping[Hole, Array], what: str, **changes: object
+) -> Restriction:
+    changed = {hole: dataclasses.replace(each, **changes) for hole, each in arrays.items()}  # type: ignore[arg-type]
+    names = " and ".join(f"`{hole.name}`" for hole in arrays)
+    return Restriction(
+        recipe.given(changed), f"{names} {'are' if len(arrays) > 1 else 'is'} {what}"
+    )
+
+
+def _can_hold(array: Array, contents: str) -> bool:
+    if array.contents == "complex" or not array.axes:
+        return contents in ("positive", "negative") and array.contents != "complex"
+    return contents not in SQUARE or (len(array.axes) > 1 and array.axes[-1] == array.axes[-2])
+
+
+def _ordered_pairs(recipe: Recipe, floats: Mapping[Hole, Array]) -> Iterator[Restriction]:
+    for (low, below), (high, above) in zip(floats.items(), list(floats.items())[1:], strict=False):
+        if len(floats) > 2 and below.axes == above.axes:
+            ordered = {
+                low: dataclasses.replace(below, contents="negative"),
+                high: dataclasses.replace(above, contents="positive"),
+            }
+            yield Restriction(recipe.given(ordered), f"`{low.name}` is below `{high.name}`")
+
+
+def _other_shapes(recipe: Recipe, *, takes_batches: bool) -> Iterator[Restriction]:
+    """Never a smaller batch for code that knows of batches: that hides a forgotten sum."""
+    arrays = recipe.arrays
+    top = max((len(each.axes) for each in arrays.values()), default=0)
+    largest = {hole: each for hole, each in arrays.items() if len(each.axes) == top}
+    shapes: list[tuple[Axis, ...]] = [("n",) * rank for rank in range(1 + takes_batches, 6)]
+    for axes in (*shapes, ("n", 3), ("n", 2)):
+        yield _reshaped(recipe, largest, axes)
+    for hole, each in arrays.items() if len(arrays) > 1 else ():
+        # The data comes first, and what follows may be one number, or one for each row or channel.
+        is_first = hole is next(iter(largest))
+        for axes in shapes[:4] if is_first else (("n",), (), ("n", 1), *shapes[:4]):
+            yield _reshaped(recipe, {hole: each}, axes)
+
+
+def _reshaped(recipe: Recipe, arrays: Mapping[Hole, Array], axes: tuple[Axis, ...]) -> Restriction:
+    shape = list(Array(axes).shape(recipe.setting.n))
+    return _changed(recipe, arrays, f"of a shape like {shape}", axes=axes)
+
+
+def _other_values(recipe: Recipe) -> Iterator[Restriction]:
+    """For the numbers that were invented, and the tensors that might have been numbers."""
+    for hole in recipe.holes:
+        is_number = isinstance(value := recipe[hole], Code) and _is_number(value)
+        if value is OMITTED or not (is_number or hole in recipe.arrays):
+            continue
+        # 0 and 1 would hide a forgotten term or factor.
+        numbers = [each for each in hole.choices if isinstance(each, Code) and _is_number(each)]
+        for other in [each for each in numbers if each.template not in ("0", "1", "1.0")][:3]:
+            text = other.text(recipe.setting)
+            yield Restriction(recipe.given({hole: other}), f"`{hole.name}` is a number like {text}")
+
+
+def _is_number(code: Code) -> bool:
+    return bool(re.fullmatch(r"-?[\d.]+(e-?\d+)?|\{n\}", code.template))

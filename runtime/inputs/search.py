@@ -1,0 +1,179 @@
+"""Changes a recipe, a little at a time, until the Function's backward runs.
+
+It starts with all sizes equal, which fits most products and broadcasts, and keeps a change that
+gets at least as far. The parameters that an error names are changed first.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import random
+from collections.abc import Iterator, Sequence
+from typing import TypeVar
+
+from gradlint.runtime.inputs.attempt import Attempt, Runner, Stage
+from gradlint.runtime.inputs.recipe import Recipe
+from gradlint.runtime.inputs.values import (
+    FLOATS,
+    INTEGERS,
+    LAYOUTS,
+    SQUARE,
+    Array,
+    Axis,
+    Hole,
+    Value,
+)
+
+_T = TypeVar("_T")
+_PATIENCE = 120
+"""Tries without progress, after which the search starts afresh."""
+_NAMED = 6
+"""How much likelier a parameter is to be changed if the error names it."""
+_SIZES = (4, 8, 16, 3, 2, 32, 64)
+_LENGTHS: tuple[Axis, ...] = ("n", 3, 2, 1, "2n", "n/2", "n+1", "3n", 6, 7)
+_DTYPES = ("float32", "float64", "bfloat16", "float16")
+_OPTIONAL_OPERANDS = {"bias", "weight", "gamma", "beta", "residual"}
+
+
+class Search:
+    def __init__(self, runner: Runner, start: Recipe) -> None:
+        self._runner, self._start = runner, start
+        self._random = random.Random(start.seed)
+        self._tried = {start.program}
+        self.best = self._current = runner.run(start)
+        self._idle = self.steps = 0
+        self.was_used = False
+
+    @property
+    def is_done(self) -> bool:
+        return self.best.stage is Stage.ALIVE
+
+    def step(self) -> None:
+        self._idle, self.steps = self._idle + 1, self.steps + 1
+        is_restart = self._idle > _PATIENCE
+        recipe = self._changed(self._start if is_restart else self._current.recipe)
+        while self._random.random() < 0.25:
+            recipe = self._changed(recipe)
+        if recipe.program in self._tried:
+            return
+        self._tried.add(recipe.program)
+        attempt = self._runner.run(recipe)
+        if is_restart or attempt.progress > self._current.progress:
+            self._current, self._idle = attempt, 0
+        elif attempt.progress == self._current.progress:
+            # A new error at the same line is a step; the same one is only drift.
+            is_new = attempt.error != self._current.error
+            self._current = attempt if is_new or self._random.random() < 0.2 else self._current
+        if attempt.progress > self.best.progress:
+            self.best = attempt
+
+    def _changed(self, recipe: Recipe) -> Recipe:
+        chance, words = self._random.random(), self._current.words
+        if chance < 0.06 or not recipe.holes:
+            return recipe.set_to(n=self._early(_SIZES))
+        if chance < (
+            0.2 if {"Double", "double", "float64", "bfloat16", "float16"} & words else 0.07
+        ):
+            return recipe.set_to(dtype=self._random.choice(_DTYPES))
+        if chance < 0.08 and recipe.setting.device != "cpu":
+            return recipe.set_to(device="cpu")
+        if chance < 0.25 and len(recipe.arrays) > 1:
+            return self._reshaped_together(recipe)
+        weights = [
+            (_NAMED if hole.aliases & words else 1) * (3 if hole in recipe.arrays else 1)
+            for hole in recipe.holes
+        ]
+        hole = self._random.choices(recipe.holes, weights)[0]
+        return recipe.given({hole: self._other(hole, recipe[hole])})
+
+    def _reshaped_together(self, recipe: Recipe) -> Recipe:
+        """Tensors of one shape often have to stay so."""
+        axes = self._random.choice(list(recipe.arrays.values())).axes
+        other = self._other_axes(axes)
+        alike = {hole: each for hole, each in recipe.arrays.items() if each.axes == axes}
+        return recipe.given({h: dataclasses.replace(e, axes=other) for h, e in alike.items()})
+
+    def _other(self, hole: Hole, value: Value) -> Value:
+        chance, pick = self._random.random(), self._random.choice
+        if not isinstance(value, Array) or chance < 0.15:
+            return self._early([each for each in hole.choices if each != value] or [value])
+        is_sparse = any("spars" in word.lower() or word == "layout" for word in self._current.words)
+        if chance < (0.5 if is_sparse else 0.17):
+            return dataclasses.replace(value, layout=pick(list(LAYOUTS)))
+        if chance < 0.7:
+            return dataclasses.replace(value, axes=self._other_axes(value.axes))
+        if chance < 0.76 and not value.is_float:
+            return dataclasses.replace(value, is_int32=not value.is_int32)
+        if chance < 0.73:
+            return dataclasses.replace(value, is_constant=not value.is_constant)
+        is_float = value.is_float != (self._random.random() < 0.3)
+        contents = pick(FLOATS[:3] * 2 + FLOATS) if is_float else pick(INTEGERS[:1] * 4 + INTEGERS)
+        is_possible = contents not in SQUARE or len(value.axes) > 1
+        return dataclasses.replace(value, contents=contents) if is_possible else value
+
+    def _other_axes(self, axes: tuple[Axis, ...]) -> tuple[Axis, ...]:
+        chance = self._random.random()
+        if chance < 0.55 or not axes:
+            return ("n",) * self._random.choice((0, 1, 1, 2, 2, 3, 3, 3, 4, 4, 4, 5))
+        if chance < 0.62:
+            return axes[1:] if self._random.random() < 0.5 or len(axes) > 4 else ("n", *axes)
+        mentioned = sorted(
+            int(w) for w in self._current.words if w.isdecimal() and 0 < int(w) <= 64
+        )
+        length = self._random.choice(mentioned) if mentioned and chance < 0.75 else None
+        length = length or self._early(_LENGTHS)
+        if chance > 0.95:
+            return (*axes[:-2], length, length)
+        at = self._random.choice((len(axes) - 1, self._random.randrange(len(axes))))
+        return (*axes[:at], length, *axes[at + 1 :])
+
+    def _early(self, options: Sequence[_T]) -> _T:
+        """The first ones are the likeliest, but none is ruled out."""
+        return self._random.choices(options, [1 / (n + 2) for n in range(len(options))])[0]
+
+
+def plainest(runner: Runner, attempt: Attempt) -> Attempt:
+    """Undoes the changes that the call does not need, and adds the operands that it may have."""
+
+    def adopt(recipe: Recipe) -> bool:
+        nonlocal attempt
+        if recipe.program == attempt.recipe.program:
+            return True
+        tried = runner.run(recipe)
+        attempt = tried if tried.stage >= attempt.stage else attempt
+        return attempt is tried
+
+    for _ in range(2):
+        any(adopt(attempt.recipe.set_to(n=n)) for n in _SIZES)
+        adopt(attempt.recipe.set_to(dtype=_DTYPES[0]))
+        for hole in attempt.recipe.holes:
+            any(
+                adopt(attempt.recipe.given({hole: v})) for v in _plainer(hole, attempt.recipe[hole])
+            )
+        for rank in (2, 3):
+            high = {h: e for h, e in attempt.recipe.arrays.items() if not 0 < len(e.axes) <= rank}
+            axes = ("n",) * rank
+            adopt(
+                attempt.recipe.given(
+                    {h: dataclasses.replace(e, axes=axes) for h, e in high.items()}
+                )
+            )
+    # What is left out gets no gradient to check.
+    for hole in attempt.recipe.route.holes:
+        if hole.name in _OPTIONAL_OPERANDS and hole.parameter.default is None:
+            shapes = [("n",), *(each.axes for each in attempt.recipe.arrays.values())]
+            if hole not in attempt.recipe.arrays:
+                any(adopt(attempt.recipe.given({hole: Array(axes)})) for axes in shapes)
+    return attempt
+
+
+def _plainer(hole: Hole, value: Value) -> Iterator[Value]:
+    if value in hole.choices:
+        yield from hole.choices[: min(hole.choices.index(value), 4)]
+    else:
+        yield hole.choices[0]
+    if isinstance(value, Array):
+        plain = Array(value.axes, FLOATS[0] if value.is_float else INTEGERS[0], count=value.count)
+        yield from (plain, dataclasses.replace(value, contents=plain.contents))
+        yield dataclasses.replace(value, axes=("n",) * max(len(value.axes), 1))
+        yield dataclasses.replace(value, layout=plain.layout, is_constant=False)
