@@ -1,4 +1,4 @@
-"""On inputs that `gradlint test` invented, the gradient is not right, and the inputs may be to blame.
+"""The gradient is wrong on inputs that `gradlint test` invented, which may be to blame.
 
 Forward accepts much that no caller would pass: a matrix that is not symmetric, repeated indices, a
 shape that happens to broadcast, a factorisation of some other matrix. So a mismatch on invented

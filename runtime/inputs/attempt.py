@@ -30,7 +30,8 @@ from gradlint.runtime.trees import replace_leaves, tensors_in
 
 _LARGEST_OUTPUT = 1 << 18
 _OF_BROKEN_CODE = re.compile(
-    r"UnboundLocalError|incorrect number of gradients|Backward' object has no|backward\(\) (takes|miss)"
+    r"UnboundLocalError|incorrect number of gradients|Backward' object has no"
+    r"|backward\(\) (takes|missing)"
 )
 
 

@@ -32,7 +32,7 @@ class Routes:
         names.add(subject.name.rpartition(".")[2])
         self.names, self.callers = names, callers_of(subject.module, names)
         self._parameters = _own_parameters(subject)
-        self._signatures = dict.fromkeys(names, [each.name for each in self._parameters])
+        self._signatures = {name: [each.name for each in self._parameters] for name in names}
 
     @property
     def source(self) -> str:
