@@ -27,7 +27,7 @@ Function = Callable[..., Any]
 
 
 def load(name: str, *, path: Path | None = None, module: str | None = None) -> Function:
-    """A Function's `apply`, or an op, as it is defined now.
+    """A Function's `apply`, a function or an op, as it is defined now.
 
     Of the file at `path`, only what the definition needs is run: the rest may be a training run.
     """
@@ -58,9 +58,10 @@ def _run_definitions(path: Path, name: str) -> dict[str, Any]:
     linecache.checkcache(str(path))
     with tokenize.open(path) as file:
         tree = ast.parse(file.read())
-    classes = [n for n in ast.walk(tree) if isinstance(n, ast.ClassDef) and n.name == name]
+    kinds = (ast.ClassDef, ast.FunctionDef)
+    named = [node for node in ast.walk(tree) if isinstance(node, kinds) and node.name == name]
     registrations = [s for s in tree.body if "::" in name and "register_autograd" in ast.dump(s)]
-    needed: list[ast.stmt] = [*classes[-1:], *registrations]
+    needed: list[ast.stmt] = [*named[-1:], *registrations]
     for statement in needed:
         used = {node.id for node in ast.walk(statement) if isinstance(node, ast.Name)}
         needed += [each for each in tree.body if each not in needed and used & _bound_by(each)]

@@ -19,7 +19,8 @@ from gradlint.runtime.sites import Line
 REAL_STEP = "real step"
 SECOND_DERIVATIVE = "second derivative"
 RECOMPUTATION = "recomputation"
-_PROOFS = ("", FORMULA, SECOND_DERIVATIVE, RECOMPUTATION)
+REFERENCE = "reference"
+_PROOFS = ("", FORMULA, SECOND_DERIVATIVE, RECOMPUTATION, REFERENCE)
 """Evidence is named only once its check has ended. A checkpoint has no formula of its own."""
 _UNASKED = "its formula was not checked; please report that"
 

@@ -59,7 +59,7 @@ def verify_call(
     from gradlint.output import coverage
     from gradlint.runtime.session.one_call import trace_call
 
-    report = merge([trace_call(function, args, kwargs, options)])
+    report = merge([trace_call(function, args, kwargs, options, reference=reference)])
     report.raise_for_findings()
     if doubts := coverage.doubts(report.summary):
         raise GradientError(doubts, [])

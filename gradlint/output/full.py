@@ -64,6 +64,11 @@ def _lines(finding: Finding, color: bool) -> Iterator[str]:
             )
             heading = f"{margin} {paint('=', BLUE, color)} {paint(title, BOLD, color)}: "
             yield heading + f"\n{hanging}".join(wrapped)
+    if witness := finding.evidence.get("witness"):
+        yield f"{margin} {paint('=', BLUE, color)} {paint('witness', BOLD, color)}:"
+        yield ""
+        # At the margin and unwrapped, so that it can be pasted.
+        yield from map(harmless, str(witness).splitlines())
 
 
 def _underline(source: str, location: Location, symbol: str) -> str:

@@ -107,3 +107,12 @@ LEAST_JUMP = {torch.float64: (2**-9, 1e-9), torch.float32: (LARGEST_ROUNDING, 1e
 second number is for a forward that is seen to round, and need only exceed the dtype's own noise."""
 SCALED_UP = 1.75
 """Times the unrounded slope. A smoothed rounding has that slope on average, within its noise."""
+
+# Against a reference
+
+REFERENCE_MARGIN = 4
+"""Times the reference's own error. A kernel may round a dozen times where the reference does once."""
+LEAST_REFERENCE_ERROR = {torch.float64: 1e-10, torch.float32: 4e-6}
+"""Sums in another order and fast intrinsics cost more than one rounding, unlike in half precision."""
+COARSEST_REFERENCE = 0.5
+"""With a larger allowance, agreeing with the reference shows nothing."""

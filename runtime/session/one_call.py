@@ -23,8 +23,21 @@ from gradlint.runtime.replay.keeping import Keeper, gradients_set_aside
 from gradlint.runtime.replay.layout import laid_out
 from gradlint.runtime.session.graph_summary import place_of_unowned
 from gradlint.runtime.session.tracer import Tracer
+from gradlint.runtime.session.whole_call import WholeCall
 from gradlint.runtime.sites import IS_OWN_ERROR, summarise
 from gradlint.runtime.trees import replace_leaves, tensors_in
+from gradlint.runtime.whole.recording import (
+    callee_of,
+    flattened,
+    function_class_of,
+    record_whole,
+    tensors_of,
+)
+
+_NO_GRADIENT = (
+    "no input requires a gradient, so there is nothing to verify; "
+    "call `.requires_grad_()` on the floating-point arguments"
+)
 
 
 def trace_call(
@@ -33,24 +46,57 @@ def trace_call(
     kwargs: Mapping[str, Any] | None,
     options: TraceOptions,
     monitor: Monitor | None = None,
+    *,
+    reference: Callable[..., Any] | None = None,
 ) -> Results:
-    """`function` is a Function class, a callable or a module. Only its forward's errors escape."""
+    """`function` is a Function class, a callable or a module. Its backward's errors are results.
+
+    Unless `options.only` is given, the call is also checked as a whole, and ValueError is raised
+    if nothing in it requires a gradient.
+    """
     args = tuple(args) if isinstance(args, (tuple, list)) else (args,)
     kwargs, results = dict(kwargs or {}), Results()
-    is_class = isinstance(function, type) and issubclass(function, torch.autograd.Function)
+    function = _callable(function, "function")
+    callee = callee_of(function)
+    plain = None if reference is None else callee_of(_callable(reference, "reference"))
     tracer = Tracer(dataclasses.replace(options, is_training=False), results, monitor or Monitor())
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
-        keeper = Keeper([function, *args, *kwargs.values()])
+        keeper = Keeper(
+            [function_class_of(function) or function, reference, *args, *kwargs.values()]
+        )
         stack.callback(keeper.restore)
         stack.enter_context(gradients_set_aside(keeper.tensors))
-        args, kwargs = _private((args, kwargs))
+        copies = _private((args, kwargs))
         tracer.start()
         stack.callback(tracer.stop)
-        result = (function.apply if is_class else function)(*args, **kwargs)  # type: ignore[attr-defined]
-        _backward([each for each in tensors_in(result) if each.requires_grad], results)
+        run = function if function_class_of(function) is None else callee.run
+        result = run(*copies[0], **copies[1])
+        outputs = [each for each in tensors_of(result) if each.requires_grad]
+        _backward(outputs, results)
+        if options.only:
+            return results
+        if not (outputs or results.findings or any(t.requires_grad for t in tensors_in(copies))):
+            raise ValueError(_NO_GRADIENT)
+        with tracer.paused(), neutral_settings():
+            keeper.restore()
+            roots = [function_class_of(function) or function, reference]
+            if len(tensors_of(result)) > len(tensors_in(result)):
+                callee, plain = flattened(callee), plain and flattened(plain)
+            whole = record_whole(callee, args, kwargs, keeper.tensors, roots)
+            WholeCall(whole, options, results).check(plain)
     return results
+
+
+def _callable(value: Callable[..., Any], role: str) -> Callable[..., Any]:
+    if isinstance(value, torch.autograd.Function):
+        return type(value)
+    if not callable(value):
+        raise TypeError(f"`{role}` must be a Function class, a callable or a module, not {value!r}")
+    if isinstance(value, type) and issubclass(value, torch.nn.Module):
+        raise TypeError(f"`{role}` is the class {value.__name__}; pass an instance of it")
+    return value
 
 
 def _private(arguments: Any) -> Any:

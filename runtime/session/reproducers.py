@@ -54,9 +54,15 @@ def with_reproducer(
     return dataclasses.replace(finding, evidence={**finding.evidence, "repro": outcome})
 
 
+def is_about(fault: Fault, call: Call) -> bool:
+    """Whether the fault lies in this one call, and the call can be run alone."""
+    is_elsewhere = fault.rule.blames_line or fault.culprit or not call.inputs
+    is_whole = call.callee.kind not in (Kind.REGION, Kind.CHECKPOINT)
+    return is_whole and not (is_elsewhere or call.obstacle)
+
+
 def _write(finding: Finding, fault: Fault, call: Call, flow: Flow | None, folder: Path) -> str:
-    is_about_call = not (fault.rule.blames_line or fault.culprit) and call.inputs
-    if not is_about_call or call.obstacle or call.callee.kind in (Kind.REGION, Kind.CHECKPOINT):
+    if not is_about(fault, call):
         raise ValuesLost("the fault is not in one call that can be run alone")
     if not _is_plain(replace_leaves((call.args, call.kwargs), Slot, lambda slot: 0)):
         raise ValuesLost("an argument is neither a tensor nor a plain value")

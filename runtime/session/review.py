@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import functools
 import math
 import os
 import time
@@ -18,17 +19,24 @@ from gradlint.results.evidence import FORMULA
 from gradlint.results.process import Results
 from gradlint.results.status import Status
 from gradlint.runtime.checks.chains import Chains, as_link
-from gradlint.runtime.codes import RuntimeRule, output_kept_alive, parameter_without_gradient
+from gradlint.runtime.codes import (
+    RuntimeRule,
+    incorrect_second_derivative,
+    output_kept_alive,
+    parameter_without_gradient,
+)
 from gradlint.runtime.diagnose.declared import Declarations
 from gradlint.runtime.diagnose.placing import place
 from gradlint.runtime.record.call import Call
 from gradlint.runtime.record.callee import Callee
 from gradlint.runtime.record.watch import Flow, Watch
 from gradlint.runtime.session.counting import NodeCounter
+from gradlint.runtime.session.examples import example_of
 from gradlint.runtime.session.exploration import Exploration
 from gradlint.runtime.session.precedents import Precedents
-from gradlint.runtime.session.reproducers import with_reproducer
+from gradlint.runtime.session.reproducers import is_about, with_reproducer
 from gradlint.runtime.session.selection import ReplaySelection
+from gradlint.runtime.session.witness import with_witness
 from gradlint.runtime.sites import IS_OWN_ERROR, summarise
 from gradlint.runtime.verdict import (
     REAL_STEP,
@@ -196,6 +204,19 @@ class Reviewer:
                 finding = with_reproducer(finding, fault, call, flow, self._options.repro)
             self._results.add(key, finding)
             self._monitor.changed()
+            # Afterwards, so that a crash while it is sought does not lose the finding.
+            if is_new and not self._options.is_training and is_about(fault, call):
+                self._results.findings[key] = self._with_witness(finding, fault, call)
+                self._monitor.changed()
+
+    def _with_witness(self, finding: Finding, fault: Fault, call: Call) -> Finding:
+        order = 2 if fault.rule is incorrect_second_derivative.RULE else 1
+        with self._replaying(call) as on_run:
+            verifier = Verifier(self.declarations.intent_of, on_run)
+            judge = functools.partial(verifier.verify, second_order=order == 2)
+            example = example_of(fault, call, judge, on_run, may_crash=self._options.may_crash)
+            return with_witness(finding, call, example, order=order) if example else finding
+        return finding
 
 
 def _is_mismatch(verdict: Verdict) -> bool:

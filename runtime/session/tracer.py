@@ -111,6 +111,10 @@ class Tracer:
         if _installed:
             _installed[-1]._install()
 
+    def paused(self) -> contextlib.AbstractContextManager[None]:
+        """For work that neither this tracer nor one around it is to see."""
+        return self._recorder.paused()
+
     def _install(self) -> None:
         patches, recorder = self._patches, self._recorder
         if self._is_only_watching:
