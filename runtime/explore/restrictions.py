@@ -5,14 +5,14 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
-import torch
-
 from gradlint.runtime.codes import backward_raises
 from gradlint.runtime.explore import sizes, structure
 from gradlint.runtime.explore.guards import guard_against
 from gradlint.runtime.explore.options import names_an_axis
 from gradlint.runtime.explore.trials import Trial, Trials
 from gradlint.runtime.explore.variant import OfOption, OfSize, Variant
+from gradlint.runtime.numerics import tolerances
+from gradlint.runtime.numerics.closeness import distance, magnitude, rounding_tolerance
 from gradlint.runtime.record.call import Call
 from gradlint.runtime.replay.arguments import name_of
 from gradlint.runtime.replay.domains import DOMAINS, move_into
@@ -38,9 +38,15 @@ def restriction_of(trials: Trials, variant: Variant, trial: Trial) -> Restrictio
         found = _of_size(trials, variant, trial)
     elif isinstance(variant, OfOption):
         found = _of_option(trials, variant, trial)
+    elif not _is_of_forward(trial) and not _has_same_outputs(trials.call, trial.call):
+        found = Restriction("forward misreads it too, so the layout may be ruled out")
     if found is None and (guard := guard_against(trials.call, variant)):
         return Restriction(guard, not _raises(trial))
     return found
+
+
+def _is_of_forward(trial: Trial) -> bool:
+    return trial.fault is not None and trial.fault.evidence.get("phase") == "forward"
 
 
 def _raises(trial: Trial) -> bool:
@@ -62,6 +68,10 @@ def _of_size(trials: Trials, variant: OfSize, trial: Trial) -> Restriction | Non
         # Of several such axes, some may be there to broadcast.
         is_clear = len(group.axes) == 1 and not _raises(trial)
         return None if is_clear else Restriction("it may be meant for one", not _raises(trial))
+    if _raises(trial) and min(real.tensors) not in dict(group.axes):
+        return Restriction("that size is set where the layer is made", is_worth_a_note=False)
+    if (bound := _bound_crossed(trials, variant)) is not None:
+        return Restriction(f"it may be meant not to cross {bound}, another of its sizes")
     others = [2 * group.size, group.size // 2, group.size - 1, group.size + 1]
     others = [size for size in dict.fromkeys(others) if size not in (0, 1, variant.size)]
     if any(trials.holds(sizes.with_size(real, group, size)) for size in others):
@@ -69,10 +79,22 @@ def _of_size(trials: Trials, variant: OfSize, trial: Trial) -> Restriction | Non
     return Restriction("no other size holds either, so this one may be fixed", not _raises(trial))
 
 
+def _bound_crossed(trials: Trials, variant: OfSize) -> int | None:
+    """As when a signal gets shorter than its filter: it holds up to there, and not a step on."""
+    real, group = trials.real, variant.group
+    known = {size for tensor in real.tensors.values() for size in tensor.shape}
+    known |= {each for each in trials.call.options if type(each) is int}
+    step = 1 if variant.size > group.size else -1
+    for bound in sorted(known & set(range(group.size + step, variant.size, step)) - {1, 2}):
+        holds = (trials.holds(sizes.with_size(real, group, bound + n * step)) for n in (-1, 0, 1))
+        if list(holds) == [True, True, False]:
+            return bound
+    return None
+
+
 def _of_option(trials: Trials, variant: OfOption, trial: Trial) -> Restriction | None:
     name, value = name_of(trials.call, variant.key).lower(), variant.arguments.values[variant.key]
-    assert trial.fault is not None
-    if trial.fault.evidence.get("phase") == "forward":
+    if trial.fault is None or _is_of_forward(trial):
         return None
     is_unseen = _has_same_outputs(trials.call, trial.call) and not _is_axis(name, value)
     if is_unseen:
@@ -94,10 +116,10 @@ def _is_axis(name: str, value: object) -> bool:
 
 
 def _has_same_outputs(first: Call, second: Call) -> bool:
+    tolerance = tolerances.BETWEEN_RUNS * rounding_tolerance(first)
     return len(first.outputs) == len(second.outputs) and all(
         one.like.shape == other.like.shape
-        and one.like.dtype == other.like.dtype
-        and torch.allclose(one.value().to_dense(), other.value().to_dense(), equal_nan=True)
+        and distance(one.value(), other.value()) <= tolerance * magnitude(one.value())
         for one, other in zip(first.outputs, second.outputs, strict=True)
     )
 

@@ -111,8 +111,8 @@ SCALED_UP = 1.75
 # Against a reference
 
 REFERENCE_MARGIN = 4
-"""Times the reference's own error. A kernel may round a dozen times where the reference does once."""
+"""Times the reference's own error: a kernel may round a dozen times where that rounds once."""
 LEAST_REFERENCE_ERROR = {torch.float64: 1e-10, torch.float32: 4e-6}
-"""Sums in another order and fast intrinsics cost more than one rounding, unlike in half precision."""
+"""Sums in another order, and fast intrinsics, cost these dtypes more than one rounding."""
 COARSEST_REFERENCE = 0.5
 """With a larger allowance, agreeing with the reference shows nothing."""

@@ -1,0 +1,206 @@
+"""Planted faults that one harmless call hides, and right Functions with unstated preconditions."""
+
+import runpy
+import textwrap
+
+import pytest
+import torch
+
+import gradlint
+from gradlint.runtime.explore import structure
+
+HEADER = """
+import enum
+from typing import Literal
+import torch, gradlint
+def leaf(*shape): return torch.randn(*shape, requires_grad=True)
+"""
+FUNCTION = """
+class Kernel(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, {parameters}):
+        ctx.given = ({names},)
+        return {forward}
+    @staticmethod
+    def backward(ctx, g):
+        {names}, = ctx.given
+        return {backward}
+"""
+TAIL = ("x, w", "x * w", "g * w, (g * x)[: len(x) // 4 * 4].sum(0)")
+ROW_MAJOR = "torch.empty_like(x).as_strided([x.numel()], [1]).copy_((g * x.cos()).flatten())"
+MISLAID = ("x", "x.sin()", f"{ROW_MAJOR}.as_strided(x.shape, torch.empty_like(x).stride())")
+
+
+@pytest.fixture
+def explore(tmp_path):
+    """Explores a Function that is given by its parameters and its two formulas."""
+
+    def run(parameters, forward, backward, call, before="", **options):
+        names = ", ".join(each.split(":")[0].split("=")[0] for each in parameters.split(", "))
+        words = {"parameters": parameters.replace(";", ","), "forward": forward}
+        source = FUNCTION.format(names=names, backward=backward, **words)
+        call = call if "apply" in call or "wrapper" in call else f"Kernel.apply({call})"
+        script = tmp_path / "script.py"
+        script.write_text(
+            f"{HEADER}{textwrap.dedent(before)}{source}{call}.sin().sum().backward()\n"
+        )
+        with gradlint.trace(explore=True, only=["custom"], **options) as report:
+            runpy.run_path(str(script), run_name="__main__")
+        return report
+
+    return run
+
+
+def account(report):
+    (evidence,) = report.summary["evidence"].values()
+    return next(each["reason"] for each in evidence["checks"] if each["check"] == "explore")
+
+
+FAULTS = {
+    "size 7 instead of 8": (*TAIL, "leaf(8, 3), leaf(3)"),
+    "size 1 instead of 4": (
+        "x",
+        "x.square().sum(0)",
+        "2 * x * g * (len(x) > 1)",
+        "leaf(4, 3)",
+    ),
+    "no longer equal": ("x", "x.mean(1)", "g[:, None].expand_as(x) / len(x)", "leaf(4, 4)"),
+    "size 2 instead of 1": ("x, w", "x * w", "g * w, (g * x)[0]", "leaf(1, 3), leaf(3)"),
+    "transposed in memory": (*MISLAID, "leaf(3, 4)"),
+    "`mean=True`": (
+        "x, mean",
+        "x.mean() if mean else x.sum()",
+        "g.expand_as(x), None",
+        "leaf(3), False",
+    ),
+    "`mode='cube'`": (
+        "x, mode",
+        "x**3 if mode == 'cube' else x**2",
+        "2 * x * g, None",
+        "leaf(3), 'square'",
+    ),
+    "`power=3`": ("x, power: Literal[2;3]", "x**power", "2 * x * g, None", "leaf(3), 2"),
+    "`mode=Mode.CUBE`": (
+        "x, mode",
+        "x**mode.value",
+        "2 * x * g, None",
+        "leaf(3), Mode.SQUARE",
+        "Mode = enum.Enum('Mode', {'SQUARE': 2, 'CUBE': 3})",
+    ),
+    "`dim=0`": ("x, dim", "x.cumsum(dim)", "g.flip(1).cumsum(1).flip(1), None", "leaf(3, 4), 1"),
+    "`w=None`": (
+        "x, w",
+        "x * (0.5 if w is None else w)",
+        "g if w is None else g * w, None",
+        "leaf(3), torch.rand(3)",
+    ),
+}
+
+
+@pytest.mark.parametrize("change", FAULTS)
+def test_a_hidden_fault_fails_and_says_what_was_varied(explore, change):
+    report = explore(*FAULTS[change])
+    (finding,) = report.failing()
+    assert change in finding.evidence["varied"]
+    assert finding.evidence["variants_tried"] > 0
+    assert list(report.summary["custom_functions"].values()) == [{"failed": 1}]
+
+
+RESTRICTED = {
+    "a wrapper makes it contiguous": (
+        *MISLAID,
+        "wrapper(leaf(3, 4))",
+        "def wrapper(x): return Kernel.apply(x.contiguous())",
+    ),
+    "a wrapper asserts divisibility": (
+        *TAIL,
+        "wrapper(leaf(8, 3), leaf(3))",
+        "def wrapper(x, w):\n assert len(x) % 4 == 0\n return Kernel.apply(x, w)",
+    ),
+    "the size is fixed": ("x", "x.mean(0)", "g.expand_as(x) / 3", "leaf(3)"),
+    "a count is passed": (
+        "x, n",
+        "x.sum() / n",
+        "g.expand_as(x) / x.numel(), None",
+        "leaf(2, 3), 6",
+    ),
+    "an inverse is passed": (
+        "x, a, inverse",
+        "torch.linalg.solve(a, x)",
+        "inverse.T @ g, None, None",
+        "leaf(4), (a := torch.randn(4, 4) + 3 * torch.eye(4)), a.inverse()",
+    ),
+    "a flag says it is symmetric": (
+        "x, a, symmetric",
+        "a @ x",
+        "(a if symmetric else a.T) @ g, None, None",
+        "leaf(3), torch.randn(3, 3), False",
+    ),
+    "a flag stops the gradient": ("x, on", "x * 2", "g * 2 if on else None, None", "leaf(3), True"),
+    "the signal outlasts the filter": (
+        "x, w",
+        "x.sum() * w.sum()",
+        "g * w[: len(x)].sum() * torch.ones_like(x), None",
+        "leaf(6), torch.rand(3)",
+    ),
+}
+
+
+@pytest.mark.parametrize("why", RESTRICTED)
+def test_what_a_restriction_explains_is_at_most_a_note(explore, why):
+    report = explore(*RESTRICTED[why])
+    assert report.failing() == []
+    assert list(report.summary["custom_functions"].values()) == [{"verified": 1}]
+    assert report.findings or "excused" in account(report)
+
+
+def test_a_wrapper_excuses_only_what_it_guards(explore):
+    wrapper = (
+        "def wrapper(x, w):\n assert x.shape[1] == len(w)\n return Kernel.apply(x.contiguous(), w)"
+    )
+    assert explore(*TAIL, "wrapper(leaf(8, 3), leaf(3))", wrapper).failing()
+
+
+def test_labels_stay_in_range_and_tied_options_in_step(explore):
+    report = explore(
+        "x, labels, classes",
+        "(x.logsumexp(1) - (x * (labels[:, None] == torch.arange(classes))).sum(1))",
+        "g[:, None] * (x.softmax(1) - torch.eye(classes, dtype=x.dtype)[labels]), None, None",
+        "leaf(3, 5), torch.tensor([4, 0, 2]), 5",
+    )
+    assert report.findings == []
+    assert "excused" not in account(report)
+    assert "refused" not in account(report)
+
+
+def test_native_code_keeps_its_sizes(explore):
+    report = explore("x, w", "x * w + 0 * x.data_ptr()", TAIL[2], "leaf(8, 3), leaf(3)")
+    assert report.findings == []
+    assert "native code" in account(report)
+
+
+def test_the_reproducer_holds_the_shrunk_variant(explore, tmp_path):
+    report = explore(*TAIL, "leaf(64, 30), leaf(30)", repro=tmp_path / "repro")
+    (finding,) = report.findings
+    assert finding.evidence["shapes"] == [[5, 2], [2]]
+    tests = runpy.run_path(finding.evidence["repro"])
+    with pytest.raises(gradlint.GradientError):
+        next(test for name, test in tests.items() if name.startswith("test_"))()
+
+
+@pytest.mark.parametrize("size", [3, 9])
+def test_resizing_keeps_the_structure_of_values(size):
+    def resized(tensor, *axes):
+        return structure.resized(tensor, axes, 5, size)
+
+    square = torch.randn(5, 5)
+    definite = resized(square @ square.T + torch.eye(5), 0, 1)
+    assert torch.equal(definite, definite.T)
+    assert torch.linalg.eigvalsh(definite).min() > 0
+    assert not resized(square.tril(), 0, 1).triu(1).any()
+    assert resized(square.exp(), 0).min() > 0
+    assert torch.allclose(resized(square.softmax(0), 0).sum(0), torch.ones(5))
+    assert torch.allclose(resized(square.log_softmax(1), 1).exp().sum(1), torch.ones(5))
+    assert (resized(square[0].sort().values, 0).diff() >= 0).all()
+    assert sorted(resized(torch.randperm(5), 0).tolist()) == list(range(size))
+    assert resized(torch.tensor([0, 2, 5])).tolist() == [0, 2, size]
