@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 from collections.abc import Callable
 from importlib.machinery import EXTENSION_SUFFIXES
@@ -13,7 +14,7 @@ import torch
 from gradlint.runtime import internals
 from gradlint.runtime.record.call import Call
 from gradlint.runtime.replay.isolation import leaving_no_trace
-from gradlint.runtime.replay.replay import Replay
+from gradlint.runtime.replay.replay import Replay, ReplayError
 from gradlint.runtime.sites import Origin, origin_of
 
 _KERNEL_MAKERS = frozenset("triton numba cupy ctypes _ctypes cffi taichi warp pycuda".split())
@@ -27,7 +28,7 @@ def runs_native_code(call: Call, on_run: Callable[[], float]) -> bool:
     if any(map(_is_native, call.objects.held() if call.objects else ())):
         return True
     spy = _Spy()
-    with leaving_no_trace(call):
+    with leaving_no_trace(call), contextlib.suppress(ReplayError):
         replay = Replay(call, None, on_run)
         sys.setprofile(spy)
         try:
