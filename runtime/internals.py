@@ -44,6 +44,8 @@ _REQUIRED = (
     "_C._functions.AccumulateGrad",
     "_C._functorch.is_functorch_wrapped_tensor",
     "_C._len_torch_function_stack",
+    "_C._storage_id",
+    "_C._vmapmode_increment_nesting",
     "_C._pop_torch_function_stack",
     "_C._push_on_torch_function_stack",
     "_C.DisableTorchFunction",
@@ -142,14 +144,40 @@ def storage_id(storage: torch.UntypedStorage) -> int:
     return int(storage._cdata)
 
 
+def storage_id_of(tensor: Tensor) -> int | None:
+    try:
+        return int(_torch._C._storage_id(tensor))
+    except RuntimeError:  # It has no storage.
+        return None
+
+
 def is_ordinary(tensor: Tensor) -> bool:
     """Whether the tensor is plain numbers, which a replay can copy and perturb."""
     return (
         type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
         and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized or tensor.is_mkldnn)
         and not _torch._C._functorch.is_functorch_wrapped_tensor(tensor)
-        and not _torch._C._functorch.is_legacy_batchedtensor(tensor)
+        and not is_batched_gradient(tensor)
     )
+
+
+def is_batched_gradient(tensor: Tensor) -> bool:
+    """As under `is_grads_batched`, and in a vectorised Jacobian."""
+    return bool(_torch._C._functorch.is_legacy_batchedtensor(tensor))
+
+
+@contextlib.contextmanager
+def outside_batched_gradients() -> Iterator[None]:
+    """Their mode refuses every random op."""
+    enter, leave = _torch._C._vmapmode_increment_nesting, _torch._C._vmapmode_decrement_nesting
+    depth = enter() - 1
+    for _ in range(depth + 1):
+        leave()
+    try:
+        yield
+    finally:
+        for _ in range(depth):
+            enter()
 
 
 def writable_alias(tensor: Tensor) -> Tensor:
@@ -298,8 +326,14 @@ def is_inside_function() -> bool:
     """In the forward of a custom Function, which alone switches forward mode off."""
     return not _torch._C._is_fwd_grad_enabled()
 
-    """The function that `custom_op` decorated."""
-    return getattr(_torch._library.custom_ops.OPDEFS.get(operator), "_init_fn", None)
+
+def operator_classes() -> tuple[Any, Any]:
+    return _torch._ops.OpOverload, _torch._ops.OpOverloadPacket
+
+
+def namespace_of(operator: Any) -> str:
+    is_packet = isinstance(operator, _torch._ops.OpOverloadPacket)
+    return str(operator._qualified_op_name.partition("::")[0] if is_packet else operator.namespace)
 
 
 def registered_backward(generated: Any) -> Callable[..., Any] | None:
@@ -386,6 +420,11 @@ def outside_saved_tensor_hooks() -> Iterator[None]:
 
 def is_default_device_mode(mode: object) -> bool:
     return type(mode).__name__ == "DeviceContext"
+
+
+def must_lie_lowest(mode: object) -> bool:
+    """That of `set_default_device` must. That of `with torch.device(...)` is popped off the top."""
+    return mode is getattr(_torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
 
 
 def running_node() -> Node | None:

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import functools
-import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from gradlint.cli.reporting import Reporting, Selection, is_same_file
+from gradlint.cli.reporting import Reporting, Selection
 from gradlint.config import Settings
+from gradlint.delivery import clash
 from gradlint.findings import Severity
 from gradlint.output import FORMATS
 
@@ -120,8 +120,5 @@ def _refuse_clashes(reporting: Reporting) -> None:
     baseline, output = reporting.baseline or reporting.new_baseline, reporting.output_file
     if output == "":
         raise click.UsageError("--output-file needs a file name")
-    if not (baseline and output):
-        return
-    is_same_path = os.path.realpath(baseline.path) == os.path.realpath(output)
-    if is_same_path or is_same_file(baseline.path, output):
+    if baseline and output and clash(baseline.path, output):
         raise click.UsageError("--output-file would overwrite the baseline")

@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
-import errno
-import itertools
 import os
 import sys
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TextIO
 
-from gradlint.cli import Failure, console
-from gradlint.config import CONFIG_FILES, Settings, settings_for
+from gradlint import delivery
+from gradlint.cli import console
+from gradlint.config import Settings, settings_for
 from gradlint.findings import Finding, Severity
 from gradlint.output import TEXT_FORMATS, render, statistics
-from gradlint.output.text import counted, encodable, harmless
+from gradlint.output.text import counted, harmless
 from gradlint.report import Report
 
 if TYPE_CHECKING:
@@ -55,19 +53,7 @@ class Reporting:
         return list(filter(None, (self.output_file, baseline_file)))
 
     def prepare(self, inputs: Iterable[str] = ()) -> None:
-        """Find out before a long run, not after it, that its results have nowhere to go."""
-        for name, path in itertools.product((*inputs, *CONFIG_FILES), self.destinations):
-            if is_same_file(name, path):
-                raise Failure(f"will not write {path}: that would overwrite the input {name}")
-        for path in self.destinations:
-            with _writing(path):
-                folder = os.path.dirname(os.path.abspath(path))
-                if not os.path.exists(folder):
-                    os.makedirs(folder)
-                if not os.path.isdir(folder):
-                    raise OSError(errno.ENOTDIR, os.strerror(errno.ENOTDIR))
-                if not os.access(path if os.path.exists(path) else folder, os.W_OK):
-                    raise OSError(errno.EACCES, os.strerror(errno.EACCES))
+        delivery.prepare(self.destinations, inputs)
 
     def deliver(
         self, report: Report, stream: TextIO, checked: Collection[str] | None = None
@@ -83,8 +69,11 @@ class Reporting:
         self._write(report, stream)
         if self.baseline and (known := report.summary["baselined"]):
             console.say(f"Left out {counted(known, 'finding')} known to {self.baseline.path}.")
-        if self.new_baseline and _record(report, self.new_baseline, checked):
-            return False
+        if self.new_baseline:
+            is_written, outcome = delivery.write_baseline(report, self.new_baseline, checked)
+            console.say(outcome)
+            if is_written:
+                return False
         return not self.exit_zero and any(map(self._fails, report.findings))
 
     def _write(self, report: Report, stream: TextIO) -> None:
@@ -96,8 +85,7 @@ class Reporting:
         if self.output_file is None:
             console.write(stream, text)
         else:
-            with _writing(self.output_file), open(self.output_file, "w", encoding="utf-8") as file:
-                file.write(encodable(text))
+            delivery.write_report(self.output_file, text)
         if self.statistics and self.output_format not in TEXT_FORMATS:
             console.write(sys.stderr, statistics.render(report))
 
@@ -115,27 +103,3 @@ def warn_of_entries(
 
         for warning in unmatched_entries(settings, seen, has_environment=has_environment).values():
             console.say(f"warning: {harmless(warning)}")
-
-
-def is_same_file(one: str, other: str) -> bool:
-    """Also through links. A device, such as /dev/null, holds nothing that could be lost."""
-    return os.path.isfile(other) and os.path.isfile(one) and os.path.samefile(one, other)
-
-
-def _record(report: Report, baseline: Baseline, checked: Collection[str] | None) -> bool:
-    if report.summary.get("incomplete"):
-        console.say(f"Did not write {baseline.path}, because the run was incomplete.")
-        return False
-    baseline.record(report.findings, checked)
-    with _writing(baseline.path):
-        baseline.save()
-    console.say(f"Wrote {counted(len(report.findings), 'finding')} to {baseline.path}.")
-    return True
-
-
-@contextlib.contextmanager
-def _writing(path: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise Failure(f"cannot write {path}: {error.strerror}") from error

@@ -38,6 +38,8 @@ class TraceOptions:
     watch: bool = False
     """After the first updates, only check that the gradients are finite."""
     time_budget: float | None = None
+    budget_ends_recording: bool = False
+    """The budget also pays for recording, which stops when it is spent."""
     replay_timeout: float = 30.0
     repro: str | None = None
     require_verified: bool = False

@@ -10,6 +10,8 @@ if TYPE_CHECKING:
     import pytest
 
 MARKER = "no_gradlint"
+RULES_MARKER = "gradlint"
+DEFAULT_MAX_CALLS = 8
 _OLDEST = {"pytest": (7, 0), "pluggy": (1, 2)}
 """For `Item.path` and `hookimpl(wrapper=True)`. The `pytest` extra states the same."""
 
@@ -48,19 +50,61 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         "--gradlint-time-budget",
         type=float,
         metavar="SECONDS",
-        help="Stop replaying in a test after this long, and count the rest as skipped.",
+        help="Stop tracing a test once that has cost this long, and count the rest as skipped.",
+    )
+    add(
+        "--gradlint-only",
+        action="append",
+        default=[],
+        metavar="WHAT",
+        help="Check only `custom` Functions, a module path, or an op. May be repeated.",
+    )
+    add(
+        "--gradlint-max-calls",
+        metavar="N|all",
+        help="Check this many calls of each Function in a run. "
+        f"Default: {DEFAULT_MAX_CALLS}, or fewer where they are costly.",
+    )
+    add(
+        "--gradlint-explore",
+        action="store_true",
+        help="Also try each Function near its real call: other sizes, layouts and options.",
+    )
+    add("--gradlint-baseline", metavar="FILE", help="Leave out the findings that this file knows.")
+    add(
+        "--gradlint-write-baseline",
+        metavar="FILE",
+        help="Record the findings in this file, and fail no test for them.",
+    )
+    add("--gradlint-output-file", metavar="FILE", help="Write a report of the whole run here.")
+    add(
+        "--gradlint-output-format",
+        metavar="FORMAT",
+        help="Any format of `gradlint trace`. Default: by the file's suffix, or full.",
+    )
+    add(
+        "--gradlint-repro",
+        metavar="DIR",
+        help="Write a pytest file, with its tensors, for each failing call.",
     )
 
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", f"{MARKER}: do not trace this test under --gradlint.")
+    config.addinivalue_line(
+        "markers",
+        f"{RULES_MARKER}(ignore=RULES, expect=RULES): under --gradlint, let these rules fail "
+        "nothing, or fail the test unless they are found.",
+    )
     if config.getoption("gradlint"):
         _refuse_old_versions()
+        from gradlint.pytest_plugin.choices import choices_of
         from gradlint.pytest_plugin.summary import Summary
         from gradlint.pytest_plugin.tracing import Tracing
 
-        config.pluginmanager.register(Tracing(config), "gradlint-tracing")
-        config.pluginmanager.register(Summary(config), "gradlint-summary")
+        choices = choices_of(config)
+        config.pluginmanager.register(Tracing(choices), "gradlint-tracing")
+        config.pluginmanager.register(Summary(config, choices), "gradlint-summary")
 
 
 def _refuse_old_versions() -> None:

@@ -3,58 +3,87 @@
 from __future__ import annotations
 
 import contextlib
-from typing import TypedDict
+import dataclasses
+from collections.abc import Callable
+from typing import Any
 
-from gradlint.findings import Finding, Severity
-from gradlint.launch.block import trace_block
-from gradlint.launch.options import TraceOptions
+from gradlint.findings import Finding
+from gradlint.launch.monitor import Monitor
 from gradlint.output import coverage, render
+from gradlint.pytest_plugin import digest, excuses
+from gradlint.pytest_plugin.choices import Choices
+from gradlint.pytest_plugin.markers import Marks
 from gradlint.report import Report
+from gradlint.results.merging import merge
+from gradlint.results.process import Results
+from gradlint.results.status import Status
+from gradlint.runtime.session.cap import CallCap
+from gradlint.runtime.session.gradchecks import Gradchecks
 from gradlint.runtime.session.mode_order import sink_recorder
+from gradlint.runtime.session.tracer import Tracer
 from gradlint.runtime.session.usage import watch_usage
 
-_AUTOGRAD_ERRORS = ("GL507", "GL512", "GL513")
-_BACKWARD_RAISES = "GL504"
-_LOOP_FAULTS = "GL60"
-_ONCE = "once_differentiable"
-_EXPLICIT_CUTS = ("detach", "no_grad")
-
-
-class Digest(TypedDict):
-    """What the summary needs from a test, as plain values that xdist can send."""
-
-    steps: int
-    nodes: dict[str, int]
-    functions: dict[str, dict[str, int]]
-    resolutions: dict[str, float]
-    undecided: dict[str, str]
-    has_silenced: bool
-    in_gradcheck: list[str]
-    ran: list[str]
-    remarks: list[str]
-    tracer_errors: list[str]
+_Key = tuple[object, ...]
+_NOT_TAKEN = "that `gradcheck` did not pass, or was not traced"
 
 
 class TracedTest:
-    def __init__(self, options: TraceOptions | None, fail_on: Severity, *, strict: bool) -> None:
-        """Without `options`, it only notes which Functions the test runs."""
-        self._fail_on, self._strict = fail_on, strict
-        self._shown: set[tuple[object, ...]] = set()
-        self._excused: set[tuple[object, ...]] = set()
+    def __init__(
+        self, choices: Choices, marks: Marks | None, cap: CallCap, gradchecks: Gradchecks
+    ) -> None:
+        """Without `marks`, it only notes which Functions the test runs."""
+        self._choices, self._marks = choices, marks or Marks()
+        self._cap, self._gradchecks = cap, gradchecks
+        self._fail_on = choices.threshold(choices.options.root or ".")
+        self._shown: set[_Key] = set()
+        self._excused: set[_Key] = set()
         self._settled: set[str] = set()
+        self._own, self._from_gradchecks = Results(), list[Results]()
+        self._report = Report()
         with contextlib.ExitStack() as stack:
-            self._usage = stack.enter_context(watch_usage())
-            self._report = stack.enter_context(trace_block(options)) if options else Report()
-            sink_recorder()
+            self._usage = stack.enter_context(watch_usage(self._after_gradcheck if marks else None))
+            if marks is not None:
+                tracer = Tracer(choices.options, self._own, Monitor(), cap)
+                tracer.start()
+                stack.callback(tracer.stop)
+                sink_recorder()
             self.stop = stack.pop_all().close
+
+    def _after_gradcheck(self, function: Callable[..., Any], args: Any, names: set[str]) -> None:
+        wanted = {name for name in names if not self._cap.is_full(name)}
+        if results := self._gradchecks.trace(function, args, wanted, self._choices.options):
+            self._from_gradchecks.append(results)
+
+    def catch_up(self) -> None:
+        """Read what the phase of the test that has just ended found."""
+        unrecorded = self._own.unrecorded
+        for key in [key for key in unrecorded if self._cap.is_full(key[0])]:
+            del unrecorded[key]
+        self._report = merge([self._own, *self._from_gradchecks])
+
+    def _candidates(self) -> list[Finding]:
+        """Those that neither the marker nor the baseline covers."""
+        findings = [f for f in self._report.findings if not self._marks.cover(f)]
+        return self._choices.baseline.new_among(findings) if self._choices.baseline else findings
+
+    def counting(self) -> list[Finding]:
+        """Those that belong in a report or a baseline."""
+        findings, has_trained = self._report.findings, self._usage.has_trained
+        return [
+            finding
+            for finding in self._candidates()
+            if _key(finding) not in self._excused
+            and (
+                self._choices.strict
+                or not excuses.may_be_the_point(finding, findings, has_trained=has_trained)
+            )
+        ]
 
     def failing(self) -> list[Finding]:
         return [
             finding
-            for finding in self.unshown()
-            if finding.severity.reaches(self._fail_on)
-            and _key(finding) not in self._excused
-            and (self._strict or not self._may_be_the_point(finding))
+            for finding in ([] if self._choices.new_baseline else self.counting())
+            if finding.severity.reaches(self._fail_on) and _key(finding) not in self._shown
         ]
 
     def excuse(self) -> None:
@@ -63,11 +92,15 @@ class TracedTest:
         self._excused.update(map(_key, self._report.findings))
 
     def unshown(self) -> list[Finding]:
-        return [finding for finding in self._report.findings if _key(finding) not in self._shown]
+        return [finding for finding in self._candidates() if _key(finding) not in self._shown]
 
     def show(self, findings: list[Finding]) -> str:
         self._shown.update(map(_key, findings))
         return render(Report(findings), "full").rstrip()
+
+    def show_unmet(self) -> str:
+        unmet = self._marks.unmet(self._report.findings)
+        return f"gradlint did not find {', '.join(unmet)}, which the marker expects" * bool(unmet)
 
     def show_undecided(self) -> str:
         """Empty if every custom Function was decided."""
@@ -80,55 +113,58 @@ class TracedTest:
 
     @property
     def _undecided(self) -> dict[str, str]:
-        undecided: dict[str, str] = self._report.summary.get("undecided_functions", {})
+        undecided: dict[str, str] = self._report.summary["undecided_functions"]
         return undecided
 
-    def digest(self) -> Digest:
-        summary, unshown = self._report.summary, self.unshown()
-        provoked = {finding.subject for finding in unshown if _was_raised(finding)}
-        at_fault = {f.subject for f in self._report.failing() if not _was_raised(f)}
-        functions = {}
-        for name, counts in summary.get("custom_functions", {}).items():
-            functions[name] = dict(counts)
-            # An error that the test expected says nothing of the Function's gradient.
-            if name.rpartition(".")[2] in provoked - at_fault and "failed" in counts:
-                functions[name]["raised"] = functions[name].pop("failed")
-        remarks = [finding for finding in unshown if not _was_raised(finding)]
-        statuses = ("verified", "failed", "surrogate", "inconclusive", "skipped")
-        return Digest(
-            steps=summary.get("steps", 0),
-            nodes={status: summary.get(status, 0) for status in statuses},
+    def settle_caps(self) -> None:
+        """A fault that is not yet known fails every test that has it, whichever comes first."""
+        baseline, failing = self._choices.baseline, self._report.failing()
+        is_new = bool(baseline.new_among(failing) if baseline else failing)
+        counts = self._report.summary["custom_functions"]
+        failed = {name for name in counts if is_new and counts[name].get("failed")}
+        self._cap.settle(failed)
+        self._gradchecks.settle(failed)
+
+    def counts(self) -> Results:
+        """All that the test traced, without its findings."""
+        total = Results()
+        for results in (self._own, *self._from_gradchecks):
+            total.absorb(results)
+        return dataclasses.replace(total, graph=self._own.graph, findings={}, provisional={})
+
+    def digest(self, test: str) -> digest.Digest:
+        report, unshown = self._report, self.unshown()
+        summary, functions = report.summary, digest.function_counts(report, unshown)
+        remarks = [finding for finding in unshown if not excuses.was_raised(finding)]
+        uncovered = sum(not self._marks.cover(finding) for finding in report.findings)
+        return digest.Digest(
+            test=test,
+            steps=self._own.steps + len(self._from_gradchecks),
+            nodes={status.value: summary[status.value] for status in Status},
             functions=functions,
+            capped=dict(+self._own.capped),
             resolutions={
                 name: resolution
                 for name in functions
                 if (resolution := coverage.resolution_of(summary, name)) is not None
             },
             undecided=self._undecided,
-            has_silenced=any(coverage.hidden(self._report)),
-            in_gradcheck=sorted(self._usage.in_gradcheck),
+            faults=digest.faults(report),
+            has_silenced=any(coverage.hidden(report)),
+            baselined=uncovered - len(self._candidates()),
+            matches={
+                pattern: pattern not in summary["unmatched_only"]
+                for pattern in self._own.only_matches
+            },
+            in_gradcheck={
+                name: self._gradchecks.doubts.get(name, _NOT_TAKEN)
+                for name in self._usage.in_gradcheck
+            },
             ran=sorted(self._usage.elsewhere),
             remarks=render(Report(remarks), "concise").splitlines(),
-            tracer_errors=list(summary.get("tracer_errors", ())),
+            tracer_errors=list(summary["tracer_errors"]),
         )
 
-    def _may_be_the_point(self, finding: Finding) -> bool:
-        """Tests provoke errors, cut graphs to see that a gradient stays away, and run odd loops."""
-        if _was_raised(finding) or finding.code.startswith(_LOOP_FAULTS):
-            return True
-        if _ONCE in finding.message:
-            # No second derivative was lost in silence, if autograd went on to refuse it.
-            refusals = [f for f in self._report.findings if _was_raised(f) and _ONCE in f.message]
-            return finding.subject in {refusal.subject for refusal in refusals}
-        cut = finding.evidence.get("cut")
-        return cut is not None and (cut in _EXPLICIT_CUTS or not self._usage.has_trained)
 
-
-def _was_raised(finding: Finding) -> bool:
-    """Whether it explains an exception, which fails the test by itself unless it is expected."""
-    is_autograd_error = finding.code in _AUTOGRAD_ERRORS and "exception" in finding.evidence
-    return is_autograd_error or finding.code == _BACKWARD_RAISES
-
-
-def _key(finding: Finding) -> tuple[object, ...]:
+def _key(finding: Finding) -> _Key:
     return finding.code, finding.severity, finding.location, finding.subject

@@ -8,63 +8,66 @@ from typing import TYPE_CHECKING
 
 import pytest
 
-from gradlint.config import ConfigError, Settings, settings_for
-from gradlint.findings import Severity
-from gradlint.launch.options import TORCH_MISSING, TraceOptions, UnsupportedTorch, has_torch
-from gradlint.pytest_plugin import MARKER
+from gradlint.config import ConfigError, settings_for
+from gradlint.launch.options import UnsupportedTorch
+from gradlint.pytest_plugin import MARKER, files
+from gradlint.pytest_plugin.choices import Choices
+from gradlint.pytest_plugin.markers import marks_of
 
 if TYPE_CHECKING:
     from gradlint.pytest_plugin.traced_test import TracedTest
+    from gradlint.runtime.session.cap import CallCap
+    from gradlint.runtime.session.gradchecks import Gradchecks
 
 
 class Tracing:
-    def __init__(self, config: pytest.Config) -> None:
-        self._flags = flags = config.option
-        ignore = tuple(",".join(flags.gradlint_ignore).replace(",", " ").split())
-        if not has_torch():
-            raise pytest.UsageError(f"--gradlint: {TORCH_MISSING}")
-        if flags.gradlint_time_budget is not None and not flags.gradlint_time_budget > 0:
-            raise pytest.UsageError("--gradlint-time-budget must be a positive number of seconds")
-        try:
-            Settings().overridden(None, ignore)
-            settings_for(str(config.rootpath))
-        except ConfigError as error:
-            raise pytest.UsageError(f"--gradlint: {error}") from error
-        self._options = TraceOptions(
-            ignore=ignore, quick=flags.gradlint_quick, time_budget=flags.gradlint_time_budget
-        )
+    def __init__(self, choices: Choices) -> None:
+        self._choices = choices
+        self._caps: tuple[CallCap, Gradchecks] | None = None
         self._test: TracedTest | None = None
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
         self._stop()
-        options = dataclasses.replace(self._options, root=str(item.path))
         try:
-            # Not before now: conftest.py may set variables that torch reads on import.
-            from gradlint.pytest_plugin.traced_test import TracedTest
-
-            fail_on = self._flags.gradlint_fail_on or settings_for(str(item.path)).fail_on
-            self._test = TracedTest(
-                None if item.get_closest_marker(MARKER) else options,
-                Severity(fail_on),
-                strict=self._flags.gradlint_strict,
-            )
+            self._test = self._start(item)
         except (ConfigError, UnsupportedTorch) as error:
             raise pytest.fail.Exception(f"--gradlint: {error}", pytrace=False) from None
 
+    def _start(self, item: pytest.Item) -> TracedTest:
+        # Not before now: conftest.py may set variables that torch reads on import.
+        from gradlint.pytest_plugin.traced_test import TracedTest
+        from gradlint.runtime.session.cap import CallCap
+        from gradlint.runtime.session.gradchecks import Gradchecks
+
+        options = dataclasses.replace(self._choices.options, root=str(item.path))
+        marks = marks_of(item, settings_for(str(item.path)).overridden(None, options.ignore))
+        if self._caps is None:
+            self._caps = CallCap(self._choices.max_calls, self._choices.most_work), Gradchecks()
+        caps = self._caps
+        if marks.expect:
+            # No saving may hide what the test expects, and no reproducer is wanted of it.
+            options = dataclasses.replace(options, only=(), time_budget=None, repro=None)
+            caps = (CallCap(), Gradchecks())
+        choices = dataclasses.replace(self._choices, options=options)
+        return TracedTest(choices, None if item.get_closest_marker(MARKER) else marks, *caps)
+
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(
-        self, call: pytest.CallInfo[None]
+        self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         if (test := self._test) is None:
             return (yield)
         if call.when == "teardown":
             self._stop()
+        test.catch_up()
         # What a fixture's set-up finds waits for the call, so that the test fails but still runs.
         may_fail = call.when != "setup" and call.excinfo is None
         failing = test.failing() if may_fail else []
         texts = [test.show(failing)]
-        if self._flags.gradlint_require_verified and may_fail:
+        if call.when == "call" and may_fail:
+            texts.append(test.show_unmet())
+        if self._choices.require_verified and may_fail:
             texts.append(test.show_undecided())
         failure = _failure("\n\n".join(filter(None, texts))) if any(texts) else None
         call.excinfo = call.excinfo or failure
@@ -78,7 +81,10 @@ class Tracing:
         if call.when == "call" or report.outcome != "passed":
             test.settle_undecided()
         if call.when == "teardown":
-            vars(report)["gradlint"] = test.digest()
+            vars(report)["gradlint"] = test.digest(item.nodeid)
+            if self._choices.writes_files:
+                vars(report)["gradlint_packed"] = files.pack(test.counts(), test.counting())
+            test.settle_caps()
         return report
 
     @pytest.hookimpl(tryfirst=True)

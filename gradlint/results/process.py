@@ -33,6 +33,8 @@ class Results:
     nodes: collections.Counter[tuple[Status, str]] = field(default_factory=collections.Counter)
     """By status and reason."""
     functions: dict[str, collections.Counter[Status]] = field(default_factory=_counters)
+    capped: collections.Counter[str] = field(default_factory=collections.Counter)
+    """By custom Function, the calls that came past a cap. They are outside `nodes`."""
     evidence: dict[str, Entries] = field(default_factory=dict)
     """By custom Function."""
     unrecorded: dict[tuple[str, Place | None], str] = field(default_factory=dict)

@@ -69,13 +69,16 @@ def evidence_at(inquiry: Inquiry, replay: Replay) -> Sequence[Evidence]:
         return [undecided(_EMPTY, is_final=True) if call.callee.is_custom else held()]
     evidence = mismatch.interpret(replay, judgements, inquiry.intent)
     zero = [j.indices[0] for j in judgements if j.result is Agreement.BOTH_ZERO]
+    is_flat = len(zero) == len(judgements) and all(each.answer is Answer.HELD for each in evidence)
+    if is_flat and (of_zeros := zeros.evidence_of(replay)).answer is not Answer.HELD:
+        return [of_zeros]
     if thorough and not call.callee.is_from_torch and not any(each.fails for each in evidence):
         dead = {i: fault for i in zero if (fault := dead_estimator(replay, i))}
         evidence = [failed(dead[e.index]) if e.index in dead else e for e in evidence]
     if any(each.answer is not Answer.HELD for each in evidence):
         return evidence
     if len(zero) == len(judgements):
-        return [zeros.evidence_of(replay)]
+        return [held()]
     return (thorough and _once_trained(inquiry, replay)) or evidence
 
 

@@ -26,6 +26,9 @@ torch.where(x > 0, torch.where(x > 0, x, 1).sqrt(), 0).sum().backward()
 from gradlint.findings import Severity
 from gradlint.runtime.codes import RuntimeRule
 
+RETURNED = "returned"
+"""In the evidence, where the gradient was handed to the caller of `torch.autograd.grad`."""
+
 RULE = RuntimeRule(
     "GL517",
     "non-finite-gradient",

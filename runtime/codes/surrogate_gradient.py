@@ -2,9 +2,10 @@
 
 These shapes are recognised: a step function or quantiser, a clamp with a pass-through or smooth
 backward, an identity forward, an epsilon guard in the backward alone, a backward that is right for
-the moves that keep its input symmetric or normalised, a solver that stops early, a sampler that is
-right on average, and a link of a chain that is exact as a whole. A shape excuses only what it
-explains: an estimator must still point uphill, and every other input needs its true gradient.
+the moves that keep its input symmetric or normalised, a gradient in the tangent space of a rotation
+or pose, a solver that stops early, a sampler that is right on average, and a link of a chain that
+is exact as a whole. A shape excuses only what it explains: an estimator must still point uphill,
+and every other input needs its true gradient.
 Declaring `# gradlint: surrogate`, `scale=` or `rtol=` removes the note.
 
 Bad:
@@ -62,6 +63,7 @@ KINDS = {
     "clamp": "backward passes gradient where forward's clamp is flat",
     "epsilon": "backward guards with an epsilon that forward lacks",
     "constrained": "backward is right only while that input stays symmetric or normalised",
+    "tangent": "backward is exact in the tangent space of a rotation or pose",
     "solver": "backward is only as exact as the solver has converged",
     "unbiased": "backward is right on average over forward's random draws",
     "chain": "it is exact only together with the Functions next to it",

@@ -99,6 +99,11 @@ def _origin_in_forward(call: Call, producers: dict[tuple[Call, int], Call]) -> C
         return origin if is_given else call
 
 
+def is_given_non_finite(call: Call) -> bool:
+    inputs = [item.snapshot for item in call.inputs]
+    return holds_any(inputs, lambda values: ~values.isfinite())
+
+
 def _scalars(call: Call) -> list[object]:
     return [*call.args, *call.kwargs.values()]
 

@@ -12,7 +12,7 @@ from gradlint.intent import Intent
 from gradlint.runtime.explain.patterns import elements_of
 from gradlint.runtime.numerics import tolerances
 from gradlint.runtime.numerics.closeness import magnitude
-from gradlint.runtime.numerics.formula import judge
+from gradlint.runtime.numerics.formula import judge, judge_by_lines
 from gradlint.runtime.numerics.judgement import Judgement
 from gradlint.runtime.record.call import Call
 from gradlint.runtime.replay.replay import Replay, ReplayError
@@ -40,11 +40,23 @@ def is_solver_error(replay: Replay, judgement: Judgement) -> bool:
     """Whether the gap is what a solver leaves when it stops."""
     if gap_of(judgement) > tolerances.LOOSE_SOLVER:
         return False
-    if has_stopping_rule(replay) and _is_diffuse(replay.call, judgement, tolerances.SOLVER):
+    iterates = has_stopping_rule(replay)
+    if iterates and _is_diffuse(replay.call, judgement, tolerances.SOLVER):
         return True
     with contextlib.suppress(ReplayError):
-        return _closes_when_tightened(replay, judgement)
+        return _closes_when_tightened(replay, judgement) or (
+            iterates and _closes_over_long_steps(judgement)
+        )
     return False
+
+
+def _closes_over_long_steps(judgement: Judgement) -> bool:
+    """A solver's slope converges later than its value, and a long step rests on values alone."""
+    (index,), gap = judgement.indices, gap_of(judgement)
+    again = judge_by_lines(judgement.function, index, thorough=False)
+    if again.holds:
+        return again.resolutions.get(index, math.inf) < gap
+    return not again.doubt and gap_of(again) < gap / 3
 
 
 def has_stopping_rule(replay: Replay) -> bool:

@@ -19,6 +19,7 @@ from gradlint.runtime.numerics import tolerances
 from gradlint.runtime.numerics.closeness import distance, magnitude, rounding_tolerance
 from gradlint.runtime.numerics.formula import judge, judge_by_lines
 from gradlint.runtime.numerics.judgement import Agreement, Judgement
+from gradlint.runtime.record.call import Call, Slot
 from gradlint.runtime.replay.confinement import SURFACES
 from gradlint.runtime.replay.domains import DOMAINS, rounding_of
 from gradlint.runtime.replay.replay import Replay, ReplayError
@@ -49,8 +50,15 @@ def declaration_for(replay: Replay, index: int) -> str | None:
             with contextlib.suppress(ReplayError):
                 within = judge(replay.within({index: [name]}), index, thorough=False)
                 if within.result is Agreement.AGREES:
-                    return spelled(replay.call.input_name(index).removeprefix("argument "), [name])
+                    return spelled(_declared_as(replay.call, index), [name])
     return None
+
+
+def _declared_as(call: Call, index: int) -> str:
+    """An input among `*args` goes by its position."""
+    unnamed = list(enumerate(call.args))[len(call.callee.parameter_names) :]
+    positions = (str(n) for n, value in unnamed if isinstance(value, Slot) and value.index == index)
+    return next(positions, call.input_name(index))
 
 
 def _projections(replay: Replay, index: int) -> Iterator[_Projection]:
@@ -59,7 +67,7 @@ def _projections(replay: Replay, index: int) -> Iterator[_Projection]:
     is_computed = not replay.call.inputs[index].is_leaf and len(point.abs().unique()) > 2
     is_square = point.dim() >= 2 and point.shape[-1] == point.shape[-2]
     is_symmetric = is_square and distance(point, point.mH) <= tolerance * magnitude(point)
-    if is_symmetric and (is_computed or replay.run().operations.keys() & _READ_ONE_TRIANGLE):
+    if is_symmetric and (is_computed or _is_taken_as_symmetric(replay, index)):
         yield lambda direction: (direction + direction.mH) / 2
     for dim in range(point.dim()) if is_computed and not point.is_complex() else ():
         if _is_one(point.sum(dim), tolerance):
@@ -68,6 +76,22 @@ def _projections(replay: Replay, index: int) -> Iterator[_Projection]:
             yield _tangent(point.exp(), torch.ones_like(point), dim)
         elif _is_one(point.square().sum(dim), tolerance):
             yield _tangent(point, point, dim)
+
+
+def _is_taken_as_symmetric(replay: Replay, index: int) -> bool:
+    """Forward reads one triangle, or backward gives each pair of mirrored elements one gradient.
+
+    A forgotten transpose is also right for symmetric moves, but gives a pair two.
+    """
+    if replay.run().operations.keys() & _READ_ONE_TRIANGLE:
+        return True
+    point, claim = replay.points[index], replay.claim(index)
+    pairs = torch.ones_like(point, dtype=torch.bool).triu(1)
+    if len(point[pairs].abs().unique()) < 2 or replay.call.inputs[index].is_parameter:
+        return False
+    upper, lower = claim[pairs], claim.mH[pairs]
+    is_mirrored = distance(upper, lower) <= tolerances.APPROXIMATE * magnitude(upper)
+    return is_mirrored or not (upper * lower).any()
 
 
 def _is_one(totals: Tensor, tolerance: float) -> bool:

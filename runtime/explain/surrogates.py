@@ -16,6 +16,7 @@ from gradlint.runtime.explain.clamps import is_clamp
 from gradlint.runtime.explain.expectation import is_unbiased
 from gradlint.runtime.explain.jumps import jump_in, rounds_visibly
 from gradlint.runtime.explain.manifolds import agreement_on_manifold
+from gradlint.runtime.explain.tangents import exact_in_tangent_space
 from gradlint.runtime.numerics import tolerances
 from gradlint.runtime.numerics.closeness import distance
 from gradlint.runtime.numerics.comparison import rms
@@ -40,6 +41,8 @@ def kinds_of(replay: Replay, judgements: Sequence[Judgement]) -> dict[int, str]:
     with contextlib.suppress(ReplayError):
         if (sources := identities.sources_of(replay)) is not None:
             return {i: "identity" for i in wrong if not identities.is_misrouted(replay, sources, i)}
+    if len(tangent := exact_in_tangent_space(replay, list(wrong))) == len(wrong):
+        return dict.fromkeys(tangent, "tangent")
     kinds = _of_steps(replay, judgements, wrong)
     on_manifold = functools.cache(functools.partial(agreement_on_manifold, replay))
     tests: dict[str, Callable[[Judgement], bool]] = {

@@ -8,6 +8,9 @@ from gradlint.runtime.numerics.differentiable import Differentiable
 from gradlint.runtime.replay.replay import Replay, ReplayError
 from gradlint.runtime.verdict import Evidence, held, undecided
 
+_RESIDUE = 1e-10
+"""Of the inputs' size: what a solver leaves of a constant is no response."""
+
 
 def evidence_of(replay: Replay) -> Evidence:
     """Zero against zero proves something only if a perturbation can reach the output."""
@@ -21,9 +24,13 @@ def evidence_of(replay: Replay) -> Evidence:
 def _responds_at_all(function: Differentiable) -> bool:
     """Whether any change to the inputs reaches the outputs, which `0 = 0` needs to mean much."""
     directions = {index: function.direction(index, seed=9, floor=1.0) for index in function.points}
+    sizes = [
+        point.abs().nan_to_num(0, 0, 0).max() for point in function.points.values() if point.numel()
+    ]
+    least = _RESIDUE * min(1.0, *map(float, sizes))
     with contextlib.suppress(ReplayError):
-        return any(
-            bool((function.values(function.moved(directions, length)) != function.centre()).any())
-            for length in (1.0, -1.0, 100.0, -100.0)
-        )
+        for length in (1.0, -1.0, 100.0, -100.0):
+            change = function.values(function.moved(directions, length)) - function.centre()
+            if (change.abs() > least).any():
+                return True
     return False

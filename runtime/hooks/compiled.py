@@ -52,6 +52,7 @@ def _hide_from_frames(patches: Patches, recorder: Recorder) -> None:
         elif (
             entered.frame is None and callback is not None and internals.is_compile_wrapper(caller)
         ):
+            recorder.wake()
             entered.modes = internals.swap_modes(lambda s: [m for m in s if m is not recorder])
             entered.frame = caller
         return switch(callback)

@@ -17,6 +17,7 @@ from gradlint.runtime.hooks.patches import Patches
 from gradlint.runtime.record.callee import Callee, function_callee
 from gradlint.runtime.record.recorder import Recorder
 from gradlint.runtime.replay import interior
+from gradlint.runtime.replay.sandbox import with_private_copies
 from gradlint.runtime.sites import hide_own_frames
 
 
@@ -32,6 +33,7 @@ def intercept_functions(patches: Patches, recorder: Recorder) -> None:
         compiler = internals.set_compiler(None)
         try:
             if recorder.is_paused:
+                args = with_private_copies(args)
                 interior.note_application(function, args)
             if internals.transforms_active():
                 return original(*args, **kwargs)
@@ -71,6 +73,21 @@ def _compiled(compiler: object, function: Callable[..., Any], *args: Any, **kwar
         internals.set_compiler(None)
 
 
+def on_custom_backward(patches: Patches, note: Callable[[Any], None]) -> None:
+    """`note` is given each node of a custom Function or op, before its backward runs."""
+
+    def noting(backward: Callable[..., Any]) -> Callable[..., Any]:
+        @internals.never_compiled
+        def run(node: Any, *args: Any) -> Any:
+            note(node)
+            return backward(node, *args)
+
+        return run
+
+    for slot in internals.backward_slots():
+        patches.set(*slot, noting(getattr(*slot)))
+
+
 def intercept_storage_resizing(patches: Patches, recorder: Recorder) -> None:
     """FSDP frees the gathered weights after forward, and again after backward."""
     original = torch.UntypedStorage.resize_
@@ -105,7 +122,7 @@ def intercept_parameters(patches: Patches, recorder: Recorder) -> None:
     @functools.wraps(original)
     def new(cls: Any, data: Any = None, requires_grad: bool = True) -> Any:
         parameter = original(cls, data, requires_grad)
-        if not (recorder.is_paused or torch.compiler.is_compiling()):
+        if not (recorder.is_paused or recorder.is_narrow or torch.compiler.is_compiling()):
             with recorder.bookkeeping():
                 recorder.cutter.note_parameter(parameter, data)
                 # Loaders and copies make theirs outside the layer's own constructor.
@@ -189,6 +206,7 @@ def intercept_threads(patches: Patches, recorder: Recorder) -> None:
     def start_recorded(thread: threading.Thread) -> None:
         if "run" not in vars(thread) and thread.ident is None:
             vars(thread)["run"] = functools.partial(run_recorded, thread)
+        recorder.wake()  # This thread may write to what that one records.
         start(thread)
 
     def run_recorded(thread: threading.Thread) -> None:

@@ -9,17 +9,18 @@ from importlib.machinery import ExtensionFileLoader
 from types import BuiltinFunctionType, ModuleType
 from typing import Any
 
+import torch
 from torch.overrides import handle_torch_function
 
 from gradlint.runtime import internals
 from gradlint.runtime.hooks.patches import Patches
 
 
-def intercept_extensions(patches: Patches) -> None:
+def intercept_extensions(patches: Patches, wake: Callable[[], None]) -> None:
     def wrap_functions(module: ModuleType) -> None:
         for name, value in list(vars(module).items()):
             if isinstance(value, BuiltinFunctionType) and "torch.Tensor" in (value.__doc__ or ""):
-                patches.set(module, name, _visible(value, f"{module.__name__}.{name}"))
+                patches.set(module, name, _visible(value, f"{module.__name__}.{name}", wake))
 
     execute = ExtensionFileLoader.exec_module
 
@@ -54,9 +55,13 @@ def _is_foreign_extension(module: object) -> bool:
     )
 
 
-def _visible(function: Callable[..., Any], name: str) -> Callable[..., Any]:
+def _visible(
+    function: Callable[..., Any], name: str, wake: Callable[[], None]
+) -> Callable[..., Any]:
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            wake()
         if internals.has_active_mode():
             return handle_torch_function(call, (), *args, **kwargs)
         return function(*args, **kwargs)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +17,7 @@ from gradlint.runtime.record.memory import Snapshot
 from gradlint.runtime.record.objects import ObjectState
 from gradlint.runtime.record.random_state import NO_RANDOM_STATE, RandomState
 from gradlint.runtime.sites import Line, Site
-from gradlint.runtime.trees import options_in
+from gradlint.runtime.trees import options_in, tensors_in
 
 if TYPE_CHECKING:
     from gradlint.results.status import Status
@@ -44,6 +45,8 @@ class Input:
     """Whether the call's nodes send it a gradient."""
     written: bool = False
     lineage: Lineage = NO_LINEAGE
+    name: str | None = None
+    """Its path in its module, for a parameter that is passed among `*args`."""
 
 
 @dataclass(eq=False)
@@ -81,6 +84,8 @@ class Call:
     domains: dict[int, tuple[str, ...]] = field(default_factory=dict)
     """The declared domains that each input lies in, and that its replays stay in."""
     seconds: float = 0.0
+    kind: Hashable = None
+    """Of a custom call: see `kind_of`."""
     obstacle: str | None = None
     """Why the call cannot be replayed."""
     is_released: bool = False
@@ -106,11 +111,7 @@ class Call:
             for item in self.inputs
             if item.is_argument
         )
-        # A rate that follows a schedule does not make every step's call a new one.
-        options = tuple(
-            (each > 0, each == 0, each == 1) if isinstance(each, float) else each
-            for each in self.options
-        )
+        options = tuple(map(_coarse, self.options))
         return (self.callee.name, self.site.line, self.site.inner, shapes, options)
 
     @functools.cached_property
@@ -135,11 +136,9 @@ class Call:
         return max(dtypes, key=lambda dtype: torch.finfo(dtype).eps, default=torch.float32)
 
     def input_name(self, index: int) -> str:
-        names = self.callee.parameter_names
-        named = [
-            (names[position] if position < len(names) else f"argument {position}", value)
-            for position, value in enumerate(self.args)
-        ]
+        if index < len(self.inputs) and (path := self.inputs[index].name):
+            return path
+        named = [(self.callee.name_at(position), value) for position, value in enumerate(self.args)]
         for name, value in [*named, *self.kwargs.items()]:
             if isinstance(value, Slot) and value.index == index:
                 return name
@@ -160,3 +159,15 @@ class Call:
         self.obstacle = (
             "an earlier backward pass freed its graph; pass `retain_graph=True` to that one"
         )
+
+
+def _coarse(option: object) -> object:
+    """A rate that follows a schedule does not make every step's call a new one."""
+    return (option > 0, option == 0, option == 1) if isinstance(option, float) else option
+
+
+def kind_of(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Hashable:
+    """Equal for calls with the same shapes and options. It needs no record."""
+    tensors = [each for each in tensors_in((args, kwargs)) if not each.is_nested]
+    shapes = tuple((tuple(map(str, t.shape)), t.dtype, t.requires_grad) for t in tensors)
+    return shapes, tuple(map(_coarse, options_in((args, kwargs))))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import functools
 import inspect
@@ -14,7 +15,7 @@ import torch
 from gradlint.runtime import internals
 from gradlint.runtime.sites import Origin, origin_of
 
-_TORCH_NAMESPACES = ("aten", "prims", "quantized", "_c10d_functional", "c10d")
+TORCH_NAMESPACES = ("aten", "prims", "quantized", "_c10d_functional", "c10d")
 
 
 class Kind(enum.Enum):
@@ -45,6 +46,16 @@ class Callee:
     @property
     def is_custom(self) -> bool:
         return self.kind in (Kind.FUNCTION, Kind.OPERATOR)
+
+    @functools.cached_property
+    def is_third_party(self) -> bool:
+        """What `--only custom` asks for."""
+        return self.is_custom and not self.is_from_torch
+
+    @functools.cached_property
+    def leads_to_custom(self) -> bool:
+        """Whether it must be recorded for the sake of a third party's Function or op."""
+        return self.is_third_party or self.kind is Kind.CHECKPOINT or bool(self.applies)
 
     @property
     def runs_foreign_code(self) -> bool:
@@ -87,6 +98,16 @@ class Callee:
         )
         return names[1:] if takes_ctx else names
 
+    def name_at(self, position: int) -> str:
+        """Of an argument, as forward knows it: `x`, or `weights[2]` among `*weights`."""
+        names = self.parameter_names
+        if position < len(names):
+            return names[position]
+        with contextlib.suppress(TypeError, AttributeError):
+            if rest := inspect.getfullargspec(inspect.unwrap(self.definition.forward)).varargs:
+                return f"{rest}[{position - len(names)}]"
+        return f"argument {position}"
+
 
 def _builtin_parameter_names(name: str) -> list[str]:
     schema = internals.schema_of(getattr(torch.ops.aten, name, None))
@@ -97,7 +118,7 @@ def _builtin_parameter_names(name: str) -> list[str]:
 def torch_callee(function: Callable[..., Any]) -> Callee:
     """The callee for anything that a torch function mode is shown."""
     if (schema := internals.schema_of(function)) is not None:
-        is_builtin = schema.name.partition("::")[0] in _TORCH_NAMESPACES
+        is_builtin = schema.name.partition("::")[0] in TORCH_NAMESPACES
         return Callee(schema.name, Kind.BUILTIN if is_builtin else Kind.OPERATOR, function)
     if (extension := getattr(function, "extension_name", None)) is not None:
         return Callee(extension, Kind.OPERATOR, function)

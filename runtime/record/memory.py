@@ -116,6 +116,10 @@ class Memory:
         self._histories: weakref.WeakValueDictionary[int, _History] = weakref.WeakValueDictionary()
         self.budget = MemoryBudget()
 
+    @property
+    def has_snapshots(self) -> bool:
+        return bool(self._histories)
+
     def snapshot(self, tensor: Tensor) -> Snapshot:
         alias = tensor.detach()
         if tensor.layout != torch.strided:

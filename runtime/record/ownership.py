@@ -12,6 +12,7 @@ from gradlint.runtime import internals
 from gradlint.runtime.record.call import Call
 
 _KEY = "gradlint"
+_PASSED_OVER = "gradlint passed over"
 _SCAFFOLDING = "gradlint scaffolding"
 _HIDDEN_INPUT = "it uses a tensor that is not among its arguments; pass that tensor to it"
 
@@ -41,6 +42,16 @@ def owner_of(node: Node | None) -> Ownership | None:
 
 def reassign(node: Node, owner: Ownership) -> None:
     internals.metadata_of(node)[_KEY] = owner
+
+
+def mark_as_passed_over(node: Node, reason: str) -> None:
+    """The node of a custom call that was left unrecorded on purpose."""
+    internals.metadata_of(node)[_PASSED_OVER] = reason
+
+
+def why_passed_over(node: Node) -> str | None:
+    reason: str | None = internals.metadata_of(node).get(_PASSED_OVER)
+    return reason
 
 
 def mark_as_scaffolding(node: Node) -> None:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
+import time
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -15,12 +16,13 @@ from torch.autograd.graph import Node
 from torch.overrides import TorchFunctionMode
 
 from gradlint.runtime import internals
-from gradlint.runtime.record import effects
-from gradlint.runtime.record.call import Call
+from gradlint.runtime.record import effects, ownership
+from gradlint.runtime.record.call import Call, kind_of
 from gradlint.runtime.record.callee import Callee, Kind, torch_callee
 from gradlint.runtime.record.cutting import Cutter
 from gradlint.runtime.record.lineage import Lineage
 from gradlint.runtime.record.memory import Memory, StorageWrite, storage_of
+from gradlint.runtime.record.naming import name_parameters
 from gradlint.runtime.record.recording import Recording, adopt_stale_view
 from gradlint.runtime.record.scope import OpaqueCall
 from gradlint.runtime.sites import SiteFinder, hide_own_frames
@@ -53,6 +55,9 @@ class Listener(Protocol):
 
     def assigns_grad(self, leaf: Tensor, value: object) -> None: ...
 
+    def reason_to_pass_over(self, callee: Callee, kind: Callable[[], Hashable]) -> str | None:
+        """None if a narrow trace is to record this custom call."""
+
     def internal_error(self, error: Exception) -> None: ...
 
 
@@ -70,6 +75,8 @@ class _ThreadState(threading.local):
     is_recomputing = False
     """Inside the backward of a reentrant checkpoint, whose ops are recorded."""
     is_paused = False
+    is_awake = False
+    """The mode has been turned on."""
     postponed: Callable[[], None] | None = None
 
     def __init__(self, memory: Memory) -> None:
@@ -93,6 +100,10 @@ class Recorder(TorchFunctionMode):
         self.thread = _ThreadState(self.memory)
         self.is_off = False
         """Before the first traced step, and after the trace."""
+        self.is_narrow = False
+        """Only custom calls are recorded. Of other ops, it notes what they do to those records."""
+        self.seconds = 0.0
+        """Spent on bookkeeping, outside the reviews."""
         self.lock = threading.RLock()
         """Held while the records that all threads share are read or changed."""
         self.latest_custom: weakref.WeakValueDictionary[str, Call] = weakref.WeakValueDictionary()
@@ -102,6 +113,19 @@ class Recorder(TorchFunctionMode):
     @property
     def is_paused(self) -> bool:
         return self.is_off or self.thread.is_paused
+
+    def wake(self) -> None:
+        """Turn the mode on, beneath those that the program has entered and will leave."""
+        thread = self.thread
+        if thread.is_awake or self.is_paused or thread.scope or internals.is_being_traced():
+            return
+        thread.is_awake = True
+
+        def with_recorder(stack: list[Any]) -> list[Any]:
+            at = sum(map(internals.must_lie_lowest, stack))
+            return stack if self in stack else [*stack[:at], self, *stack[at:]]
+
+        internals.swap_modes(with_recorder)
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
@@ -118,6 +142,15 @@ class Recorder(TorchFunctionMode):
         callee = self._callees.get(func)
         if callee is None:
             callee = self._callees[func] = torch_callee(func)
+        if self.is_narrow:
+            if callee.short_name in _QUERIES or func is torch.autograd.grad:
+                return func(*args, **kwargs)
+            is_inside = self.thread.entered is not None and self.thread.entered.call is not None
+            if is_inside or callee.leads_to_custom:
+                return self.observe(callee, args, kwargs)
+            if self.memory.has_snapshots:
+                self._guard_records(callee, args, kwargs)
+            return func(*args, **kwargs)
         if func is torch.autograd.grad:
             return self._take_gradients(args, kwargs)
         if callee.short_name == "grad=":
@@ -138,6 +171,19 @@ class Recorder(TorchFunctionMode):
             return func(*args, **kwargs)
         return self.observe(callee, args, kwargs)
 
+    def _guard_records(
+        self, callee: Callee, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> None:
+        self.finish_postponed()
+        written = effects.written_by(callee, args, kwargs)
+        if written or callee.short_name in effects.EXPORTS or callee.short_name == "data=":
+            with self.bookkeeping():
+                self._before_effects(callee, tensors_in((args, kwargs)), written)
+        elif torch.is_grad_enabled() and not internals.transforms_active():
+            with internals.unobserved():
+                for tensor in tensors_in(args):
+                    self.memory.note_read(tensor)
+
     def _take_gradients(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         gradients = torch.autograd.grad(*args, **kwargs)
         if self.thread.scope is None and not kwargs.get("create_graph"):
@@ -146,8 +192,9 @@ class Recorder(TorchFunctionMode):
         return gradients
 
     def is_listening(self) -> bool:
-        """False in a replay, inside another call, and inside compiled code."""
-        return not self.is_paused and self.thread.scope is None and internals.has_active_mode()
+        """False in a narrow trace, in a replay, inside another call, and inside compiled code."""
+        is_idle = self.is_paused or self.is_narrow
+        return not is_idle and self.thread.scope is None and internals.has_active_mode()
 
     def observe(
         self,
@@ -166,8 +213,14 @@ class Recorder(TorchFunctionMode):
         if self.is_paused or internals.is_being_traced() or is_capturing():
             return run(*args, **kwargs)
         if (scope := self.thread.scope) is not None:
+            if self.is_narrow and scope.call is None and not self.memory.has_snapshots:
+                return run(*args, **kwargs)
             return self._observe_inside(scope, callee, args, kwargs, run)
         self.finish_postponed()
+        if self.is_narrow:
+            if (reason := self._reason_to_pass_over(callee, args, kwargs)) is not None:
+                return self._pass_over(lambda: run(*args, **kwargs), reason, node)
+            self.wake()
         sighting = None
         with self.bookkeeping():
             sighting = self._begin(callee, args, kwargs)
@@ -192,6 +245,31 @@ class Recorder(TorchFunctionMode):
                 self.finish_postponed()
         return result
 
+    def _reason_to_pass_over(
+        self, callee: Callee, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> str | None:
+        with internals.unobserved():
+            if not callee.leads_to_custom:
+                return ""
+            if not self._may_make_nodes(callee, tensors_in((args, kwargs))):
+                return ""
+            if not callee.is_custom:
+                return None
+            return self._listener.reason_to_pass_over(callee, lambda: kind_of(args, kwargs))
+
+    def _pass_over(self, run: Callable[[], Any], reason: str, node: Node | None) -> Any:
+        self.thread.entered = OpaqueCall(self.memory, None, None)
+        first_node = internals.next_sequence_number()
+        try:
+            result = run()
+        finally:
+            self.thread.entered = None
+        with internals.unobserved():
+            for made in [node] if node else [tensor.grad_fn for tensor in tensors_in(result)]:
+                if reason and made and (made is node or ownership.is_new(made, first_node)):
+                    ownership.mark_as_passed_over(made, reason)
+        return result
+
     def finish_postponed(self) -> None:
         """Complete the last call's record, before anything else can use or change its results."""
         finish, self.thread.postponed = self.thread.postponed, None
@@ -214,8 +292,9 @@ class Recorder(TorchFunctionMode):
             scope.saw_call(callee, tensors)
             written = effects.written_by(callee, args, kwargs)
             self._before_effects(callee, tensors, written)
-            self._listener.saw_op(callee, tensors, written)
-            if written:
+            if not self.is_narrow:
+                self._listener.saw_op(callee, tensors, written)
+            if written and not self.is_narrow:
                 after_write = self._listener.writes_inside(scope.call, callee, written[0], tensors)
         result = run(*args, **kwargs)
         with self.bookkeeping():
@@ -227,6 +306,10 @@ class Recorder(TorchFunctionMode):
     def _begin(self, callee: Callee, args: Sequence[Any], kwargs: Mapping[str, Any]) -> _Sighting:
         tensors = tensors_in((args, kwargs))
         written = effects.written_by(callee, args, kwargs)
+        if self.is_narrow:
+            recorded = self._record(callee, args, kwargs, written)
+            self._before_effects(callee, tensors, written)
+            return _Sighting(tensors, written, [], recorded)
         self._listener.saw_op(callee, tensors, written)
         recording = None
         if kwargs.get("max_norm") is not None and callee.short_name.startswith("embedding"):
@@ -234,7 +317,7 @@ class Recorder(TorchFunctionMode):
             self.before_writing(tensors[1:2], f"{callee.name}(max_norm=...)", certain=True)
         if self._may_make_nodes(callee, tensors):
             self.adopt_stale_views(tensors)
-            recording = Recording(self.memory, callee, self.sites.current(), args, kwargs, written)
+            recording = self._record(callee, args, kwargs, written)
             for tensor, item in zip(recording.tensors, recording.call.inputs, strict=True):
                 item.lineage = self.cutter.lineages.of(tensor)
         self._before_effects(callee, tensors, written)
@@ -245,6 +328,19 @@ class Recorder(TorchFunctionMode):
         else:
             read = self.cutter.before(callee, tensors) + list(map(self.cutter.lineages.of, bases))
         return _Sighting(tensors, written, read, recording)
+
+    def _record(
+        self,
+        callee: Callee,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        written: Sequence[Tensor],
+    ) -> Recording:
+        recording = Recording(self.memory, callee, self.sites.current(), args, kwargs, written)
+        if callee.is_third_party:
+            recording.call.kind = kind_of(args, kwargs)
+            name_parameters(recording, self.sites.models)
+        return recording
 
     def _finish(
         self,
@@ -257,6 +353,8 @@ class Recorder(TorchFunctionMode):
         call = seen.recording.finish(result) if seen.recording else None
         if call is not None and callee.is_custom:
             self.latest_custom[callee.name] = call
+        if self.is_narrow:
+            return
         passed = set(map(id, seen.tensors)) if scope.parameters else set()
         captured = [each for key, each in scope.parameters.items() if key not in passed]
         if seen.recording is not None and callee.kind is Kind.REGION:
@@ -305,6 +403,7 @@ class Recorder(TorchFunctionMode):
     @contextlib.contextmanager
     def bookkeeping(self) -> Iterator[None]:
         """The tracer's own work: no mode sees it, and no fault in it reaches the program."""
+        started = time.perf_counter()
         try:
             with (
                 self.lock,
@@ -317,6 +416,8 @@ class Recorder(TorchFunctionMode):
             # Reading a spoilt view's node raises what the program's own op is about to raise.
             if not any(words in str(error) for words in ("is a view", "A view was created")):
                 self._listener.internal_error(error)
+        if not self.thread.is_paused:
+            self.seconds += time.perf_counter() - started
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:

@@ -48,7 +48,7 @@ class Flow:
     is_partial: bool = False
     """Only some inputs were asked for, so the others' gradients may rightly be absent."""
     is_mixed: bool = False
-    """A second derivative's gradient joined it, so what it sent is not from what it received."""
+    """It has no one gradient: a second derivative's joined it, or it got a batch of them."""
     is_lost: bool = False
     """A gradient could not be kept."""
     shares_incoming: bool = False
@@ -256,6 +256,9 @@ class Watch:
 
     def _keep(self, flow: Flow, gradient: Tensor | None) -> Snapshot | None:
         if gradient is None or not flow.is_kept:
+            return None
+        if internals.is_batched_gradient(gradient):
+            flow.is_mixed = True
             return None
         size = gradient.numel() * gradient.element_size() * (gradient.layout == torch.strided)
         memory = self._recorder.memory

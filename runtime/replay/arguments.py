@@ -46,8 +46,7 @@ class Arguments:
 
 
 def name_of(call: Call, key: Key) -> str:
-    names = call.callee.parameter_names
-    return key if isinstance(key, str) else names[key] if key < len(names) else f"argument {key}"
+    return key if isinstance(key, str) else call.callee.name_at(key)
 
 
 def call_with(call: Call, arguments: Arguments, on_run: Callable[[], float]) -> Call:

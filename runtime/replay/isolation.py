@@ -35,6 +35,7 @@ def neutral_settings() -> Iterator[None]:
         for setting in (
             lambda: internals.modes(lambda on: list(filter(internals.is_default_device_mode, on))),
             internals.outside_dispatch_modes,
+            internals.outside_batched_gradients,
             internals.outside_saved_tensor_hooks,
             lambda: torch.inference_mode(False),
             lambda: torch.autograd.set_multithreading_enabled(False),

@@ -277,6 +277,7 @@ class _PrivateInputs:
         self.copies: dict[int, Tensor] = {}
         self.leaves: dict[int, Tensor] = {}
         self._parameters: dict[Tensor, Tensor] = {}
+        self._storages = {address[0] for address in replay.addresses if address}
         for index in replay.points:
             self.get(index)
 
@@ -324,6 +325,8 @@ class _PrivateInputs:
             return layout.as_intermediate(copy)
 
     def private_copy(self, tensor: Tensor) -> Tensor:
+        if type(tensor) is Tensor and internals.storage_id_of(tensor) not in self._storages:
+            return tensor
         with internals.unobserved():
             address = address_of(tensor)
             if address is not None and address in self._replay.addresses:

@@ -26,6 +26,7 @@ _ALLOCATIONS = frozenset(
 _DRAWS = frozenset({"rand", "randn", "rand_like", "randn_like", "uniform", "exponential"})
 INTEGER_CAST = "a cast to integers"
 _CASTS = frozenset({"to", "type", "char", "byte", "short", "int", "long"})
+_FLAT = frozenset({Tensor, int, float, bool, str, type(None)})
 _BOUNDS = ops.CLAMPS | ops.EXTREMES
 _GUARDING = _BOUNDS | {"add", "__add__", "__radd__", "__iadd__", "gt", "ge", "lt", "le"}
 
@@ -38,6 +39,9 @@ def widened(dtype: torch.dtype, wide: torch.dtype | None) -> torch.dtype:
 
 class Sandbox(TorchFunctionMode):
     """Swaps the program's tensors for a run's private copies wherever foreign code finds them."""
+
+    work = 0
+    """The torch calls of all replays so far: a cost that does not depend on the machine."""
 
     def __init__(
         self, private_copy: Callable[[Tensor], Tensor], wide: torch.dtype | None, deadline: float
@@ -64,7 +68,14 @@ class Sandbox(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         if name == "__hash__":
             return func(*args)
-        args, kwargs = replace_leaves((tuple(args), kwargs or {}), Tensor, self.private_copy)
+        Sandbox.work += 1
+        # Most calls take only tensors and numbers, and a solver makes millions of them.
+        is_flat = not kwargs and _FLAT.issuperset(map(type, args))
+        if is_flat:
+            args = [self.private_copy(each) if type(each) is Tensor else each for each in args]
+            kwargs = {}
+        else:
+            args, kwargs = replace_leaves((tuple(args), kwargs or {}), Tensor, self.private_copy)
         op = name.rstrip("_") if name[:1] != "_" else name
         self.operations[op] += 1
         if self.unrounding is not None and op in ops.STEPS and args:
@@ -86,7 +97,7 @@ class Sandbox(TorchFunctionMode):
                 return args[0].to(widened(narrow, self._wide))
             if op in _DRAWS or name == "normal_":
                 return self._draw(func, name, args, kwargs)
-            if name != "view":  # There a dtype reinterprets bits.
+            if name != "view" and not is_flat:  # There a dtype reinterprets bits.
                 args, kwargs = replace_leaves((args, kwargs), torch.dtype, self._widen)
         result = func(*args, **kwargs)
         if self._wide is not None and _takes_default_dtype(result, (args, kwargs)):
@@ -113,6 +124,14 @@ class Sandbox(TorchFunctionMode):
 
     def applied(self) -> contextlib.AbstractContextManager[None]:
         return internals.with_mode(self)
+
+
+def with_private_copies(args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """For a Function that replayed code applies: no mode is shown that call."""
+    for mode in internals.swap_modes(lambda stack: stack):
+        if isinstance(mode, Sandbox):
+            return tuple(mode.private_copy(a) if isinstance(a, Tensor) else a for a in args)
+    return args
 
 
 def _takes_default_dtype(result: object, arguments: tuple[Any, dict[str, Any]]) -> bool:

@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import collections
+from collections.abc import Iterable
 
 from gradlint.results.evidence import Entry, note_entry
 from gradlint.results.graph import Place
 from gradlint.results.process import Results
 from gradlint.results.status import Status
 from gradlint.runtime.checks.real_step import NOT_FINITE
-from gradlint.runtime.diagnose.declared import qualified_names
 from gradlint.runtime.record.call import Call
 from gradlint.runtime.record.watch import Flow
 from gradlint.runtime.session.graph_summary import place_of, place_of_unowned
-from gradlint.runtime.session.selection import Key, ReplaySelection, key_of
+from gradlint.runtime.session.selection import Key, ReplaySelection, key_of, name_of
 from gradlint.runtime.verdict import REAL_STEP, SECOND_DERIVATIVE, Verdict, status_of
 
 _Count = tuple[Place, Status, int, str, str | None]
+_UNSEEN = "no call that the tracer saw made it; run its forward inside the trace, as eager code"
 
 
 class NodeCounter:
@@ -26,14 +27,14 @@ class NodeCounter:
         """Earlier steps' calls whose real gradient was not finite, as under a loss scaler."""
         self._overflowing: dict[Key, list[_Count]] = collections.defaultdict(list)
 
-    def count_unowned(self, node_name: str) -> None:
-        reason = (
-            f"{node_name}: no call that the tracer saw made it; run its forward inside the trace, "
-            "as eager code"
-        )
-        self._results.count(place_of_unowned(node_name), Status.SKIPPED, 1, reason)
+    def count_unowned(self, names: Iterable[str], reason: str = _UNSEEN) -> None:
+        for name, nodes in collections.Counter(names).items():
+            self._results.count(place_of_unowned(name), Status.SKIPPED, nodes, f"{name}: {reason}")
 
     def count(self, call: Call, flow: Flow, verdict: Verdict) -> None:
+        if call in self._selection.capped and verdict.status is not Status.FAILED:
+            self._results.capped[name_of(call.callee)] += bool(flow.nodes)
+            return
         is_repeat = self._selection.is_repeat(call, flow.creates_graph)
         if is_repeat and verdict.status is not Status.FAILED:
             self._results.repeated += flow.nodes
@@ -61,7 +62,7 @@ class NodeCounter:
         key, callee = key_of(call, flow.creates_graph), call.callee
         for earlier in self._overflowed.pop(key, ()):
             self._withdraw(*earlier)
-        name = qualified_names(callee)[0] if callee.is_custom and not callee.is_from_torch else None
+        name = name_of(callee) if callee.is_third_party else None
         reason = f"{callee.name}: {verdict.reason}" if verdict.reason else ""
         self._results.count(place_of(call), verdict.status, flow.nodes, reason)
         if name is not None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch import Tensor
 from torch.autograd.graph import Node
 
 from gradlint.findings import Severity
-from gradlint.runtime.codes import backward_raises, gradient_overwritten
+from gradlint.runtime.codes import backward_raises, gradient_overwritten, non_finite_gradient
 from gradlint.runtime.diagnose import exceptions, hook_writes, nan_origin
 from gradlint.runtime.diagnose.nonfinite import explain_origin
 from gradlint.runtime.missing.findings import missing_gradients
@@ -59,18 +60,28 @@ class Diagnosis:
         roots: Sequence[Any],
         seeds: Sequence[Tensor | None],
         error: Exception | None,
+        *,
+        fills_grad: bool,
     ) -> dict[Call, Fault]:
         """The calls that this backward pass has shown to be at fault."""
         nodes = [root.grad_fn if isinstance(root, Tensor) else root.node for root in roots]
-        self._finder.saw_backward(nodes, watch.flows, self._recorder.sites.current().line)
+        if not self._recorder.is_narrow:
+            self._finder.saw_backward(nodes, watch.flows, self._recorder.sites.current().line)
         if error is not None:
             return self._of_error(watch, roots, error)
         born = nan_origin.origins(watch.executions)
+        if self._recorder.is_narrow:
+            born = [call for call in born if not nan_origin.is_given_non_finite(call)]
         if not born or not all(s is None or s.to_dense().isfinite().all() for s in seeds):
             return {}
         is_scaled = self._has_loss_scaler or nan_origin.is_loss_scaled(watch.executions)
         faults = {c: explain_origin(c, watch.flows.get(c), is_loss_scaled=is_scaled) for c in born}
-        return {call: fault for call, fault in faults.items() if fault is not None}
+        how = {} if fills_grad else {non_finite_gradient.RETURNED: True}
+        return {
+            call: dataclasses.replace(fault, evidence={**fault.evidence, **how})
+            for call, fault in faults.items()
+            if fault is not None
+        }
 
     def _of_error(self, watch: Watch, roots: Sequence[Any], error: Exception) -> dict[Call, Fault]:
         watch.mark_unfinished()
@@ -80,7 +91,9 @@ class Diagnosis:
             fault = exceptions.explain_backward_error(owner.call, error, here.site.line)
             return {} if fault is None else {owner.call: fault}
         losses = [root for root in roots if isinstance(root, Tensor) and not root.requires_grad]
-        if losses and not any(self._lineages.of(loss).last_cuts for loss in losses):
+        # A narrow trace does not see the cut that may explain it.
+        is_seen = losses and not self._recorder.is_narrow
+        if is_seen and not any(self._lineages.of(loss).last_cuts for loss in losses):
             cure = "compute the loss with torch ops, from parameters that are not all frozen"
             message = "backward raises, as the loss requires no gradient"
             evidence = {"exception": summarise(error)}

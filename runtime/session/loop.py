@@ -64,10 +64,12 @@ class LoopSession:
     def after_pass(self, watch: Watch, roots: Sequence[Node | None]) -> None:
         self.tracker.after_pass(watch, self._results.steps, _loss_of(roots, self._recorder))
 
-    def judge(self) -> None:
+    def judge(self, *, is_cut_short: bool = False) -> None:
+        if self._recorder.is_narrow:
+            return
         history = self.tracker.history
         self._recorder.cutter.lineages.forget_discarded(lambda each: history.find(each) is not None)
-        may_go_on = self._monitor.may_go_on(self._updates)
+        may_go_on = is_cut_short or self._monitor.may_go_on(self._updates)
         self._diagnosis.judge_all_steps(may_go_on=may_go_on)
         self._reviewer.report_provisionally("loop", self.tracker.findings(may_go_on=may_go_on))
 
@@ -83,7 +85,8 @@ class LoopSession:
     def _updates(self) -> int:
         """Those that count towards the end of the trace, which waits on an open suspicion."""
         updates = self._results.updates
-        is_waiting = self.tracker.is_suspicious and updates < _MOST_STEPS_ON_SUSPICION
+        is_suspicious = not self._recorder.is_narrow and self.tracker.is_suspicious
+        is_waiting = is_suspicious and updates < _MOST_STEPS_ON_SUSPICION
         return 0 if is_waiting else updates
 
     def _on_built(self, state: OptimiserState) -> None:
@@ -93,7 +96,7 @@ class LoopSession:
         return not self._recorder.is_paused and not internals.transforms_active()
 
     def _before_step(self, optimiser: Optimizer, has_closure: bool) -> None:
-        if self._is_following():
+        if self._is_following() and not self._recorder.is_narrow:
             with self._recorder.bookkeeping():
                 self.tracker.before_step(optimiser, has_closure=has_closure)
 
@@ -102,7 +105,11 @@ class LoopSession:
             return
         results = self._results
         with self._recorder.bookkeeping():
-            state = self.tracker.after_step(optimiser)
+            if self._recorder.is_narrow:
+                state = self.tracker.state_of(optimiser)
+                state.steps, state.is_stepping = state.steps + 1, False
+            else:
+                state = self.tracker.after_step(optimiser)
             # One that solves something inside a Function's forward is not the loop's.
             if self._recorder.thread.scope is None or internals.in_backward():
                 results.updates = max(results.updates, state.steps)

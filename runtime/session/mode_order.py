@@ -15,6 +15,6 @@ def sink_recorder() -> None:
     """
 
     def height(mode: Any) -> int:
-        return 0 if internals.is_default_device_mode(mode) else 2 - isinstance(mode, Recorder)
+        return 0 if internals.must_lie_lowest(mode) else 2 - isinstance(mode, Recorder)
 
     internals.swap_modes(lambda stack: sorted(stack, key=height))

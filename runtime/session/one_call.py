@@ -21,6 +21,7 @@ from gradlint.runtime.record.autocast import Autocast
 from gradlint.runtime.replay.isolation import neutral_settings
 from gradlint.runtime.replay.keeping import Keeper, gradients_set_aside
 from gradlint.runtime.replay.layout import laid_out
+from gradlint.runtime.session.cap import CallCap
 from gradlint.runtime.session.graph_summary import place_of_unowned
 from gradlint.runtime.session.tracer import Tracer
 from gradlint.runtime.session.whole_call import WholeCall
@@ -48,6 +49,7 @@ def trace_call(
     monitor: Monitor | None = None,
     *,
     reference: Callable[..., Any] | None = None,
+    cap: CallCap | None = None,
 ) -> Results:
     """`function` is a Function class, a callable or a module. Its backward's errors are results.
 
@@ -59,7 +61,8 @@ def trace_call(
     function = _callable(function, "function")
     callee = callee_of(function)
     plain = None if reference is None else callee_of(_callable(reference, "reference"))
-    tracer = Tracer(dataclasses.replace(options, is_training=False), results, monitor or Monitor())
+    alone = dataclasses.replace(options, is_training=False)
+    tracer = Tracer(alone, results, monitor or Monitor(), cap)
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import os
 import re
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -73,7 +75,8 @@ def _write(finding: Finding, fault: Fault, call: Call, flow: Flow | None, folder
     rank = f"_rank_{os.environ['RANK']}" if "RANK" in os.environ else ""
     test = folder / f"test_{name.lower()}{rank}.py"
     folder.mkdir(parents=True, exist_ok=True)
-    torch.save(_contents(call, flow), test.with_suffix(".pt"))
+    with _in_one_step(test.with_suffix(".pt")) as draft:
+        torch.save(_contents(call, flow), draft)
     source = _TEST.format(
         code=finding.code,
         message=ascii(finding.message)[1:-1],
@@ -81,8 +84,20 @@ def _write(finding: Finding, fault: Fault, call: Call, flow: Flow | None, folder
         target=_target(call, folder),
         scenario=_scenario(fault, call),
     )
-    test.write_text(source, encoding="utf-8")
+    with _in_one_step(test) as draft:
+        draft.write_text(source, encoding="utf-8")
     return str(test)
+
+
+@contextlib.contextmanager
+def _in_one_step(path: Path) -> Iterator[Path]:
+    """Several of a test run's workers may find the same fault at once."""
+    draft = path.with_name(f"{path.name}.{os.getpid()}.tmp")
+    try:
+        yield draft
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def _is_plain(value: object) -> bool:

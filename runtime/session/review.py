@@ -25,17 +25,20 @@ from gradlint.runtime.codes import (
     output_kept_alive,
     parameter_without_gradient,
 )
+from gradlint.runtime.codes.non_finite_gradient import RETURNED
 from gradlint.runtime.diagnose.declared import Declarations
 from gradlint.runtime.diagnose.placing import place
 from gradlint.runtime.record.call import Call
 from gradlint.runtime.record.callee import Callee
 from gradlint.runtime.record.watch import Flow, Watch
+from gradlint.runtime.replay.sandbox import Sandbox
+from gradlint.runtime.session.cap import CallCap
 from gradlint.runtime.session.counting import NodeCounter
 from gradlint.runtime.session.examples import example_of
 from gradlint.runtime.session.exploration import Exploration
 from gradlint.runtime.session.precedents import Precedents
 from gradlint.runtime.session.reproducers import is_about, with_reproducer
-from gradlint.runtime.session.selection import ReplaySelection
+from gradlint.runtime.session.selection import OUT_OF_TIME, ReplaySelection
 from gradlint.runtime.session.witness import with_witness
 from gradlint.runtime.sites import IS_OWN_ERROR, summarise
 from gradlint.runtime.verdict import (
@@ -52,11 +55,13 @@ _PATIENCE_PER_REAL_SECOND = 200
 
 
 class Reviewer:
-    def __init__(self, options: TraceOptions, results: Results, monitor: Monitor) -> None:
-        self.selection = ReplaySelection(options)
+    def __init__(
+        self, options: TraceOptions, results: Results, monitor: Monitor, cap: CallCap
+    ) -> None:
+        self.selection = ReplaySelection(options, cap)
         self.declarations = Declarations(options)
         self._options, self._results, self._monitor = options, results, monitor
-        self._counter = NodeCounter(results, self.selection)
+        self.counter = NodeCounter(results, self.selection)
         self._precedents = Precedents()
         self._exploration = Exploration(options)
         self._seconds_spent = 0.0
@@ -64,8 +69,6 @@ class Reviewer:
 
     def review(self, watch: Watch, blamed: dict[Call, Fault], *, keeps_graph: bool) -> None:
         """`blamed` holds the calls that the real backward has already shown to be at fault."""
-        for name in watch.unowned:
-            self._counter.count_unowned(name)
         # The largest replay comes last, when the other records have been freed.
         calls = sorted(watch.flows, key=lambda call: (not call.callee.is_custom, call.size))
         custom = [call for call in calls if call.callee.is_custom]
@@ -86,19 +89,21 @@ class Reviewer:
             for each in done:
                 if watch.flows.pop(each).nodes and not keeps_graph:
                     each.release()
-        self._counter.end_step()
+        self.counter.end_step()
 
     def _verdict(self, call: Call, flow: Flow, blame: Fault | None) -> Verdict:
         if blame is not None:
             return Verdict.of(failed(blame), check=REAL_STEP)
-        if not (flow.is_kept and flow.nodes):
+        if not (flow.is_kept and flow.nodes and self.selection.still_wants(call)):
             return Verdict.of(not_asked(self.selection.why_not(call)))
         if flow.is_unfinished:
             return Verdict.of(not_asked("backward raised before it was done; mend that first"))
         budget = self._options.time_budget
         if budget is not None and self._seconds_spent >= budget:
-            return Verdict.of(not_asked("the time budget was spent; raise it to check more"))
+            return Verdict.of(not_asked(OUT_OF_TIME))
+        work = Sandbox.work
         verdict = self._verify(call, flow, self.declarations.intent_of)
+        self.selection.charge(call, Sandbox.work - work)
         self._precedents.note(call, verdict)
         if self._exploration.wants(call, verdict):
             with self._replaying(call) as on_run:
@@ -166,7 +171,7 @@ class Reviewer:
         if call.output_on_ctx is not None:
             message = f"forward keeps its output as `ctx.{call.output_on_ctx}`, a reference cycle"
             self.report(Fault(output_kept_alive.RULE, message, {"phase": "forward"}), call, flow)
-        self._counter.count(call, flow, verdict)
+        self.counter.count(call, flow, verdict)
 
     def _report_for_now(self, call: Call, verdict: Verdict) -> None:
         """So that a crash in a later replay does not lose the finding."""
@@ -202,6 +207,8 @@ class Reviewer:
             is_new = fault.fails and (known is None or known.severity is Severity.NOTE)
             if is_new and self._options.repro is not None:
                 finding = with_reproducer(finding, fault, call, flow, self._options.repro)
+            if known and RETURNED in known.evidence and RETURNED not in finding.evidence:
+                del self._results.findings[key]  # This time it reached a `.grad`.
             self._results.add(key, finding)
             self._monitor.changed()
             # Afterwards, so that a crash while it is sought does not lose the finding.

@@ -3,13 +3,23 @@
 from __future__ import annotations
 
 import fnmatch
+from collections.abc import Callable, Hashable
 
 from gradlint.launch.options import TraceOptions
 from gradlint.results.undecided import PASSED_OVER
+from gradlint.runtime.diagnose.declared import qualified_names
 from gradlint.runtime.record.call import Call
-from gradlint.runtime.record.callee import Kind
+from gradlint.runtime.record.callee import Callee, Kind
+from gradlint.runtime.session.cap import CallCap
 
 Key = tuple[object, ...]
+LEFT_OUT = "left out by `--only`; add a pattern that matches it, or drop the option"
+OUT_OF_TIME = "the time budget was spent; raise it to check more"
+PAST_CAP = "enough of its calls have been checked"
+
+
+def name_of(callee: Callee) -> str:
+    return qualified_names(callee)[0]
 
 
 def key_of(call: Call, creates_graph: bool) -> Key:
@@ -17,8 +27,11 @@ def key_of(call: Call, creates_graph: bool) -> Key:
 
 
 class ReplaySelection:
-    def __init__(self, options: TraceOptions) -> None:
-        self._options = options
+    def __init__(self, options: TraceOptions, cap: CallCap) -> None:
+        self._options, self._cap = options, cap
+        self.is_out_of_time = False
+        self.capped: set[Call] = set()
+        """The calls of this step that came past the cap."""
         self.matches = dict.fromkeys(options.only, False)
         """Whether each pattern of `--only` has matched a call."""
         self._settled: set[Key] = set()
@@ -39,12 +52,34 @@ class ReplaySelection:
             return False
         if self._options.quick and key in self._sampled:
             return False
+        if call.callee.is_third_party and not self._cap.take(name_of(call.callee), call.kind):
+            self.capped.add(call)
+            return False
         self._sampled.add(key)
         return True
 
+    def still_wants(self, call: Call) -> bool:
+        """Asked before the replay, since those of the same step may have exhausted the cap."""
+        if call.callee.is_third_party and self._cap.is_exhausted(name_of(call.callee)):
+            self.capped.add(call)
+        return call not in self.capped
+
+    def charge(self, call: Call, work: int) -> None:
+        if call.callee.is_third_party:
+            self._cap.charge(name_of(call.callee), work)
+
+    def reason_to_pass_over(self, callee: Callee, kind: Callable[[], Hashable]) -> str | None:
+        """Asked before a custom call runs, so that one which will not be checked costs little."""
+        name = name_of(callee)
+        if self._cap.is_full(name) or not self._cap.has_room(name, known := kind()):
+            return PAST_CAP
+        if self.is_out_of_time:
+            return PAST_CAP if self._cap.has_taken(name, known) else OUT_OF_TIME
+        return None
+
     def why_not(self, call: Call) -> str:
         if not self._is_included(call):
-            return "left out by `--only`; add a pattern that matches it, or drop the option"
+            return LEFT_OUT
         return PASSED_OVER
 
     def is_repeat(self, call: Call, creates_graph: bool) -> bool:
@@ -57,6 +92,7 @@ class ReplaySelection:
         self._settled |= self._settling
         self._settling.clear()
         self._sampled.clear()
+        self.capped.clear()
 
     def _is_included(self, call: Call) -> bool:
         matching = [pattern for pattern in self._options.only if _matches(pattern, call)]
@@ -68,7 +104,7 @@ def _matches(pattern: str, call: Call) -> bool:
     """`custom`, the name of an op or Function, or a module path with all that is below it."""
     callee, module = call.callee, call.site.module
     if pattern == "custom":
-        return callee.is_custom and not callee.is_from_torch
+        return callee.is_third_party
     names = (callee.name, callee.short_name, callee.short_name.strip("_"))
     paths = (module, module.partition(".")[2])
     return any(fnmatch.fnmatchcase(name, pattern) for name in names) or any(

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator, Sequence
+import time
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +18,15 @@ from gradlint.launch.options import TraceOptions, UnsupportedTorch
 from gradlint.results.process import Results
 from gradlint.results.status import Status
 from gradlint.runtime import internals
-from gradlint.runtime.hooks import attribution, compiled, eager, extensions, regions, variables
+from gradlint.runtime.hooks import (
+    attribution,
+    compiled,
+    eager,
+    extensions,
+    regions,
+    variables,
+    waking,
+)
 from gradlint.runtime.hooks.patches import Patches
 from gradlint.runtime.leaks.checker import LeakChecker
 from gradlint.runtime.numerics import vectors
@@ -29,8 +38,10 @@ from gradlint.runtime.record.scope import OpaqueCall
 from gradlint.runtime.record.watch import Watch
 from gradlint.runtime.replay.isolation import neutral_settings
 from gradlint.runtime.session import SUPPORTED, unrecorded
+from gradlint.runtime.session.cap import CallCap
 from gradlint.runtime.session.diagnosis import Diagnosis
 from gradlint.runtime.session.graph_summary import place_of_unowned, summarise_graph
+from gradlint.runtime.session.left_out import LeftOut
 from gradlint.runtime.session.loop import LoopSession
 from gradlint.runtime.session.review import Reviewer
 
@@ -59,7 +70,9 @@ class _Request:
 
 
 class Tracer:
-    def __init__(self, options: TraceOptions, results: Results, monitor: Monitor) -> None:
+    def __init__(
+        self, options: TraceOptions, results: Results, monitor: Monitor, cap: CallCap | None = None
+    ) -> None:
         if missing := internals.missing_apis():
             raise UnsupportedTorch(
                 f"torch {torch.__version__} lacks {', '.join(missing)}, which the tracer needs; "
@@ -67,12 +80,20 @@ class Tracer:
             )
         results.torch_version = str(torch.__version__)
         self._options, self._results, self._monitor = options, results, monitor
-        self._reviewer = Reviewer(options, results, monitor)
+        self._reviewer = Reviewer(options, results, monitor, cap or CallCap())
         results.only_matches = dict(self._reviewer.selection.matches)
         self._recorder = Recorder(self)
         self._recorder.is_off = options.start_step > 1
         self._diagnosis = Diagnosis(self._recorder, self._reviewer)
         self._leaks = LeakChecker(options, results, monitor, self._recorder)
+        # The leak checker and `--watch` follow every op.
+        self._may_narrow = not (results.expectations or options.watch)
+        self._recorder.is_narrow = self._may_narrow and set(options.only) == {"custom"}
+        self._recorder.thread.is_awake = not self._recorder.is_narrow
+        self._left_out = LeftOut(results, self._reviewer, self._recorder.lock)
+        self._seconds_reviewing = 0.0
+        self._hosts: list[Call | None] = []
+        """For each backward pass that runs inside a call or a transform, that call."""
         self._patches = Patches()
         self._loop = LoopSession(
             options,
@@ -135,8 +156,13 @@ class Tracer:
         compiled.intercept_compilation(patches, recorder)
         regions.intercept_transforms(patches, recorder)
         regions.intercept_scripts(patches, recorder)
-        extensions.intercept_extensions(patches)
-        internals.swap_modes(lambda stack: [*stack, recorder])
+        extensions.intercept_extensions(patches, recorder.wake)
+        if recorder.is_narrow or self._options.budget_ends_recording:
+            eager.on_custom_backward(patches, self._note_running)
+        if recorder.thread.is_awake:
+            internals.swap_modes(lambda stack: [*stack, recorder])
+        else:
+            waking.wake_for_operators(patches, recorder)
         patches.callback(internals.swap_modes, lambda s: [m for m in s if m is not recorder])
 
     def _only_watch(self) -> None:
@@ -152,24 +178,21 @@ class Tracer:
             return self._pass_over(run, args, kwargs)
         if recorder.is_paused:
             return run(*args, **kwargs)
-        # A backward inside a Function, a region or a transform is part of that one call.
-        if internals.transforms_active():
-            self._note_unwatched(args, kwargs)
-            return run(*args, **kwargs)
-        if recorder.thread.scope is not None:
-            self._note_unwatched(args, kwargs)
-            with internals.with_mode(recorder):
-                return run(*args, **kwargs)
+        if internals.transforms_active() or recorder.thread.scope is not None:
+            return self._run_inside(run, args, kwargs)
         recorder.finish_postponed()
         request = _Request(*args, **kwargs)
         if is_capturing():
             return self._stand_aside(request, lambda: run(*args, **kwargs))
         if (watch := self._watch) is not None:
             return self._run_watched(watch, request, lambda: run(*args, **kwargs))
+        if recorder.is_narrow and self._left_out.count_if_idle(request.roots):
+            return self._run_idle(lambda: run(*args, **kwargs))
         watch = Watch(recorder, self._reviewer.selection.wants)
         with recorder.bookkeeping():
             self._results.steps += 1
-            self._loop.tracker.before_pass()
+            if not recorder.is_narrow:
+                self._loop.tracker.before_pass()
         try:
             with self._watching(watch):
                 result = self._run_watched(watch, request, lambda: run(*args, **kwargs))
@@ -180,6 +203,40 @@ class Tracer:
         with self._reviewing:
             self._loop.go_on()
         return result
+
+    def _run_inside(self, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """A backward inside a Function, a region or a transform is part of that one call."""
+        recorder, scope = self._recorder, self._recorder.thread.scope
+        if not recorder.is_narrow:
+            self._note_unwatched(args, kwargs)
+        self._hosts.append(scope.call if scope else None)
+        try:
+            if internals.transforms_active() or (recorder.is_narrow and not self._watches):
+                return run(*args, **kwargs)
+            with internals.with_mode(recorder):
+                return run(*args, **kwargs)
+        finally:
+            self._hosts.pop()
+
+    def _run_idle(self, run: Callable[[], Any]) -> Any:
+        recorder = self._recorder
+        self._results.steps += 1
+        if recorder.memory.has_snapshots:
+            with internals.with_mode(recorder):
+                result = run()
+        else:
+            result = run()
+        with self._reviewing:
+            self._monitor.changed()
+            self._loop.go_on()
+        return result
+
+    def _note_running(self, node: Node) -> None:
+        recorder = self._recorder
+        if recorder.is_narrow and not recorder.is_paused and ownership.owner_of(node) is None:
+            with recorder.lock:
+                host = self._hosts[-1] if self._hosts else None
+                unrecorded.note_running(self._results, node, host, is_nested=bool(self._hosts))
 
     @contextlib.contextmanager
     def _watching(self, watch: Watch) -> Iterator[None]:
@@ -225,9 +282,10 @@ class Tracer:
     def _run_watched(self, watch: Watch, request: _Request, run: Callable[[], Any]) -> Any:
         recorder = self._recorder
         with recorder.bookkeeping():
-            recorder.adopt_stale_views([t for t in request.tensors if isinstance(t, Tensor)])
+            if not recorder.is_narrow:
+                recorder.adopt_stale_views([t for t in request.tensors if isinstance(t, Tensor)])
+                self._diagnosis.note_losses(request.tensors, is_outermost=not watch.running)
             watch.note_recomputation(request.tensors)
-            self._diagnosis.note_losses(request.tensors, is_outermost=not watch.running)
             partial = bool(request.inputs)
             watch.attach(request.roots, create_graph=request.create_graph, partial=partial)
         recorder.thread.entered = OpaqueCall(recorder.memory, None, None)
@@ -242,23 +300,43 @@ class Tracer:
         recorder = self._recorder
         with self._reviewing:
             self._results.only_matches = dict(self._reviewer.selection.matches)
+            started = time.perf_counter()
             try:
                 with recorder.paused(), neutral_settings():
                     self._review(watch, request, error)
+                    self._spend(time.perf_counter() - started)
             except Exception as fault:
                 self.internal_error(fault)
             with recorder.lock:
                 self._monitor.changed()
 
+    def _spend(self, seconds: float) -> None:
+        self._seconds_reviewing += seconds
+        recorder, budget = self._recorder, self._options.time_budget
+        if budget is None or not (self._options.budget_ends_recording and self._may_narrow):
+            return
+        if self._seconds_reviewing + recorder.seconds >= budget:
+            with recorder.lock:
+                self._loop.judge(is_cut_short=True)
+                self._reviewer.selection.is_out_of_time = recorder.is_narrow = True
+
     def _review(self, watch: Watch, request: _Request, error: Exception | None) -> None:
         # Replays run outside the lock: a Function may wait for a thread that calls torch.
         with self._recorder.lock:
-            blamed = self._diagnosis.of_pass(watch, request.tensors, request.grad_tensors, error)
-            self._summarise_graph(watch, fills_grad=request.accumulate_grad and error is None)
-            unrecorded.note_watched(self._results, watch.executions)
-            if request.accumulate_grad and error is None:
-                with self._recorder.bookkeeping():
-                    self._loop.after_pass(watch, request.roots)
+            fills_grad = request.accumulate_grad and error is None
+            blamed = self._diagnosis.of_pass(
+                watch, request.tensors, request.grad_tensors, error, fills_grad=fills_grad
+            )
+            self._summarise_graph(watch, fills_grad=fills_grad)
+            if self._recorder.is_narrow:
+                self._left_out.count(each.node for each in watch.executions if not each.owner)
+                unrecorded.note_watched(self._results, (e for e in watch.executions if e.owner))
+            else:
+                self._reviewer.counter.count_unowned(watch.unowned)
+                unrecorded.note_watched(self._results, watch.executions)
+                if fills_grad:
+                    with self._recorder.bookkeeping():
+                        self._loop.after_pass(watch, request.roots)
             watch.executions.clear()
         self._reviewer.review(watch, blamed, keeps_graph=request.keep_graph)
         with self._recorder.lock:
@@ -291,6 +369,9 @@ class Tracer:
 
     def assigns_grad(self, leaf: Tensor, value: object) -> None:
         self._loop.tracker.saw_assignment(leaf, value)
+
+    def reason_to_pass_over(self, callee: Callee, kind: Callable[[], Hashable]) -> str | None:
+        return self._reviewer.selection.reason_to_pass_over(callee, kind)
 
     def internal_error(self, error: Exception) -> None:
         self._reviewer.internal_error(error)

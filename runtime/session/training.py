@@ -78,7 +78,8 @@ def intercept_clipping(patches: Patches, recorder: Recorder, tracker: GradientTr
 
         @functools.wraps(clip)
         def clip_and_note(*args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling() or recorder.is_paused or is_capturing():
+            is_idle = torch.compiler.is_compiling() or recorder.is_paused or recorder.is_narrow
+            if is_idle or is_capturing():
                 return clip(*args, **kwargs)
             given, bound, *rest = signature.bind(*args, **kwargs).arguments.items()
             is_iterator = isinstance(given[1], Iterator)

@@ -9,10 +9,12 @@ from torch.autograd.graph import Node
 from gradlint.results.process import Results
 from gradlint.runtime import internals
 from gradlint.runtime.diagnose.declared import qualified_names
+from gradlint.runtime.record import ownership
 from gradlint.runtime.record.call import Call
 from gradlint.runtime.record.callee import Callee, Kind
 from gradlint.runtime.record.watch import Execution
 from gradlint.runtime.session.graph_summary import place_of
+from gradlint.runtime.session.selection import PAST_CAP
 
 _ALONE = "call it once in plain eager code, with a backward, to check it"
 _UNSEEN = (
@@ -43,8 +45,30 @@ def note_unwatched(results: Results, nodes: Iterable[Node], host: Call | None) -
             results.unrecorded.setdefault((name, None), reason)
 
 
+def note_running(results: Results, node: Node, host: Call | None, *, is_nested: bool) -> None:
+    """Of a node that no call owns, in a narrow trace, which does not watch every pass."""
+    reason = ownership.why_passed_over(node)
+    if reason is None and is_nested:
+        note_unwatched(results, [node], host)
+        return
+    for name in _names(_applied_by(node)):
+        if reason == PAST_CAP:
+            results.capped[name] += 1
+        else:
+            results.unrecorded[name, None] = reason or _UNSEEN
+
+
+def names_behind(function: type) -> list[str]:
+    """The name of the Function or op whose nodes have this class, unless it is torch's own."""
+    return _names(_callees_behind(function))
+
+
 def _applied_by(node: Node) -> list[Callee]:
-    if (function := internals.function_of(node)) is None:
+    return _callees_behind(internals.function_of(node))
+
+
+def _callees_behind(function: type | None) -> list[Callee]:
+    if function is None:
         return []
     if (operator := internals.operator_behind(function)) is not None:
         return [Callee(operator, Kind.OPERATOR, function)]

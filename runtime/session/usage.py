@@ -16,9 +16,13 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from gradlint.launch.import_hooks import when_imported
 from gradlint.runtime import internals
 from gradlint.runtime.diagnose.declared import qualified_names
+from gradlint.runtime.hooks.eager import on_custom_backward
 from gradlint.runtime.hooks.patches import Patches
 from gradlint.runtime.record.callee import Callee, Kind
+from gradlint.runtime.session.unrecorded import names_behind
 from gradlint.runtime.sites import Origin, origin_of
+
+_OnPassed = Callable[[Callable[..., Any], Any, set[str]], None]
 
 
 @dataclass
@@ -30,38 +34,36 @@ class Usage:
 
 
 @contextlib.contextmanager
-def watch_usage() -> Iterator[Usage]:
-    """Enter it before a tracer starts, which then puts its own patches on top."""
-    usage, gradchecks = Usage(), 0
+def watch_usage(on_passed: _OnPassed | None = None) -> Iterator[Usage]:
+    """Enter it before a tracer starts, which then puts its own patches on top.
+
+    `on_passed` gets the function and inputs of a `gradcheck` that passed, and what it ran.
+    """
+    usage, gradchecks = Usage(), list[set[str]]()
     gradcheck = getattr(*internals.gradcheck_slot())
 
-    def counted_gradcheck(*args: Any, **kwargs: Any) -> Any:
-        nonlocal gradchecks
-        gradchecks += 1
+    def counted_gradcheck(func: Callable[..., Any], inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        gradchecks.append(ran := set())
         try:
-            return gradcheck(*args, **kwargs)
+            result = gradcheck(func, inputs, *args, **kwargs)
+            if on_passed is not None and len(gradchecks) == 1:
+                on_passed(func, inputs, set(ran))
+            return result
         finally:
-            gradchecks -= 1
+            gradchecks.pop()
 
     def note(function: type) -> None:
+        if gradchecks:
+            gradchecks[-1].update(_third_party_names(function))
         if name := _own_name(function):
             (usage.in_gradcheck if gradchecks else usage.elsewhere).add(name)
-
-    def noting(backward: Callable[..., Any]) -> Callable[..., Any]:
-        @internals.never_compiled
-        def run(node: Any, *args: Any) -> Any:
-            note(internals.function_of(node) or Function)
-            return backward(node, *args)
-
-        return run
 
     def note_step(*_: object) -> None:
         usage.has_trained = True
 
     with Patches() as patches:
         patches.set(*internals.gradcheck_slot(), counted_gradcheck)
-        for slot in internals.backward_slots():
-            patches.set(*slot, noting(getattr(*slot)))
+        on_custom_backward(patches, lambda node: note(internals.function_of(node) or Function))
         _watch_stand_ins(patches, note)
         patches.callback(register_optimizer_step_post_hook(note_step).remove)
         yield usage
@@ -100,6 +102,9 @@ def own_functions() -> set[str]:
         if has_backward and function.forward is not Function.forward:
             names.add(_own_name(function))
     return {name for name in names if name}
+
+
+_third_party_names = functools.lru_cache(maxsize=1024)(names_behind)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -1,5 +1,3 @@
-import subprocess
-import sys
 from xml.etree import ElementTree
 
 import pytest
@@ -178,21 +176,10 @@ class TestCase(unittest.TestCase):
 """
 
 
-@pytest.fixture
-def run_pytest(tmp_path):
-    def run(*options, **files):
-        for name, text in files.items():
-            (tmp_path / f"{name}.py").write_text(text)
-        command = [sys.executable, "-m", "pytest", "--strict-markers", *options]
-        return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=300)
-
-    return run
-
-
 def listed(output, heading):
     lines = output.partition(f"\n{heading}")[2].splitlines()[1:]
     end = next(n for n, line in enumerate(lines) if not line.startswith("  "))
-    return [line.split()[0] for line in lines[:end]]
+    return [line.split()[0].rstrip(":") for line in lines[:end]]
 
 
 @pytest.mark.parametrize("workers", ["0", "2"])
@@ -212,11 +199,10 @@ def test_faults_fail_their_tests_and_nothing_else_does(run_pytest, tmp_path, wor
     for name, (_, text) in problems.items():
         assert text.count("error[GL501]") == 1 and "return grad * ctx.saved_tensors[0]" in text
         assert ("the test's own" in text) == name.endswith("_too")
-    assert listed(done.stdout, "Functions verified") == ["ops.Good"]
+    assert listed(done.stdout, "Functions verified") == ["ops.Good", "ops.Gradchecked"]
     unverified = listed(done.stdout, "Functions not verified")
     assert unverified == ["ops.Bad", "ops.Once", "ops.OptedOut", "ops.Refuses"]
     assert "ops.Refuses (1 raised)" in done.stdout
-    assert listed(done.stdout, "Functions run only through gradcheck") == ["ops.Gradchecked"]
     assert listed(done.stdout, "Functions imported but never exercised") == ["ops.Unused"]
     assert "GL518" in done.stdout.partition("Findings that failed no test")[2]
 

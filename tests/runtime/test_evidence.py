@@ -20,7 +20,7 @@ def answers(report):
 def test_each_input_has_its_own_answer(function, trace_call):
     product = function(torch.mul, lambda g, a, b: (g * b, 2 * g * a))
     found = answers(trace_call(product, *torch.randn(2, 5)))
-    assert (found["formula", "argument 0"], found["formula", "argument 1"]) == ("held", "failed")
+    assert (found["formula", "inputs[0]"], found["formula", "inputs[1]"]) == ("held", "failed")
     assert found["real step", None] == "not asked"
 
 
