@@ -40,8 +40,8 @@ class _Host:
 
 
 class Hosts:
-    def __init__(self, run: Run, sources: Sequence[Source], seconds: float, seed: int) -> None:
-        self._run, self._seconds, self._seed = run, seconds, seed
+    def __init__(self, run: Run, sources: Sequence[Source], seed: int) -> None:
+        self._run, self._seconds, self._seed = run, run.import_seconds, seed
         self._users = collections.Counter(key for source in sources for key in _lineage(source))
         self._hosts = {key: _Host() for key in self._users}
         self._first, self._lock = _Host(), threading.Lock()

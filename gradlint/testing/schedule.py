@@ -54,8 +54,8 @@ def run_all(surveys: Sequence[Survey], plan: Plan) -> Outcome:
     memory = int((plan.max_memory or 0) * resources.GIB) or resources.default_memory(jobs)
     scratch = tempfile.TemporaryDirectory(prefix="gradlint-", ignore_cleanup_errors=True)
     with scratch as folder, caught_signals() as received, contextlib.closing(Bar()) as bar:
-        run = Run(folder, memory, threading.Event())
-        hosts = Hosts(run, [each.source for each in surveys], plan.import_timeout, plan.seed)
+        run = Run(folder, memory, plan.import_timeout, threading.Event())
+        hosts = Hosts(run, [each.source for each in surveys], plan.seed)
         schedule = _Schedule(surveys, plan, hosts, jobs)
         try:
             with ThreadPoolExecutor(jobs) as threads:

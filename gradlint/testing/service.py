@@ -38,7 +38,7 @@ class _Service:
         self._stack = (folder / STACK).open("w")
         faulthandler.enable(self._stack, all_threads=False)
         if sys.platform != "win32":
-            faulthandler.register(signal.SIGUSR1, self._stack, all_threads=True)
+            faulthandler.register(signal.SIGUSR1, self._stack, all_threads=False)
         with contextlib.suppress(OSError):  # If memory runs out, Linux should pick this process.
             Path("/proc/self/oom_score_adj").write_text("1000")
 

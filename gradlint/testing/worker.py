@@ -43,6 +43,7 @@ service.serve(pathlib.Path(sys.argv[1]), psutil.Process(int(sys.argv[2])))
 _DEFAULTS = {
     "PYTHONHASHSEED": "0",
     "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # Asks for a GPU in a way that a fork survives.
+    "TORCH_COMPILE_DISABLE": "1",  # Compiling would use up a Function's time.
     "MPLBACKEND": "agg",
 }
 # The workers fill the cores, and a pool of threads does not survive a fork.
@@ -75,6 +76,7 @@ class Run:
     folder: str
     memory: int
     """The bytes that a worker may take for one request."""
+    import_seconds: float
     stop: threading.Event
 
 
@@ -111,6 +113,7 @@ class Worker:
         """`flag` is the option that sets `seconds`. Our own requests may take any memory."""
         with self._lock:
             deadline, before = time.monotonic() + seconds, self._memory()
+            latest = time.monotonic() + self._run.import_seconds
             post(self._folder, REQUEST, request)
             while not (replies := collect(self._folder, REPLY)):
                 if self._run.stop.wait(POLL_SECONDS):
@@ -121,6 +124,10 @@ class Worker:
                     size = f"{self._run.memory / 2**30:.2g} GiB"
                     raise self._ended(f"took more than {size} of memory (`--max-memory`)")
                 if time.monotonic() > deadline:
+                    # An import that a call makes is not its fault.
+                    if time.monotonic() < latest and "<frozen importlib" in self._look():
+                        deadline += seconds
+                        continue
                     raise self._ended(f"took more than {seconds:g} s{f' (`{flag}`)' * bool(flag)}")
         if isinstance(replies[0], Raised):
             raise Refused(replies[0])
@@ -143,12 +150,24 @@ class Worker:
             return 0
 
     def _ended(self, why: str) -> Lost:
-        if sys.platform != "win32":
-            with contextlib.suppress(psutil.Error):
-                self._process.send_signal(signal.SIGUSR1)  # It writes down where it is.
-                time.sleep(5 * POLL_SECONDS)
+        self._look()
         self.close()
         return Lost(f"{why}{self._place()}")
+
+    def _look(self) -> str:
+        """Has the worker write down where it is."""
+        if sys.platform != "win32":
+            with contextlib.suppress(psutil.Error):
+                self._process.send_signal(signal.SIGUSR1)
+                time.sleep(10 * POLL_SECONDS)
+        return self._stack()
+
+    def _stack(self) -> str:
+        try:
+            dumps = (self._folder / STACK).read_text(errors="replace")
+        except OSError:
+            return ""
+        return dumps.rpartition("(most recent call first)")[2]
 
     def _death(self) -> str:
         if self._child is not None:
@@ -160,11 +179,7 @@ class Worker:
 
     def _place(self) -> str:
         """The innermost line of the tested code on the stack that the worker left behind."""
-        try:
-            frames = _FRAME.findall((self._folder / STACK).read_text(errors="replace"))
-        except OSError:
-            return ""
-        for path, line in frames:
+        for path, line in _FRAME.findall(self._stack()):
             if not (_PLUMBING.search(path) or _is_ours_or_pythons(path)):
                 return f" at {display_path(path)}:{line}"
         return ""
