@@ -123,6 +123,7 @@ def test(
             require_verified=require_verified,
             root=root,
             explore=True,
+            may_crash=True,
             spares_packages=False,
         )
 

@@ -64,22 +64,22 @@ def _own_results(case: Case) -> Results:
     results, name = case.examination.results, _name_in(case)
     own = dataclasses.replace(
         results,
-        functions={case.key: results.functions[name] if name else collections.Counter()},
+        functions={case.key: collections.Counter(results.functions[name] if name else ())},
         evidence={case.key: results.evidence[name]} if name in results.evidence else {},
         nodes=results.nodes.copy(),
         only_matches={},
         unrecorded={},
         optimisers=0,
     )
-    if name is None:
-        own.functions[case.key][Status.SKIPPED] = 1
+    if name is None or case.has_crashed:
+        own.functions[case.key][Status.SKIPPED] += 1
         own.nodes[Status.SKIPPED, f"{case.key}: {_reason(case)}"] += 1
     return own
 
 
 def _reason(case: Case) -> str | None:
     examination, name = case.examination, _name_in(case)
-    if name is None:
+    if name is None or case.has_crashed:
         return examination.reason or "no backward pass reached it"
     found = undecided_functions(examination.results, [examination.results]).get(name)
     return found and (examination.reason or found)

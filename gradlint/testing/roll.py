@@ -18,6 +18,8 @@ class Case:
     examination: Examination = field(default_factory=Examination)
     was_searched: bool = False
     """Inputs were sought for it, so an example could help."""
+    has_crashed: bool = False
+    """The examination is a second one, which left out what may have crashed the first."""
 
 
 @dataclass(frozen=True)

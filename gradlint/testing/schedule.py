@@ -10,7 +10,7 @@ import tempfile
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gradlint.config import ConfigError
 from gradlint.launch.options import TraceOptions
@@ -22,7 +22,7 @@ from gradlint.testing.hosts import Hosts, ImportFailed
 from gradlint.testing.messages import Examine, List, Listing, Setting
 from gradlint.testing.roll import Case, Outcome, cases_of, unlisted
 from gradlint.testing.survey import Survey
-from gradlint.testing.worker import MARK, Lost, Refused, Run, Stopped
+from gradlint.testing.worker import MARK, Crashed, Lost, Refused, Run, Stopped
 
 _SHARE_FOR_SEARCH = 0.7
 """Of the time limit. The rest lets the last check finish on a busy machine."""
@@ -139,15 +139,8 @@ class _Schedule:
             self._hosts.release(survey.source)
 
     def _examine(self, survey: Survey, case: Case) -> Callable[[], None]:
-        assert self._setting is not None
-        plan, source = self._plan, survey.source
-        seconds, options = _SHARE_FOR_SEARCH * plan.timeout, plan.options_for(source.path)
-        device = self._setting.device
-        request = Examine(source.module, case.listed, options, plan.seed, device, seconds)
         try:
-            with contextlib.closing(self._hosts.worker_for(source, rehearses=True)) as worker:
-                case.examination = worker.ask(request, plan.timeout, "--timeout")
-            case.was_searched = True
+            case.examination, case.was_searched = self._examination(survey, case), True
         except ImportFailed as error:
             case.examination = Examination(reason=str(error))
         except Lost as error:
@@ -157,6 +150,30 @@ class _Schedule:
         except Stopped:
             pass
         return lambda: self._examined(survey)
+
+    def _examination(self, survey: Survey, case: Case) -> Examination:
+        options, left = self._plan.options_for(survey.source.path), self._plan.timeout
+        try:
+            return self._ask(survey, case, options, left)
+        except Crashed as crash:
+            # Native code may die at a size that was only explored, which must not hide a fault.
+            left -= crash.seconds
+            with contextlib.suppress(Lost):
+                again = self._ask(survey, case, replace(options, may_crash=False), left)
+                if again.results.functions:
+                    again.reason, case.has_crashed = f"on a variant of its inputs, it {crash}", True
+                    return again
+            raise
+
+    def _ask(self, survey: Survey, case: Case, options: TraceOptions, limit: float) -> Examination:
+        assert self._setting is not None
+        source, seed, device = survey.source, self._plan.seed, self._setting.device
+        request = Examine(
+            source.module, case.listed, options, seed, device, _SHARE_FOR_SEARCH * limit
+        )
+        with contextlib.closing(self._hosts.worker_for(source, rehearses=True)) as worker:
+            examination: Examination = worker.ask(request, limit, "--timeout")
+        return examination
 
     def _examined(self, survey: Survey) -> None:
         self._waiting[survey.source.path] -= 1

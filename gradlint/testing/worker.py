@@ -61,6 +61,14 @@ class Lost(Exception):
     """The worker died or was ended. The message completes a sentence about what it was running."""
 
 
+class Crashed(Lost):
+    """It died by itself, so many seconds into a request."""
+
+    def __init__(self, message: str, seconds: float) -> None:
+        super().__init__(message)
+        self.seconds = seconds
+
+
 class Refused(Exception):
     """The request raised in the worker, which lives on."""
 
@@ -112,14 +120,14 @@ class Worker:
     def ask(self, request: object, seconds: float, flag: str = "", *, is_ours: bool = False) -> Any:
         """`flag` is the option that sets `seconds`. Our own requests may take any memory."""
         with self._lock:
-            deadline, before = time.monotonic() + seconds, self._memory()
-            latest = time.monotonic() + self._run.import_seconds
+            started, before = time.monotonic(), self._memory()
+            deadline, latest = started + seconds, started + self._run.import_seconds
             post(self._folder, REQUEST, request)
             while not (replies := collect(self._folder, REPLY)):
                 if self._run.stop.wait(POLL_SECONDS):
                     raise Stopped
                 if not is_alive(self._process):
-                    raise Lost(f"{self._death()}{self._place()}")
+                    raise Crashed(f"{self._death()}{self._place()}", time.monotonic() - started)
                 if not is_ours and self._memory() - before > self._run.memory:
                     size = f"{self._run.memory / 2**30:.2g} GiB"
                     raise self._ended(f"took more than {size} of memory (`--max-memory`)")

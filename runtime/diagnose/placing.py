@@ -17,7 +17,9 @@ from gradlint.runtime.verdict import Fault
 _MAX_DESCRIBED_INPUTS = 6
 
 
-def place(fault: Fault, call: Call, step: int) -> tuple[Finding, tuple[object, ...]]:
+def place(
+    fault: Fault, call: Call, step: int, spares_packages: bool
+) -> tuple[Finding, tuple[object, ...]]:
     """The finding, and a key that is the same for every symptom of the same cause."""
     rule, callee = fault.rule, fault.culprit or call.callee
     calling_line, exact = location_of(call.site.line), location_of(fault.line)
@@ -33,7 +35,7 @@ def place(fault: Fault, call: Call, step: int) -> tuple[Finding, tuple[object, .
         inside = _line_inside(fault, call, definition, explanation)
         if explanation is not None:
             related.append((explanation.location, f"{explanation.code}: {explanation.message}"))
-        if definition.is_editable:
+        if definition.is_editable or not spares_packages:
             location = inside
             related.append((exact, "it happens here"))
             related.append((None if fault.culprit else calling_line, "called here"))

@@ -176,7 +176,7 @@ class Reviewer:
     def _report_for_now(self, call: Call, verdict: Verdict) -> None:
         """So that a crash in a later replay does not lose the finding."""
         for fault in verdict.faults:
-            finding, key = place(fault, call, self._results.steps)
+            finding, key = place(fault, call, self._results.steps, self._options.spares_packages)
             if not self.declarations.silence(fault.rule, finding, call.callee):
                 self._results.provisional[key] = finding
                 self._monitor.changed()
@@ -201,7 +201,7 @@ class Reviewer:
     def report(self, fault: Fault, call: Call, flow: Flow | None = None) -> None:
         if fault.variant is not None:
             call, flow = fault.variant, None
-        finding, key = place(fault, call, self._results.steps)
+        finding, key = place(fault, call, self._results.steps, self._options.spares_packages)
         if not self.declarations.silence(fault.rule, finding, fault.culprit or call.callee):
             known = self._results.findings.get(key)
             is_new = fault.fails and (known is None or known.severity is Severity.NOTE)

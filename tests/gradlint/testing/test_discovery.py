@@ -161,3 +161,9 @@ def test_a_named_function_keeps_the_name_that_it_was_asked_by(library):
 def test_a_mistake_that_only_an_import_shows_is_bad_usage(library, words, message):
     run = library.test(*words)
     assert (run.status, message in run.stderr) == (2, True), run.stderr
+
+
+def test_a_fault_of_an_installed_package_is_placed_in_its_definition(project):
+    project.write({"site-packages/vendor.py": project.function("Wrong", factor=2)})
+    run = project.test("vendor", "--timeout", "60", env={"PYTHONPATH": "site-packages"})
+    assert [(f["path"], f["line"]) for f in run.findings] == [("site-packages/vendor.py", 11)]

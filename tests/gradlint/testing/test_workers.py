@@ -1,5 +1,6 @@
 """Whatever the tested code does costs one Function, and never the run."""
 
+import contextlib
 import os
 import signal
 import subprocess
@@ -146,3 +147,31 @@ def test_a_system_without_fork_gets_the_same_verdicts(project):
     run = project.test("ops.py", "--timeout", "60", program=("-c", program))
     assert run.verdicts == {"ops.Crashes": "skipped", "ops.Wrong": "failed"}
     assert "SIGABRT" in run.reason("ops.Crashes")
+
+
+def test_a_crash_on_a_variant_is_told_from_one_on_the_example(project):
+    first = "x.data_ptr(); x.numel() == 12 or __import__('os').abort()"
+    project.write(
+        {
+            "ops.py": project.function("Fixed", first=first),
+            "examples.py": "import torch\nmake = lambda: (torch.randn(4, 3, requires_grad=True),)",
+            "gradlint.toml": '[functions."ops.Fixed"]\nexample = "examples.py:make"',
+        }
+    )
+    run = project.test("ops.py", "--timeout", "60")
+    assert run.verdicts == {"ops.Fixed": "inconclusive"}
+    assert run.reason("ops.Fixed").startswith(
+        "on a variant of its inputs, it was killed by SIGABRT"
+    )
+
+
+def test_a_terminal_gets_a_progress_bar(project):
+    project.write({"ops.py": project.function("F")})
+    ours, theirs = os.openpty()
+    process, shown = project.start("ops.py", stderr=theirs), b""
+    os.close(theirs)
+    with contextlib.suppress(OSError), open(ours, "rb", buffering=0) as terminal:
+        while chunk := terminal.read(4096):
+            shown += chunk
+    project.finish(process)
+    assert b"0/1 Functions" in shown and b"\r\x1b[KFunction " in shown
