@@ -496,6 +496,78 @@ def unwrapped(tensor: Tensor) -> Tensor:
     return inner.select(functorch.maybe_get_bdim(tensor), 0) if is_batched else inner
 
 
+def layers_of(tensor: Tensor) -> list[Tensor]:
+    """The tensor as each transform sees it, from the innermost transform to none."""
+    functorch, layers = _torch._C._functorch, [tensor]
+    while functorch.is_functorch_wrapped_tensor(layers[-1]):
+        layers.append(functorch.get_unwrapped(layers[-1]))
+    return layers
+
+
+def innermost_batch(tensor: Tensor) -> tuple[int, int] | None:
+    """The level of the innermost `vmap` that has batched the tensor, and the batch's axis."""
+    functorch = _torch._C._functorch
+    batched = next(filter(functorch.is_batchedtensor, layers_of(tensor)), None)
+    if batched is None:
+        return None
+    return functorch.maybe_get_level(batched), functorch.maybe_get_bdim(batched)
+
+
+def without_transforms() -> contextlib.AbstractContextManager[Any]:
+    """Unlike `outside_transforms`, it lets new ones begin."""
+    stack = _torch._functorch.pyfunctorch
+    guard: contextlib.AbstractContextManager[Any] = stack.temporarily_clear_interpreter_stack()
+    return guard
+
+
+def transformable_apply(function: type) -> Callable[..., Any]:
+    return functools.partial(getattr(*transformed_apply_slot()), function)
+
+
+def has_batching_rule(operator: object) -> bool:
+    if (schema := schema_of(operator)) is None:
+        return False
+    name = f"{schema.name}.{schema.overload_name}".rstrip(".")
+    return bool(_torch._C._dispatch_has_kernel_for_dispatch_key(name, "FuncTorchBatched"))
+
+
+def registered_vmap(operator: object) -> Callable[..., Any] | None:
+    """The function that `register_vmap` was given, for an op that `custom_op` made."""
+    definition = _torch._library.custom_ops.OPDEFS.get(schema_of(operator).name)
+    return getattr(definition, "_vmap_fn", None)
+
+
+# Forward AD
+
+
+def is_in_dual_level() -> bool:
+    return bool(_torch.autograd.forward_ad._current_level >= 0)
+
+
+@contextlib.contextmanager
+def in_dual_level() -> Iterator[None]:
+    """Levels do not nest, so the program's own is used if it has one open."""
+    forward_ad = _torch.autograd.forward_ad
+    level = contextlib.nullcontext() if is_in_dual_level() else forward_ad.dual_level()
+    with level, forward_ad._set_fwd_grad_enabled(True):
+        yield
+
+
+def has_tangent(tensor: Tensor) -> bool:
+    """At any level. A transform's tangent can only be read while that transform is innermost."""
+    if not transforms_active():
+        return torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None
+    functorch = _torch._C._functorch
+    innermost = functorch.peek_interpreter_stack()
+    if functorch.maybe_get_level(tensor) == innermost.level():
+        is_forward = innermost.key() == functorch.TransformType.Jvp
+        if is_forward and torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None:
+            return True
+        tensor = functorch.get_unwrapped(tensor)
+    with _torch._functorch.pyfunctorch.temporarily_pop_interpreter_stack():
+        return has_tangent(tensor)
+
+
 # TorchScript
 
 

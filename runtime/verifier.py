@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 
 from gradlint.findings import Severity
 from gradlint.intent import Intent
-from gradlint.results.evidence import Answer
+from gradlint.results.evidence import FORMULA, JVP, VMAP, Answer
 from gradlint.results.status import Status
 from gradlint.runtime.checks import (
     direct,
     domain,
     formula,
     frozen_inputs,
+    jvp_rule,
     layouts,
     own_dtype,
     real_step,
@@ -28,15 +30,17 @@ from gradlint.runtime.checks import (
     second_order,
     unused_outputs,
     unwritten,
+    vmap_rule,
     writes,
 )
-from gradlint.runtime.checks.inquiry import Inquiry
+from gradlint.runtime.checks.inquiry import Check, Inquiry
 from gradlint.runtime.diagnose.source import is_installed
 from gradlint.runtime.numerics.closeness import rounding_tolerance
 from gradlint.runtime.record.call import Call
 from gradlint.runtime.record.callee import Callee, Kind
 from gradlint.runtime.record.memory import ValuesLost
 from gradlint.runtime.record.obstacles import TOO_LITTLE_MEMORY, ReplayRefused
+from gradlint.runtime.record.transform_rules import Use
 from gradlint.runtime.record.watch import Flow
 from gradlint.runtime.replay import relocation
 from gradlint.runtime.replay.isolation import leaving_no_trace
@@ -66,7 +70,10 @@ CHECKS = (
     frozen_inputs.CHECK,
     second_backward.CHECK,
     second_order.CHECK,
+    jvp_rule.CHECK,
+    vmap_rule.CHECK,
 )
+_OF_RULES = (domain.CHECK, jvp_rule.CHECK, vmap_rule.CHECK)
 _LARGE_CALL = 1 << 17
 _IMMOVABLE = (
     "`{}` has no float64, and on the CPU the call does not give the same output; "
@@ -113,6 +120,31 @@ class Verifier:
         except (MemoryError, torch.OutOfMemoryError):
             return Verdict.of(not_asked(TOO_LITTLE_MEMORY))
 
+    def verify_rules(self, call: Call, use: Use) -> Verdict:
+        """Only its domains and its `jvp` and `vmap` rules, for it may have no backward."""
+        intent, reason = self.intents(call.callee), call.obstacle
+        try:
+            if reason is None:
+                with leaving_no_trace(call):
+                    call.domains = domain.domains_met(call, intent)
+                    replay, is_faithful = next(replays_of(call, self.on_run))
+                    inquiry = Inquiry(replay, is_faithful, None, intent, None, False, self.verify)
+                    inquiry.use = use
+                    return self._of_rules(inquiry)
+        except (ReplayRefused, ValuesLost, Irreproducible) as error:
+            reason = str(error)
+        except (MemoryError, torch.OutOfMemoryError):
+            reason = TOO_LITTLE_MEMORY
+        return Verdict.of(not_asked(reason), check=VMAP if use.in_dims else JVP)
+
+    def _of_rules(self, inquiry: Inquiry) -> Verdict:
+        # A `jvp` rule may follow a backward that is a surrogate.
+        if jvp_rule.CHECK.applies(inquiry):
+            with contextlib.suppress(ReplayError):
+                inquiry.evidence += Verdict.of(*formula.CHECK.ask(inquiry)).evidence
+        verdict = self._inquire(inquiry, _OF_RULES)
+        return Verdict([each for each in verdict.evidence if each.check != FORMULA])
+
     def _verify_in_place(
         self, call: Call, flow: Flow | None, precedent: Verdict | None, second_order: bool
     ) -> Verdict:
@@ -155,10 +187,10 @@ class Verifier:
         assert first is not None
         return first
 
-    def _inquire(self, inquiry: Inquiry) -> Verdict:
+    def _inquire(self, inquiry: Inquiry, checks: Sequence[Check] = CHECKS) -> Verdict:
         obstacle: str | None = None
         hazard: str | None = None
-        for check in CHECKS:
+        for check in checks:
             if not check.applies(inquiry):
                 continue
             try:

@@ -10,6 +10,7 @@ from gradlint.intent import Intent
 from gradlint.results.status import Status
 from gradlint.runtime.checks.probing import Probe
 from gradlint.runtime.record.call import Call
+from gradlint.runtime.record.transform_rules import Use
 from gradlint.runtime.record.watch import Flow
 from gradlint.runtime.replay.replay import Replay
 from gradlint.runtime.verdict import Evidence, Verdict
@@ -28,6 +29,8 @@ class Inquiry:
     verify: Callable[[Call], Verdict]
     """Verifies another call by itself."""
     evidence: list[Evidence] = field(default_factory=list)
+    use: Use | None = None
+    """How the program called it under a transform, of which this call is one plain sample."""
 
     @property
     def call(self) -> Call:

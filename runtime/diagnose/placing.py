@@ -63,6 +63,8 @@ def place(
 def _line_inside(
     fault: Fault, call: Call, definition: Definition, explanation: Finding | None
 ) -> Location | None:
+    if fault.evidence.get("phase") == "rule" and fault.line is not None:
+        return location_of(fault.line)
     candidates = [location_of(fault.line), explanation.location if explanation else None]
     for candidate in candidates:
         if candidate is not None and definition.contains(candidate):

@@ -21,6 +21,8 @@ from gradlint.runtime.record.call import Call
 from gradlint.runtime.replay.replay import Replay
 from gradlint.runtime.verdict import Evidence, Fault, excused, failed, held, undecided
 
+APPROXIMATION = "an approximate gradient"
+
 
 def interpret(replay: Replay, judgements: Sequence[Judgement], intent: Intent) -> list[Evidence]:
     """The evidence on each input's formula."""
@@ -81,7 +83,7 @@ def _of_mismatches(
             wrong[index] = closer
             continue
         note = wording.surrogate_note(call, "solver", judgement) if is_solver else None
-        evidence.append(excused("an approximate gradient", index, note))
+        evidence.append(excused(APPROXIMATION, index, note))
         del wrong[index]
     if wrong and call.callee.is_custom:
         right = [each for each in judgements if each.result is not Agreement.DISAGREES]

@@ -48,6 +48,8 @@ def intercept_functions(patches: Patches, recorder: Recorder) -> None:
     def apply_transformed(function: type, *args: Any, **kwargs: Any) -> Any:
         if recorder.is_paused:
             interior.note_application(function, args)
+        else:
+            recorder.announce(callee_of(function), args, kwargs)
         return transformed(function, *args, **kwargs)
 
     def call_instance(instance: Any, *args: Any, **kwargs: Any) -> Any:

@@ -61,7 +61,7 @@ def agree_quickly(
     except Undefined:
         return None
     if comparison.measurement.compared < tolerances.MIN_COMPARED:
-        return agree_quickly(_nearby(function), indices, may_move=False) if may_move else None
+        return agree_quickly(nearby(function), indices, may_move=False) if may_move else None
     # A single projection can be small by chance, so it must agree far more closely.
     tolerance = tolerances.NOISE_MARGIN * comparison.measurement.noise
     tolerance += tolerances.QUICK_SLACK * comparison.size
@@ -86,9 +86,15 @@ def _share(comparison: Comparison, index: int, tolerance: float) -> float:
     return norm(as_real(gradient) * as_real(comparison.measurement.directions[0][index]))
 
 
-def _nearby(function: Differentiable) -> Differentiable:
+def nearby(function: Differentiable) -> Differentiable:
     directions = {index: function.direction(index, seed=5) for index in function.points}
     return function.at(function.moved(directions, _NEARBY_DISTANCE))
+
+
+def steps_for(function: Differentiable, index: int) -> list[StepSize]:
+    """None in half precision. A purely relative step would not move the zeros."""
+    steps = _STEPS[function.precision].steps if function.precision in _STEPS else ()
+    return [step for step in steps if step.floor != 0 or function.points[index].all()]
 
 
 def judge_by_small_steps(function: Differentiable, index: int) -> Judgement:
@@ -103,14 +109,14 @@ def judge_by_small_steps(function: Differentiable, index: int) -> Judgement:
         and judgement.factor is None
         and not _is_linear(function, index, comparison)
     ):
-        nearby = _search_steps(_nearby(function), index)
-        return judgement if nearby.result is not Agreement.AGREES else nearby
+        there = _search_steps(nearby(function), index)
+        return judgement if there.result is not Agreement.AGREES else there
     if judgement.result in (Agreement.KINKED, Agreement.NOT_FINITE) or (
         judgement.holds and hides_much
     ):
-        nearby = _search_steps(_nearby(function), index)
-        if nearby.doubt is None:
-            return nearby
+        there = _search_steps(nearby(function), index)
+        if there.doubt is None:
+            return there
     return judgement
 
 
@@ -138,7 +144,7 @@ def _search_steps(function: Differentiable, index: int) -> Judgement:
     failures: list[Comparison] = []
     best: Comparison | None = None
     undecided, is_rough = Agreement.KINKED, False
-    for step in sizes.steps:
+    for step in steps_for(function, index):
         if (comparison := _compare_at(function, index, step)) is None:
             continue
         if not comparison.is_finite:
@@ -185,8 +191,6 @@ def _conclude(function: Differentiable, index: int, best: Comparison) -> Judgeme
 
 
 def _compare_at(function: Differentiable, index: int, step: StepSize) -> Comparison | None:
-    if step.floor == 0 and not function.points[index].all():
-        return None  # A purely relative step would not move the zeros.
     try:
         measurement = measure_thoroughly(function, [index], step)
     except Undefined:

@@ -53,6 +53,9 @@ class Listener(Protocol):
 
     def saw_op(self, op: Callee, tensors: Sequence[Tensor], written: Sequence[Tensor]) -> None: ...
 
+    def will_apply(self, callee: Callee, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        """Told of a custom Function or op wherever it runs, under a transform too."""
+
     def assigns_grad(self, leaf: Tensor, value: object) -> None: ...
 
     def reason_to_pass_over(self, callee: Callee, kind: Callable[[], Hashable]) -> str | None:
@@ -212,6 +215,7 @@ class Recorder(TorchFunctionMode):
         run = run or callee.run
         if self.is_paused or internals.is_being_traced() or is_capturing():
             return run(*args, **kwargs)
+        self.announce(callee, args, kwargs)
         if (scope := self.thread.scope) is not None:
             if self.is_narrow and scope.call is None and not self.memory.has_snapshots:
                 return run(*args, **kwargs)
@@ -269,6 +273,10 @@ class Recorder(TorchFunctionMode):
                 if reason and made and (made is node or ownership.is_new(made, first_node)):
                     ownership.mark_as_passed_over(made, reason)
         return result
+
+    def announce(self, callee: Callee, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        if callee.is_custom and not (internals.is_being_traced() or is_capturing()):
+            self._listener.will_apply(callee, args, kwargs)
 
     def finish_postponed(self) -> None:
         """Complete the last call's record, before anything else can use or change its results."""

@@ -69,8 +69,8 @@ class Confinement:
         wide = in_float64(point)
         flat = self._anchor + restrict(self._flat, self._anchor, wide - self._anchor)
         # Correcting mere rounding would swamp the smallest elements.
-        rounding = torch.finfo(point.dtype).eps * wide.abs().max() if wide.numel() else 0.0
-        return flat if ((flat - wide).abs() > rounding).any() else wide
+        rounding = torch.finfo(point.dtype).eps * wide.abs().sum(-1)
+        return flat if ((flat - wide).abs().sum(-1) > rounding).any() else wide
 
     def _shrinkage(self, point: Tensor) -> Tensor:
         ratio: Tensor = self._anchor.norm(dim=-1, keepdim=True) / point.norm(dim=-1, keepdim=True)

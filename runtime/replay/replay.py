@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -199,14 +200,20 @@ class Run:
                 call.objects.restore()
             with self.guarded("forward"), call.autocast.applied(enabled=replay.wide is None):
                 exact = call.callee.exact if replay.wide is None else None
-                result = (exact or call.callee.run)(*args, **kwargs)
+                result = self._invoke(exact or call.callee.run, args, kwargs)
         written = [self._inputs.get(i) for i, item in enumerate(call.inputs) if item.written]
         self.results = [*tensors_in(result), *written]
         self.outputs = [self.results[p] for p in call.output_positions if p < len(self.results)]
-        if [o.shape for o in self.outputs] != [o.like.shape for o in call.outputs]:
-            raise ShapeChanged("the shape of its output depends on the values")
+        self._require_real_shapes()
         if not call.callee.runs_foreign_code:
             self._inputs.forget_replay()
+
+    def _invoke(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    def _require_real_shapes(self) -> None:
+        if [o.shape for o in self.outputs] != [o.like.shape for o in self._call.outputs]:
+            raise ShapeChanged("the shape of its output depends on the values")
 
     @property
     def inputs(self) -> dict[int, Tensor]:

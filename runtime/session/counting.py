@@ -92,6 +92,9 @@ class NodeCounter:
 
     def _note_function(self, name: str, call: Call, verdict: Verdict, nodes: int) -> None:
         self._results.functions[name][verdict.status] += nodes
+        self.note_evidence(name, call, verdict)
+
+    def note_evidence(self, name: str, call: Call, verdict: Verdict) -> None:
         for each in verdict.evidence:
             key = (each.check, None if each.index is None else call.input_name(each.index))
             reason = each.fault.message if each.fault else each.reason

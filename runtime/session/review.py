@@ -30,6 +30,7 @@ from gradlint.runtime.diagnose.declared import Declarations
 from gradlint.runtime.diagnose.placing import place
 from gradlint.runtime.record.call import Call
 from gradlint.runtime.record.callee import Callee
+from gradlint.runtime.record.transform_rules import Use
 from gradlint.runtime.record.watch import Flow, Watch
 from gradlint.runtime.replay.sandbox import Sandbox
 from gradlint.runtime.session.cap import CallCap
@@ -38,9 +39,9 @@ from gradlint.runtime.session.examples import example_of
 from gradlint.runtime.session.exploration import Exploration
 from gradlint.runtime.session.precedents import Precedents
 from gradlint.runtime.session.reproducers import is_about, with_reproducer
-from gradlint.runtime.session.selection import OUT_OF_TIME, ReplaySelection
+from gradlint.runtime.session.selection import OUT_OF_TIME, ReplaySelection, name_of
 from gradlint.runtime.session.witness import with_witness
-from gradlint.runtime.sites import IS_OWN_ERROR, summarise
+from gradlint.runtime.sites import IS_OWN_ERROR, Site, summarise
 from gradlint.runtime.verdict import (
     REAL_STEP,
     Fault,
@@ -90,6 +91,23 @@ class Reviewer:
                 if watch.flows.pop(each).nodes and not keeps_graph:
                     each.release()
         self.counter.end_step()
+
+    def may_replay(self, callee: Callee, site: Site) -> bool:
+        budget = self._options.time_budget
+        if self.selection.is_out_of_time or (budget is not None and self._seconds_spent >= budget):
+            return False
+        is_included = self.selection.includes(callee, site)
+        return is_included and not self.declarations.intent_of(callee).no_replay
+
+    def review_rules(self, call: Call, use: Use) -> None:
+        """Of a call under a transform, which has no nodes of its own to count."""
+        with self._replaying(call) as on_run:
+            verifier = Verifier(self.declarations.intent_of, on_run, self._options.spares_packages)
+            verdict = verifier.verify_rules(call, use)
+            for fault in verdict.faults:
+                self.report(fault, call)
+            self.counter.note_evidence(name_of(call.callee), call, verdict)
+            self._monitor.changed()
 
     def _verdict(self, call: Call, flow: Flow, blame: Fault | None) -> Verdict:
         if blame is not None:

@@ -11,6 +11,7 @@ from gradlint.runtime.diagnose.declared import qualified_names
 from gradlint.runtime.record.call import Call
 from gradlint.runtime.record.callee import Callee, Kind
 from gradlint.runtime.session.cap import CallCap
+from gradlint.runtime.sites import Site
 
 Key = tuple[object, ...]
 LEFT_OUT = "left out by `--only`; add a pattern that matches it, or drop the option"
@@ -41,7 +42,7 @@ class ReplaySelection:
 
     def wants(self, call: Call, creates_graph: bool) -> bool:
         """Asked during backward, which reaches a recurrence's last and liveliest calls first."""
-        if not self._is_included(call):
+        if not self.includes(call.callee, call.site):
             return False
         key = key_of(call, creates_graph)
         if (
@@ -78,7 +79,7 @@ class ReplaySelection:
         return None
 
     def why_not(self, call: Call) -> str:
-        if not self._is_included(call):
+        if not self.includes(call.callee, call.site):
             return LEFT_OUT
         return PASSED_OVER
 
@@ -94,15 +95,14 @@ class ReplaySelection:
         self._sampled.clear()
         self.capped.clear()
 
-    def _is_included(self, call: Call) -> bool:
-        matching = [pattern for pattern in self._options.only if _matches(pattern, call)]
+    def includes(self, callee: Callee, site: Site) -> bool:
+        matching = [pattern for pattern in self._options.only if _matches(pattern, callee, site.module)]
         self.matches.update(dict.fromkeys(matching, True))
         return bool(matching) or not self._options.only
 
 
-def _matches(pattern: str, call: Call) -> bool:
+def _matches(pattern: str, callee: Callee, module: str) -> bool:
     """`custom`, the name of an op or Function, or a module path with all that is below it."""
-    callee, module = call.callee, call.site.module
     if pattern == "custom":
         return callee.is_third_party
     names = (callee.name, callee.short_name, callee.short_name.strip("_"))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import threading
 import time
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -44,6 +44,7 @@ from gradlint.runtime.session.graph_summary import place_of_unowned, summarise_g
 from gradlint.runtime.session.left_out import LeftOut
 from gradlint.runtime.session.loop import LoopSession
 from gradlint.runtime.session.review import Reviewer
+from gradlint.runtime.session.transformed_calls import TransformedCalls
 
 _CAPTURED = (
     "it ran while a CUDA graph was being captured; trace the warm-up steps, or a run without graphs"
@@ -85,6 +86,7 @@ class Tracer:
         self._recorder = Recorder(self)
         self._recorder.is_off = options.start_step > 1
         self._diagnosis = Diagnosis(self._recorder, self._reviewer)
+        self._transformed = TransformedCalls(self._recorder, self._reviewer)
         self._leaks = LeakChecker(options, results, monitor, self._recorder)
         # The leak checker and `--watch` follow every op.
         self._may_narrow = not (results.expectations or options.watch)
@@ -366,6 +368,9 @@ class Tracer:
 
     def saw_op(self, op: Callee, tensors: Sequence[Tensor], written: Sequence[Tensor]) -> None:
         self._loop.tracker.saw_op(op, tensors, written)
+
+    def will_apply(self, callee: Callee, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        self._transformed.check(callee, args, kwargs)
 
     def assigns_grad(self, leaf: Tensor, value: object) -> None:
         self._loop.tracker.saw_assignment(leaf, value)
