@@ -553,6 +553,10 @@ def in_dual_level() -> Iterator[None]:
         yield
 
 
+def is_nested_forward_ad(error: BaseException) -> bool:
+    return "Nested forward mode AD" in str(error)
+
+
 def has_tangent(tensor: Tensor) -> bool:
     """At any level. A transform's tangent can only be read while that transform is innermost."""
     if not transforms_active():

@@ -73,10 +73,9 @@ def _of_one(inquiry: Inquiry, index: int) -> Evidence:
     """Backward, where it stands, is the cheaper witness, and serves in any dtype."""
     replay, status = inquiry.replay, inquiry.status
     rounding, mirrored = _rounding(replay), math.inf
-    if status in (Status.VERIFIED, Status.SURROGATE):
-        with contextlib.suppress(ReplayError):
-            mirrored = adjoint_gap(replay, _push, index)
-    if mirrored <= rounding:
+    with contextlib.suppress(ReplayError):
+        mirrored = adjoint_gap(replay, _push, index)
+    if mirrored <= rounding and status in (Status.VERIFIED, Status.SURROGATE):
         return held(index, 2 * rounding)
     limit = allowance(inquiry)
     result, gap = judge_tangents(replay, _push, index, limit)
@@ -87,6 +86,8 @@ def _of_one(inquiry: Inquiry, index: int) -> Evidence:
             result, gap = again if again[0] is Agreement.AGREES else (result, gap)
     if result is Agreement.AGREES:
         return held(index, gap.relative)
+    if result is Agreement.DISAGREES and gap.is_flat and mirrored <= rounding:
+        return not_asked("forward does not read an input that backward and `jvp` both agree on")
     if result is Agreement.DISAGREES:
         return _of_mismatch(inquiry, index, gap, mirrored)
     if status is Status.VERIFIED and tolerances.RESOLUTION < mirrored < math.inf:

@@ -14,6 +14,7 @@ from gradlint.runtime.checks.inquiry import Inquiry
 from gradlint.runtime.codes import RuntimeRule
 from gradlint.runtime.explain.approximation import has_stopping_rule
 from gradlint.runtime.explain.mismatch import APPROXIMATION
+from gradlint.runtime.internals import is_nested_forward_ad
 from gradlint.runtime.numerics import tolerances
 from gradlint.runtime.replay.replay import ReplayError
 from gradlint.runtime.sites import Line, Origin, line_at, lines_of, origin_of
@@ -23,7 +24,7 @@ from gradlint.runtime.verdict import Fault
 def is_refusal(error: ReplayError) -> bool:
     """Whether the rule's author raised it on purpose, with `raise`, `assert` or `torch._check`."""
     cause = error.__cause__
-    if cause is None or isinstance(cause, NotImplementedError):
+    if cause is None or isinstance(cause, NotImplementedError) or is_nested_forward_ad(cause):
         return True
     frames = [frame for frame, _ in traceback.walk_tb(cause.__traceback__)]
     if not (lines := lines_of(cause)):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,12 +16,25 @@ from gradlint.runtime.replay.replay import Replay, Run
 from gradlint.runtime.trees import replace_leaves, tensors_in
 
 
+def _in_place_of(
+    inputs: Sequence[Tensor], function: Callable[..., Any], args: Any, kwargs: Any
+) -> Callable[..., tuple[Tensor, ...]]:
+    """The call as a function of these of its inputs, with only the tensors of its result."""
+
+    def call(*others: Tensor) -> tuple[Tensor, ...]:
+        table = dict(zip(map(id, inputs), others, strict=True))
+        own = replace_leaves((args, kwargs), Tensor, lambda tensor: table.get(id(tensor), tensor))
+        return tuple(tensors_in(function(*own[0], **own[1])))
+
+    return call
+
+
 class DualRun(Run):
     """As under `torch.func.jvp`, no input requires a gradient."""
 
     def __init__(self, replay: Replay, tangents: Points) -> None:
         self._given = tangents
-        self._found: list[Tensor | None] = []
+        self._found: Sequence[Tensor | None] = ()
         super().__init__(replay, {}, frozen=range(len(replay.call.inputs)))
 
     @property
@@ -32,16 +45,24 @@ class DualRun(Run):
         return [torch.zeros_like(output) if each is None else each for each, output in pairs]
 
     def _invoke(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        with internals.in_dual_level():
-            duals = {}
-            for index, given in self._given.items():
-                primal = self.inputs[index]
-                tangent = given.to(primal.dtype, copy=True)
-                duals[id(primal)] = forward_ad.make_dual(primal, tangent)
-            args, kwargs = replace_leaves((args, kwargs), Tensor, lambda t: duals.get(id(t), t))
-            unpacked = [forward_ad.unpack_dual(t) for t in tensors_in(function(*args, **kwargs))]
-            self._found = [each.tangent for each in unpacked]
-            return [each.primal for each in unpacked]
+        primals = tuple(self.inputs[index] for index in self._given)
+        tangents = tuple(
+            given.to(primal.dtype, copy=True)
+            for given, primal in zip(self._given.values(), primals, strict=True)
+        )
+        try:
+            with internals.in_dual_level():
+                duals = map(forward_ad.make_dual, primals, tangents)
+                results = _in_place_of(primals, function, args, kwargs)(*duals)
+                values, self._found = zip(*map(forward_ad.unpack_dual, results), strict=True)
+        except RuntimeError as error:
+            # A rule that calls `torch.func.jvp` itself can only run under that transform.
+            if not internals.is_nested_forward_ad(error):
+                raise
+            function = internals.transformable_apply(self._call.callee.definition)
+            of_primals = _in_place_of(primals, function, args, kwargs)
+            values, self._found = torch.func.jvp(of_primals, primals, tangents)[:2]
+        return values
 
 
 class BatchedRun(Run):
@@ -56,21 +77,13 @@ class BatchedRun(Run):
     def _invoke(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if self._call.callee.kind is Kind.FUNCTION:
             function = internals.transformable_apply(self._call.callee.definition)
-        places, batches = {}, []
-        for place, (index, dim) in enumerate(self._in_dims.items()):
+        batches = []
+        for index, dim in self._in_dims.items():
             batch = self._batches[index].detach().requires_grad_(index in self.leaves)
             if index in self.leaves:
                 self.leaves[index] = batch
-            places[id(self._inputs.get(index))] = place
             batches.append(batch.movedim(0, dim).clone(memory_format=torch.contiguous_format))
-
-        def of_sample(*samples: Tensor) -> tuple[Tensor, ...]:
-            def sample_of(tensor: Tensor) -> Tensor:
-                return samples[places[id(tensor)]] if id(tensor) in places else tensor
-
-            own_args, own_kwargs = replace_leaves((args, kwargs), Tensor, sample_of)
-            return tuple(tensors_in(function(*own_args, **own_kwargs)))
-
+        of_sample = _in_place_of(list(map(self._inputs.get, self._in_dims)), function, args, kwargs)
         return torch.vmap(of_sample, tuple(self._in_dims.values()))(*batches)
 
     def _require_real_shapes(self) -> None:

@@ -83,6 +83,7 @@ def found(report):
         {"forward": "(x.sin() * w).to(torch.float32).view(torch.float32)"},
         STEP | {"jvp": "return dx * w + dw * x.round()"},
         STEP | {"jvp": "return dw * x.round()"},
+        {"jvp": "return torch.func.jvp(F.forward, (x, w), (dx, dw))[1]"},
         RELU
         | {
             "backward": "return g * (x > 0) * w, g * x.relu()",
@@ -96,6 +97,7 @@ def found(report):
         "narrow",
         "like the surrogate",
         "exact",
+        "nested",
         "another subgradient",
     ],
 )
