@@ -3,7 +3,8 @@
 The model is trained towards a different objective from the one that its loss shows. gradlint
 evaluates forward and backward on small tensors and reports only if they disagree for every shape
 that fits the code. If the gradient is not meant to be the derivative, declare
-`# gradlint: surrogate` on the class; if it is approximate, `# gradlint: rtol=1e-2`.
+`# gradlint: surrogate` on the class; if it is approximate, `# gradlint: rtol=1e-2`; if
+it is only meant for some inputs, their domain, as in `# gradlint: domain[A]=symmetric`.
 
 Bad:
 
@@ -43,6 +44,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from gradlint.catalog import Rule
+from gradlint.domains import spelled
 from gradlint.findings import Finding, Related, Severity
 from gradlint.static.model import FunctionModel
 
@@ -59,6 +61,10 @@ def check(function: FunctionModel) -> Iterator[Finding]:
         detail = f"is not the derivative: at {at:.3g} it is {got:.4g}, and should be {true:.4g}"
         outputs = verdict.problem.path.outputs
         computed = [outputs.site] if outputs and outputs.site else []
+        symmetric = function.symmetry_that_explains(verdict)
+        condition = f"if `{symmetric}` is always symmetric, " if symmetric else ""
+        declaration = spelled(symmetric, ["symmetric"]) if symmetric else "surrogate"
+        advice = f"{condition}declare `# gradlint: {declaration}`"
         yield RULE.finding(
             f"the gradient of `{name}` {detail}",
             subject=function.name,
@@ -66,5 +72,5 @@ def check(function: FunctionModel) -> Iterator[Finding]:
             related=[Related(site.location, "forward returns this") for site in computed],
             evidence={"input": name, "at": at, "got": got, "expected": true},
             impact="the optimiser follows a direction that is not the slope of the loss",
-            help="correct the formula, or declare `# gradlint: surrogate` on the class",
+            help=f"correct the formula, or {advice} on the class",
         )

@@ -8,6 +8,7 @@ import functools
 import importlib
 import linecache
 import os
+import re
 import sys
 import tokenize
 from collections.abc import Callable, Iterator
@@ -24,6 +25,7 @@ from gradlint.runtime.session.reproducers import FORMAT_VERSION
 from gradlint.runtime.trees import replace_leaves, tensors_in
 
 Function = Callable[..., Any]
+_REGISTERS = re.compile("register_(autograd|vmap)")
 
 
 def load(name: str, *, path: Path | None = None, module: str | None = None) -> Function:
@@ -60,7 +62,7 @@ def _run_definitions(path: Path, name: str) -> dict[str, Any]:
         tree = ast.parse(file.read())
     kinds = (ast.ClassDef, ast.FunctionDef)
     named = [node for node in ast.walk(tree) if isinstance(node, kinds) and node.name == name]
-    registrations = [s for s in tree.body if "::" in name and "register_autograd" in ast.dump(s)]
+    registrations = [s for s in tree.body if "::" in name and _REGISTERS.search(ast.dump(s))]
     needed: list[ast.stmt] = [*named[-1:], *registrations]
     for statement in needed:
         used = {node.id for node in ast.walk(statement) if isinstance(node, ast.Name)}

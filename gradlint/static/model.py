@@ -146,6 +146,9 @@ class FunctionModel:
     paths: list[Path] = field(default_factory=list)
     is_exhaustive: bool = True
     """False if there were more branches than the exploration tries."""
+    forward_mode: FunctionModel | None = None
+    """The same Function with `jvp` for its backward, and tangents for its incoming gradients."""
+    is_forward_mode: bool = False
 
     @property
     def name(self) -> str:
@@ -161,6 +164,18 @@ class FunctionModel:
         from gradlint.static.derive.verdict import judge
 
         return judge(self)
+
+    @functools.cached_property
+    def jvp_verdicts(self) -> list[Derivation]:
+        """For each input whose gradient is right, and along which `jvp` is wrong."""
+        from gradlint.static.derive.verdict import judge_jvp
+
+        return judge_jvp(self)
+
+    def symmetry_that_explains(self, verdict: Derivation) -> str | None:
+        from gradlint.static.derive.verdict import symmetry_that_explains
+
+        return symmetry_that_explains(verdict, self.intent)
 
     def gets_gradient(self, slot: int) -> bool:
         """Whether backward returns something other than None for the input, on some path."""

@@ -34,12 +34,8 @@ _UNMEASURED = "forward's slope could not be measured; try other input values, or
 
 
 def _ask(inquiry: Inquiry) -> Iterator[Evidence]:
-    replay, use = inquiry.replay, inquiry.use
-    indices = [
-        index
-        for index, point in replay.points.items()
-        if point.numel() and (use is None or index in use.with_tangent | use.with_gradient)
-    ][:MAX_IN_TURN]
+    replay = inquiry.replay
+    indices = [index for index in replay.points if _may_have_tangent(inquiry, index)][:MAX_IN_TURN]
     if not indices:
         yield not_asked("no input needed a derivative")
     alone: dict[int, Tensor] = {}
@@ -56,6 +52,14 @@ def _ask(inquiry: Inquiry) -> Iterator[Evidence]:
         yield evidence
         if evidence.fails:
             return
+
+
+def _may_have_tangent(inquiry: Inquiry, index: int) -> bool:
+    """An input that the program only batched may be a constant, unless backward says otherwise."""
+    replay, use = inquiry.replay, inquiry.use
+    if use is None or index in use.with_tangent | use.with_gradient:
+        return replay.points[index].numel() > 0
+    return _has_backward(replay) and bool(replay.claim(index).any())
 
 
 def _subsets(indices: Sequence[int]) -> Iterator[tuple[int, ...]]:

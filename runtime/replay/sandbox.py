@@ -103,11 +103,11 @@ class Sandbox(TorchFunctionMode):
         if self._wide is not None and _takes_default_dtype(result, (args, kwargs)):
             # The default dtype is process-wide, so what it gives is widened afterwards.
             wide = result.detach().to(self._widen(result.dtype))
-            result = wide.requires_grad_(result.requires_grad)
+            result = wide.requires_grad_() if result.requires_grad else wide
         if name in _CASTS and args[0].is_floating_point() and _is_integer(result):
             self.operations[INTEGER_CAST] += 1
         if name in _ALLOCATIONS and result.is_floating_point() and result.layout == torch.strided:
-            result.data.fill_(self.filler)
+            result.detach().fill_(self.filler)
         return result
 
     def _draw(self, func: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

@@ -96,7 +96,9 @@ class ReplaySelection:
         self.capped.clear()
 
     def includes(self, callee: Callee, site: Site) -> bool:
-        matching = [pattern for pattern in self._options.only if _matches(pattern, callee, site.module)]
+        matching = [
+            pattern for pattern in self._options.only if _matches(pattern, callee, site.module)
+        ]
         self.matches.update(dict.fromkeys(matching, True))
         return bool(matching) or not self._options.only
 

@@ -46,7 +46,10 @@ def gradcheck(source, twice=False):
         copies = [each.clone() if torch.is_tensor(each) else each for each in args]
         return namespace.get("run", function.apply)(*copies)
 
-    (torch.autograd.gradgradcheck if twice else torch.autograd.gradcheck)(on_copies, inputs)
+    if twice:
+        torch.autograd.gradgradcheck(on_copies, inputs)
+    else:
+        torch.autograd.gradcheck(on_copies, inputs, check_forward_ad="def jvp" in source)
 
 
 @pytest.mark.parametrize("rule", RULES, ids=code_of)

@@ -210,7 +210,10 @@ def test_register_vmap(kept, expected, use, trace_source):
     assert answers(report, "vmap rule") == {"failed" if expected else "held"}
 
 
-@pytest.mark.parametrize(("kept", "expected"), [("x", []), ("(x if x.any() else -x)", ["GL523"])])
+@pytest.mark.parametrize(
+    ("kept", "expected"),
+    [("torch.empty_like(x).copy_(x)", []), ("(x if x.any() else -x)", ["GL523"])],
+)
 def test_generated_rule(kept, expected, trace_source):
     report = trace_source(f"""
         class Square(torch.autograd.Function):

@@ -9,10 +9,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+from gradlint.static.derive.domains import along
 from gradlint.static.derive.evaluate import Point
 from gradlint.static.derive.memo import DERIVATIVES, spelling
 from gradlint.static.derive.problem import Problem
-from gradlint.static.derive.tensor import Misfit, Tensor, as_tensor, sum_to
+from gradlint.static.derive.tensor import Misfit, Tensor, as_tensor, filled, sum_to
 from gradlint.static.derive.trials import DOMAINS, Trial, draw, sample
 from gradlint.static.terms import Term, subterms
 
@@ -57,12 +58,13 @@ class Samples:
 
 def measure(problem: Problem, trial: Trial, zeroed: Iterable[Term] = ()) -> Samples:
     """Raises Misfit if the formulas cannot be meant for the trial."""
+    within = trial.domains[problem.tensors.index(problem.wanted)]
     for domain in DOMAINS:
         rng, result, count = random.Random(0), Samples(), 0
         try:
             while len(result.true) < _ELEMENTS or count < len(_SPREADS):
                 leaves = draw(problem, trial, domain, rng, _SPREADS[count % len(_SPREADS)])
-                _add_point(problem, leaves | dict.fromkeys(zeroed, 0.0), rng, result)
+                _add_point(problem, leaves | dict.fromkeys(zeroed, 0.0), rng, result, within)
                 count += 1
         except _NotFinite:
             continue
@@ -80,16 +82,23 @@ def _require_conditions(problem: Problem, point: Point, *, on_gradients: bool) -
 
 
 def _add_point(
-    problem: Problem, leaves: dict[Term, Any], rng: random.Random, result: Samples
+    problem: Problem,
+    leaves: dict[Term, Any],
+    rng: random.Random,
+    result: Samples,
+    within: tuple[str, ...],
 ) -> None:
     point = Point(leaves)
     _require_conditions(problem, point, on_gradients=False)
     outputs = {index: as_tensor(point(term)) for index, term in problem.outputs.items()}
     weights = {index: sample(output.shape, "signed", rng) for index, output in outputs.items()}
-    point.values |= {problem.incoming[index]: weight for index, weight in weights.items()}
-    _require_conditions(problem, point, on_gradients=True)
     value: Tensor = leaves[problem.wanted]
-    got = sum_to(as_tensor(point(problem.gradient)), value.shape).data
+    if problem.is_forward_mode:
+        got = _by_tangents(problem, point, weights[0])
+    else:
+        point.values |= {problem.incoming[index]: weight for index, weight in weights.items()}
+        _require_conditions(problem, point, on_gradients=True)
+        got = sum_to(as_tensor(point(problem.gradient)), value.shape).data
 
     flat_weights = [number for weight in weights.values() for number in weight.data]
     true, noise = DERIVATIVES.recall(
@@ -102,11 +111,28 @@ def _add_point(
     if not all(map(math.isfinite, got + true)):
         raise _NotFinite
     result.noise += noise
-    result.got += got
-    result.true += true
+    result.got += along(within, value, got)
+    result.true += along(within, value, true)
     result.at += value.data
     inputs = [leaves[leaf].data for leaf in problem.tensors]
     result.is_identity &= all(output.data in inputs for output in outputs.values())
+
+
+def _by_tangents(problem: Problem, point: Point, weight: Tensor) -> list[float]:
+    """The gradient that `jvp` implies, from a tangent on one element after another."""
+    for tangent, given in zip(problem.incoming, problem.path.inputs, strict=True):
+        primal = point.values.get(given.born)
+        point.values[tangent] = filled(primal.shape, 0.0) if isinstance(primal, Tensor) else 0.0
+    tangent, (shape, data, _) = problem.incoming[problem.slot], point.values[problem.wanted]
+    got = []
+    for element in range(len(data)):
+        unit = Tensor(shape, [float(index == element) for index in range(len(data))])
+        there = point.moved(tangent, unit)
+        _require_conditions(problem, there, on_gradients=True)
+        if (pushed := as_tensor(there(problem.gradient))).shape != weight.shape:
+            raise Misfit
+        got.append(sum(w * number for w, number in zip(weight.data, pushed.data, strict=True)))
+    return got
 
 
 def _differences(

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 import re
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, field
 from typing import Any
 
+from gradlint.domains import readings
 from gradlint.static.derive.evaluate import is_within_reach
 from gradlint.static.derive.memo import spelling
 from gradlint.static.model import FunctionModel, Path
@@ -52,19 +55,33 @@ class Problem:
     """No other condition could make the path one that never runs."""
     forward: set[Term]
     backward: set[Term]
+    domains: dict[Term, tuple[str, ...]] = field(default_factory=dict)
+    """As declared."""
+    is_forward_mode: bool = False
+    """`gradient` is then the output's tangent, and `incoming` are those of the inputs."""
+
+    @property
+    def readings(self) -> list[tuple[tuple[str, ...], ...]]:
+        """Each thing that the declarations can mean, as the domains of each of `tensors`."""
+        return list(itertools.product(*(readings(self.domains.get(t, ())) for t in self.tensors)))
 
     @property
     def content(self) -> str:
         """All that its verdict depends on, and nothing of where in the source it stands."""
-        tables = (self.names, self.fixed, self.conditions)
+        tables = (self.names, self.fixed, self.conditions, self.domains)
         lists = (self.outputs.values(), self.incoming, self.tensors, self.data, self.options)
         terms = spelling([self.wanted, self.gradient], *lists, *tables)
-        return repr((terms, list(self.outputs), [list(table.values()) for table in tables]))
+        values = [list(table.values()) for table in tables]
+        return repr((terms, list(self.outputs), values, self.is_forward_mode))
+
+    @property
+    def has_matrix_product(self) -> bool:
+        return any(term.op in _MATRIX_PRODUCTS for term in self.forward)
 
     @property
     def is_quadratic_form(self) -> bool:
         """Forward has `x * (A @ x)` in some form, whose matrix is usually taken to be symmetric."""
-        return any(term.op in _MATRIX_PRODUCTS for term in self.forward) and any(
+        return self.has_matrix_product and any(
             term.op in ("mul", *_MATRIX_PRODUCTS)
             and sum(self.wanted in arg.sources for arg in term.args) > 1
             and len({arg.sources for arg in term.args if arg.sources}) > 1
@@ -108,6 +125,32 @@ def pose(function: FunctionModel, path: Path, slot: int) -> Problem | None:
         for index, term in enumerate(results)
         if (index in used or len(results) == 1) and not path.is_none(path.incoming[index])
     }
+    trained = [index for index, term in enumerate(path.gradients.terms) if term.sources]
+    return _posed(function, path, slot, gradient, outputs, trained)
+
+
+def pose_jvp(
+    function: FunctionModel, path: Path, slot: int, trained: Collection[int]
+) -> Problem | None:
+    """For a path of the forward mode. `trained` are the inputs that get a gradient."""
+    assert path.outputs and path.gradients
+    results, tangents = path.outputs.terms, path.gradients.terms
+    if len(results) != 1 or len(tangents) != 1 or path.is_none(path.incoming[slot]):
+        return None
+    # Other inputs get None for a tangent, or zeros, depending on their type.
+    if not set(tangents[0].depends_on("grad")).issubset(trained) or not tangents[0].sources:
+        return None
+    return _posed(function, path, slot, tangents[0], {0: results[0]}, trained)
+
+
+def _posed(
+    function: FunctionModel,
+    path: Path,
+    slot: int,
+    gradient: Term,
+    outputs: dict[int, Term],
+    trained: Collection[int],
+) -> Problem | None:
     if not outputs or not is_within_reach([gradient, *outputs.values()]):
         return None
     forward, backward = set(subterms(outputs.values())), set(subterms([gradient]))
@@ -120,16 +163,19 @@ def pose(function: FunctionModel, path: Path, slot: int) -> Problem | None:
         path, slot, wanted, gradient, outputs, [value.born for value in path.incoming],
         {}, [], [], [], fixed, conditions, is_trusted, forward, backward,
     )  # fmt: skip
+    problem.is_forward_mode, domains = function.is_forward_mode, dict(function.intent.domains)
     for index, (value, declared) in enumerate(zip(path.inputs, function.inputs, strict=True)):
         leaf, name = value.born, declared.name
         problem.names[leaf] = name
         if leaf not in leaves or leaf in fixed:
             continue
-        returned = path.gradients.terms[index : index + 1]
-        if any(term.sources for term in returned):
+        if within := (*domains.get(name, ()), *domains.get(str(index), ())):
+            problem.domains[leaf] = within
+        is_shaped = not set(within).issubset(["positive"])
+        if index in trained:
             problem.tensors.append(leaf)
         elif declared.annotation not in _SCALAR_ANNOTATIONS and (
-            value.is_tensor or leaf in problem.indices or _TENSOR_NAME.search(name)
+            value.is_tensor or is_shaped or leaf in problem.indices or _TENSOR_NAME.search(name)
         ):
             problem.tensors.append(leaf)
             problem.data.append(leaf)

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from gradlint.static.derive.domains import moved_into
 from gradlint.static.derive.problem import Problem
 from gradlint.static.derive.shapes import transpose
 from gradlint.static.derive.tensor import Shape, Tensor, pointwise
@@ -27,6 +28,8 @@ class Trial:
     ranks: tuple[int, ...]
     data_kind: str
     options: tuple[float, ...]
+    domains: tuple[tuple[str, ...], ...]
+    """The declared ones, for each tensor."""
     size: int = 3
 
     def shapes(self) -> list[Shape]:
@@ -45,9 +48,10 @@ def trials(problem: Problem) -> Iterator[Trial]:
     reshapes = [term for term in problem.forward if term.op in ("view", "reshape")]
     splits = any(arg in problem.options for term in reshapes for arg in term.args)
     wide = [(_WIDE,) * len(problem.tensors)] * splits
+    readings = problem.readings
     for ranks in (*_rank_assignments(len(problem.tensors)), *wide):
-        for kind, options in itertools.product(kinds, option_sets):
-            yield Trial(ranks, kind, options)
+        for kind, options, domains in itertools.product(kinds, option_sets, readings):
+            yield Trial(ranks, kind, options, domains)
 
 
 def _rank_assignments(count: int) -> Iterator[tuple[int, ...]]:
@@ -62,13 +66,13 @@ def draw(
 ) -> dict[Term, Any]:
     """One value for each input."""
     values = problem.fixed | dict(zip(problem.options, trial.options, strict=True))
-    for leaf, shape in zip(problem.tensors, trial.shapes(), strict=True):
+    for leaf, shape, within in zip(problem.tensors, trial.shapes(), trial.domains, strict=True):
         kind = trial.data_kind if leaf in problem.data else "real"
         tensor = sample(shape, domain if kind in ("real", "symmetric") else kind, rng, spread)
         is_square = shape[-2:] == (trial.size, trial.size)
         if trial.data_kind == "symmetric" and leaf is not problem.wanted and is_square:
             tensor = pointwise(max, (tensor, transpose(tensor, -1, -2)))
-        values[leaf] = tensor
+        values[leaf] = moved_into(within, tensor)
     return values
 
 

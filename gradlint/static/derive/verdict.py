@@ -15,7 +15,7 @@ from gradlint.intent import Intent
 from gradlint.static.derive.factors import Factor, explain
 from gradlint.static.derive.measure import Samples, measure
 from gradlint.static.derive.memo import VERDICTS
-from gradlint.static.derive.problem import Problem, pose
+from gradlint.static.derive.problem import Problem, pose, pose_jvp
 from gradlint.static.derive.surrogates import surrogate_kind
 from gradlint.static.derive.tensor import Misfit, OutOfReach
 from gradlint.static.derive.trials import Trial, trials
@@ -87,6 +87,34 @@ def judge(function: FunctionModel) -> list[Derivation]:
     return [_placed(function, each, others) if each.fails else each for each in verdicts]
 
 
+def judge_jvp(function: FunctionModel) -> list[Derivation]:
+    """The failures alone. A right backward shows that the trials fit, and is no surrogate."""
+    model, failures = function.forward_mode, []
+    if model is None or function.has_star_inputs or function.intent.scale is not None:
+        return []
+    trained = [slot for slot in range(len(function.inputs)) if function.gets_gradient(slot)]
+    for right in (each for each in function.verdicts if each.outcome is Conclusion.RIGHT):
+        verdicts = []
+        for path in model.finished_paths:
+            problem = pose_jvp(model, path, right.problem.slot, trained)
+            if problem is not None and problem.is_trusted:
+                with contextlib.suppress(OutOfReach, RecursionError):
+                    verdicts.append(_recall_or_solve(problem, function.intent))
+        failures += [each for each in verdicts if each and each.fails][:1]
+    return failures
+
+
+def symmetry_that_explains(verdict: Derivation, intent: Intent) -> str | None:
+    """The input that would make a failing gradient right, if it were always symmetric."""
+    problem = verdict.problem
+    for leaf in problem.tensors if problem.has_matrix_product and not problem.domains else ():
+        with contextlib.suppress(OutOfReach, RecursionError):
+            within = _recall_or_solve(replace(problem, domains={leaf: ("symmetric",)}), intent)
+            if within and within.outcome is Conclusion.RIGHT:
+                return problem.names[leaf]
+    return None
+
+
 def _placed(function: FunctionModel, verdict: Derivation, others: list[int]) -> Derivation:
     """Tries a failing gradient in each of the other slots."""
     path, slot = verdict.problem.path, verdict.problem.slot
@@ -143,7 +171,7 @@ def _solve(problem: Problem, intent: Intent) -> Derivation | None:
     guards = problem.guards
     misfits, indices = set(), problem.indices
     for trial in trials(problem):
-        if (trial.ranks, trial.options) in misfits:
+        if (trial.ranks, trial.options, trial.domains) in misfits:
             continue
         try:
             measured = measure(problem, trial)
@@ -152,7 +180,7 @@ def _solve(problem: Problem, intent: Intent) -> Derivation | None:
         except Misfit:
             # Unless data is used to index, no other kind of it would fit these shapes either.
             if not any(index.sources.intersection(problem.data) for index in indices):
-                misfits.add((trial.ranks, trial.options))
+                misfits.add((trial.ranks, trial.options, trial.domains))
             continue
         # Flat everywhere that was sampled: these points say nothing.
         if not any(measured.true) and not any(measured.got):

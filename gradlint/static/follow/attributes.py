@@ -146,7 +146,7 @@ def store(m: Machine, owner: Value, name: str, value: Value, node: cst.CSTNode) 
 
 def call_ctx(m: Machine, name: str, args: list[Value] | None, node: cst.Call) -> bool:
     """Do what a built-in method of ctx does; False if it has none of this name."""
-    if name == "save_for_backward":
+    if name == ("save_for_forward" if m.is_forward_mode else "save_for_backward"):
         known = None if m.loops else args
         m.record(events.Save(known, _saved_names(node, known)), node)
         m.ctx.saved = None if m.escaped else known
@@ -160,7 +160,7 @@ def call_ctx(m: Machine, name: str, args: list[Value] | None, node: cst.Call) ->
         if m.keeps_undefined:
             m.record(events.KeepUndefined(), node)
     else:
-        return name in words.CTX_BUILTINS
+        return name in words.CTX_BUILTINS or name == "save_for_backward"
     return True
 
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import ast
 import contextlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import libcst as cst
 
@@ -62,6 +62,9 @@ def build_model(definition: FunctionDefinition, intent: Intent) -> FunctionModel
     if backward and _never_runs_backward(model):
         model.paths, model.is_exhaustive = [], True
         _explore(model, forward, setup, None)
+    if jvp := _method(definition.jvp):
+        model.forward_mode = replace(model, paths=[], is_exhaustive=True, is_forward_mode=True)
+        _explore(model.forward_mode, forward, setup, jvp)
     return model
 
 
@@ -160,6 +163,7 @@ class _PathRun:
         self, forward: _FoundMethod, setup: _FoundMethod | None, backward: _FoundMethod | None
     ) -> None:
         m, path = self.m, self.m.path
+        m.is_forward_mode = self.model.is_forward_mode
         # State on an instance, or an `apply` of its own, reaches ctx in ways that are not followed.
         if self.definition.defines("__init__"):
             m.escaped, m.ctx.saved = True, None
@@ -178,8 +182,19 @@ class _PathRun:
         if backward is not None and not self.definition.defines("boxed_grads_call"):
             m.phase = Phase.BACKWARD
             m.decisions.in_forward = set(m.decisions.made)
-            gradients, rest = self._incoming(backward, path.outputs)
+            if m.is_forward_mode:
+                gradients, rest = self._tangents(), None
+            else:
+                gradients, rest = self._incoming(backward, path.outputs)
             path.gradients = self._call(backward, [m.ctx, *gradients], rest)
+
+    def _tangents(self) -> list[Value]:
+        m = self.m
+        m.path.incoming = [
+            Value(m.terms.make("grad", data=index), is_tensor=True)
+            for index in range(len(m.path.inputs))
+        ]
+        return list(m.path.incoming)
 
     def _incoming(
         self, backward: _FoundMethod, outputs: Returned

@@ -55,6 +55,8 @@ class Machine:
         self.stored: dict[tuple[Term, str], Value] = {}
         # The incoming gradients of outputs that are known to be tensors.
         self.materialised: set[Value] = set()
+        # Whether `jvp` is followed in the place of backward, and gets what was saved for it.
+        self.is_forward_mode = False
         self.steps = 0
         # Enclosing loops that run an unknown number of times, and `try` blocks with handlers.
         self.loops = self.handlers = 0

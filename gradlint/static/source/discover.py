@@ -54,6 +54,7 @@ class FunctionDefinition:
     forward: Scope | None
     setup_context: Scope | None
     backward: Scope | None
+    jvp: Scope | None = None
     is_op: bool = False
     is_split: bool = False
     """Forward takes no ctx: the `setup_context` style."""
@@ -149,7 +150,7 @@ def _function_class(scope: Scope) -> FunctionDefinition | None:
 
     backward = method("backward") or method("vjp")
     definition = FunctionDefinition(
-        scope.node.name, scope, method("forward"), method("setup_context"), backward
+        scope.node.name, scope, method("forward"), method("setup_context"), backward, method("jvp")
     )
     definition.is_split = definition.defines("setup_context")
     definition.is_complete = all(each in _HARMLESS_BASES for each in foreign) and (
