@@ -110,7 +110,7 @@ SCALED_UP = 1.75
 
 # Against a reference
 
-REFERENCE_MARGIN = 4
+REFERENCE_MARGIN = 2.5
 """Times the reference's own error: a kernel may round a dozen times where that rounds once."""
 LEAST_REFERENCE_ERROR = {torch.float64: 1e-10, torch.float32: 4e-6}
 """Sums in another order, and fast intrinsics, cost these dtypes more than one rounding."""

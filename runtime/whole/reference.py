@@ -64,46 +64,52 @@ class Reference:
             truth = _result(wide_run, incoming)
         except ReplayError as error:
             raise ReferenceRaised(error.summary) from error.__cause__
-        found, rounded = _result(run, incoming), list(self._rounded(call, wide, incoming))
+        found, rounded = _result(run, incoming), []
+        with contextlib.suppress(ReplayError):
+            rounded.append(_result(Replay(plain, None, self.on_run).run(), incoming))
+        evidence = list(self._compared(call, run, found, truth, rounded))
+        if any(each.fails for each in evidence):
+            rounded += _nudged(call, wide, incoming)
+            evidence = list(self._compared(call, run, found, truth, rounded))
+        yield from evidence
+
+    def _compared(
+        self, call: Call, run: Run, found: _Result, truth: _Result, rounded: Sequence[_Result]
+    ) -> Iterator[Evidence]:
         unit = max(_unit_of(call), (self.rtol or 0.0) / tolerances.REFERENCE_MARGIN)
-        for n, (output, true) in enumerate(zip(found.outputs, truth.outputs, strict=False)):
-            name = f"output {n}" if len(incoming) > 1 else "the output"
+        is_half = torch.finfo(call.coarsest_dtype).bits < 32
+        for n, (output, true) in enumerate(zip(found.outputs, truth.outputs, strict=True)):
+            name = f"output {n}" if len(truth.outputs) > 1 else "the output"
             # Which of two equal values an index points to is open, and half precision has many.
-            is_open = not run.results[n].is_floating_point() and not run.results[n].is_complex()
-            if true.numel() and not (is_open and torch.finfo(call.coarsest_dtype).bits < 32):
+            is_index = not (run.results[n].is_floating_point() or run.results[n].is_complex())
+            if true.numel() and not (is_index and is_half):
                 excess = worst_slice(output, true, [each.outputs[n] for each in rounded], unit)
                 yield _interpreted(call, excess, name, None)
         largest = max((_rms(each) for each in truth.gradients.values()), default=0.0)
         for index, true in truth.gradients.items():
             if true.numel():
                 # A gradient that cancels altogether keeps the rounding of its terms.
-                is_dust = (
-                    _rms(true) <= tolerances.DUST * largest or largest < tolerances.FLOAT64_DUST
-                )
-                others = [each.gradients[index] for each in rounded]
+                is_dust = _rms(true) <= max(tolerances.DUST * largest, tolerances.FLOAT64_DUST)
                 least = max(largest, 1.0) if is_dust else 0.0
+                others = [each.gradients[index] for each in rounded]
                 excess = worst_slice(found.gradients[index], true, others, unit, least)
-                yield _interpreted(
-                    call, excess, f"the gradient of `{call.input_name(index)}`", index
-                )
+                name = f"the gradient of `{call.input_name(index)}`"
+                yield _interpreted(call, excess, name, index)
 
-    def _rounded(
-        self, call: Call, wide: Replay, incoming: Sequence[Tensor | None]
-    ) -> Iterator[_Result]:
-        """The reference in the call's own dtype, and on inputs that are off by one rounding.
 
-        The latter stand for the steps that it takes at once, or in a wider dtype.
-        """
+def _nudged(call: Call, wide: Replay, incoming: Sequence[Tensor | None]) -> Iterator[_Result]:
+    """The reference on inputs that are off by one rounding.
+
+    That stands for the steps which it takes at once or in a wider dtype, and a kernel need not.
+    """
+    rounding = torch.finfo(call.coarsest_dtype).eps / 2
+    for seed, sign in _NUDGES:
+        moved = {
+            index: point * (1 + sign * rounding * _noise(point.real, seed + 2 * index))
+            for index, point in wide.points.items()
+        }
         with contextlib.suppress(ReplayError):
-            yield _result(Replay(wide.call, None, self.on_run).run(), incoming)
-        rounding = torch.finfo(call.coarsest_dtype).eps / 2
-        for seed, sign in _NUDGES:
-            moved = {
-                index: point * (1 + sign * rounding * _noise(point.real, seed + 2 * index))
-                for index, point in wide.points.items()
-            }
-            with contextlib.suppress(ReplayError):
-                yield _result(wide.run(moved), incoming)
+            yield _result(wide.run(moved), incoming)
 
 
 def _noise(like: Tensor, seed: int) -> Tensor:
