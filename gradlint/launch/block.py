@@ -58,9 +58,12 @@ def verify_call(
         raise ModuleNotFoundError(TORCH_MISSING, name="torch")
     from gradlint.output import coverage
     from gradlint.runtime.session.one_call import trace_call
+    from gradlint.runtime.session.tracer import credit_enclosing
 
-    report = merge([trace_call(function, args, kwargs, options, reference=reference)])
+    results = trace_call(function, args, kwargs, options, reference=reference)
+    report = merge([results])
     report.raise_for_findings()
     if doubts := coverage.doubts(report.summary):
         raise GradientError(doubts, [])
+    credit_enclosing(results)
     return report

@@ -118,8 +118,8 @@ def doubts(summary: Mapping[str, Any]) -> str:
     is_open = any(summary[key] for key in _OPEN)
     if not (is_open or undecided(summary)):
         return ""
-    lines = list(coverage_lines(summary)) or [undecided(summary)]
-    return "\n  ".join(map(str, ["the call could not be verified:", *lines]))
+    lines = list(coverage_lines(summary)) or ["no output is computed in a way that has a gradient"]
+    return "\n  ".join(["the call could not be verified:", *lines])
 
 
 def coverage_lines(summary: Mapping[str, Any]) -> Iterator[str]:

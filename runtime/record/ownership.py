@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -54,9 +55,16 @@ def why_passed_over(node: Node) -> str | None:
     return reason
 
 
-def mark_as_scaffolding(node: Node) -> None:
-    """A node that gradlint made to feed a call, and that is neither checked nor counted."""
-    internals.metadata_of(node)[_SCAFFOLDING] = True
+@contextlib.contextmanager
+def as_scaffolding(nodes: Sequence[Node]) -> Iterator[None]:
+    """Nodes that only feed the call under test, and are neither checked nor counted."""
+    for node in nodes:
+        internals.metadata_of(node)[_SCAFFOLDING] = True
+    try:
+        yield
+    finally:
+        for node in nodes:
+            del internals.metadata_of(node)[_SCAFFOLDING]
 
 
 def is_scaffolding(node: Node) -> bool:

@@ -72,6 +72,9 @@ def trace_call(
         stack.callback(keeper.restore)
         stack.enter_context(gradients_set_aside(keeper.tensors))
         copies = _private((args, kwargs))
+        given = [each.grad_fn for each in (*tensors_in(copies), *keeper.tensors)]
+        older = [node for node in ownership.walk(given) if not internals.is_accumulator(node)]
+        stack.enter_context(ownership.as_scaffolding(older))
         tracer.start()
         stack.callback(tracer.stop)
         run = function if function_class_of(function) is None else callee.run
@@ -122,8 +125,6 @@ def _copy_of(tensor: Tensor) -> Tensor:
     if tensor.requires_grad and tensor.layout == torch.strided:
         with torch.enable_grad():
             copy = internals.writable_alias(copy)
-        assert copy.grad_fn is not None
-        ownership.mark_as_scaffolding(copy.grad_fn)
     vars(copy).update(vars(tensor))
     return copy
 

@@ -70,6 +70,13 @@ class _Request:
         return [root.grad_fn if isinstance(root, Tensor) else root.node for root in self.tensors]
 
 
+def credit_enclosing(results: Results) -> None:
+    """Tell the trace around a `verify`, if there is one, of the Functions that it decided."""
+    if _installed:
+        decided = Results(functions=results.functions, evidence=results.evidence)
+        _installed[-1]._results.absorb(decided)
+
+
 class Tracer:
     def __init__(
         self, options: TraceOptions, results: Results, monitor: Monitor, cap: CallCap | None = None

@@ -18,7 +18,7 @@ from gradlint.runtime.explain import mismatch
 from gradlint.runtime.numerics.formula import check_formula
 from gradlint.runtime.record.call import Call
 from gradlint.runtime.replay.precision import Irreproducible, replays_of
-from gradlint.runtime.replay.replay import Replay
+from gradlint.runtime.replay.replay import Replay, ReplayError
 from gradlint.runtime.sites import Line, SiteFinder
 from gradlint.runtime.trees import tensors_in
 from gradlint.runtime.verdict import Evidence, undecided
@@ -65,7 +65,13 @@ def evidence_of(call: Call, on_run: Callable[[], float], *, has_surrogates: bool
 
     callee = dataclasses.replace(call.callee, run=watched)
     run = Replay(dataclasses.replace(call, callee=callee), None, on_run).run()
-    gradients = run.vjp([torch.ones_like(output) for output in run.outputs])
+    try:
+        gradients = run.vjp([torch.ones_like(output) for output in run.outputs])
+    except ReplayError:
+        # A reentrant checkpoint refuses any replay's backward, which matters only with a cut.
+        if finder.lines:
+            raise
+        return []
     unreached = {index for index, gradient in gradients.items() if gradient is None}
     if not unreached and (has_surrogates or not finder.lines):
         return []

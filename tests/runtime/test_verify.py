@@ -5,6 +5,7 @@ import runpy
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import gradlint
 from gradlint.launch.options import TraceOptions
@@ -115,6 +116,29 @@ def test_it_works_in_any_mode(context):
         gradlint.verify(Softmax, x[None].detach().requires_grad_(), reference=softmax)
         failure(Scale, (x, 3))
     assert getattr(outer, "findings", []) == []
+
+
+def test_a_trace_around_it_learns_what_was_verified():
+    with gradlint.trace() as outer:
+        gradlint.verify(Scale, (leaf(3), 2))
+    assert list(outer.summary["custom_functions"].values()) == [{"verified": 1}]
+
+
+def test_a_graph_from_before_the_call_and_a_reentrant_checkpoint_are_no_obstacle():
+    weight = leaf(3)
+    gain = weight.exp()
+    report = gradlint.verify(lambda x: checkpoint(torch.mul, x, gain, use_reentrant=True), leaf(3))
+    assert report.summary["nodes"] == 2
+    assert weight.grad is None
+    gain.sum().backward()
+
+
+def test_a_weight_that_is_cut_off_fails():
+    class Detached(nn.Linear):
+        def forward(self, x):
+            return x @ self.weight.detach()
+
+    assert [each.code for each in failure(Detached(3, 3), leaf(3)).findings] == ["GL518"]
 
 
 def test_bad_arguments_are_named():
