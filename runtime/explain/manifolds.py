@@ -90,8 +90,8 @@ def _is_taken_as_symmetric(replay: Replay, index: int) -> bool:
     if len(point[pairs].abs().unique()) < 2 or replay.call.inputs[index].is_parameter:
         return False
     upper, lower = claim[pairs], claim.mH[pairs]
-    is_mirrored = distance(upper, lower) <= tolerances.APPROXIMATE * magnitude(upper)
-    return is_mirrored or not (upper * lower).any()
+    shared = upper * lower != 0
+    return distance(upper[shared], lower[shared]) <= tolerances.APPROXIMATE * magnitude(upper)
 
 
 def _is_one(totals: Tensor, tolerance: float) -> bool:

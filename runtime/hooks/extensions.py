@@ -32,8 +32,15 @@ def intercept_extensions(patches: Patches, wake: Callable[[], None]) -> None:
     patches.set(ExtensionFileLoader, "exec_module", execute_and_wrap)
     # `cpp_extension.load` leaves its modules out of `sys.modules`, but not out of the script.
     loaded = [*sys.modules.values(), *_globals_on_stack()]
-    for module in {each for each in loaded if _is_foreign_extension(each)}:
+    modules = frozenset(each for each in loaded if type(each) is ModuleType)
+    for module in _foreign_extensions(modules):
         wrap_functions(module)
+
+
+@functools.lru_cache(maxsize=1)
+def _foreign_extensions(modules: frozenset[ModuleType]) -> list[ModuleType]:
+    """A test suite starts a trace for every test."""
+    return list(filter(_is_foreign_extension, modules))
 
 
 def _globals_on_stack() -> list[Any]:
