@@ -73,7 +73,7 @@ def _others(
     source: Sequence[ast.AST],
     arguments: Arguments,
 ) -> Iterator[object]:
-    stated = [*_annotated(parameter.annotation), parameter.default] if parameter else []
+    stated: list[Any] = [*_annotated(parameter.annotation), parameter.default] if parameter else []
     stated += [each for tree in source for each in _compared_with(name, tree)]
     if isinstance(value, bool):
         yield not value
@@ -127,7 +127,7 @@ def _compared_with(name: str, tree: ast.AST) -> Iterator[Any]:
             operands = [each.value for each in patterns if isinstance(each, ast.MatchValue)]
         for operand in operands:
             with contextlib.suppress(ValueError, TypeError):
-                literal = ast.literal_eval(operand)  # type: ignore[arg-type]
+                literal = ast.literal_eval(operand)
                 is_many = isinstance(literal, (tuple, list, set))
                 yield from sorted(literal, key=repr) if is_many else [literal]
 

@@ -49,7 +49,7 @@ def is_normalised(tensor: Tensor) -> bool:
 def _in_order_of(like: Tensor, values: Tensor) -> Tensor:
     """A dense tensor whose axes lie in memory as those of `like` do."""
     is_plain = like.is_contiguous() or 0 in like.stride()
-    order = sorted(range(like.dim()), key=lambda axis: 0 if is_plain else -like.stride(axis))
+    order = sorted(range(like.dim()), key=lambda axis: 0 if is_plain else -like.stride()[axis])
     memory = values.permute(order).to(like.device).clone(memory_format=torch.contiguous_format)
     return memory.permute([order.index(axis) for axis in range(like.dim())]).detach()
 

@@ -28,7 +28,7 @@ class Arguments:
 
     @classmethod
     def of(cls, call: Call) -> Arguments:
-        values: dict[Key, Any] = {**dict(enumerate(call.args)), **call.kwargs}
+        values: dict[Key, Any] = dict([*enumerate(call.args), *call.kwargs.items()])
         inputs = enumerate(call.inputs)
         return cls(values, {i: item.snapshot.value() for i, item in inputs if item.is_argument})
 

@@ -52,7 +52,7 @@ class Keeper:
 def _is_plain(tensor: Tensor) -> bool:
     with internals.unobserved():
         return (
-            not torch.nn.parameter.is_lazy(tensor)  # type: ignore[no-untyped-call]
+            not torch.nn.parameter.is_lazy(tensor)
             and internals.is_ordinary(tensor)
             and tensor.layout == torch.strided
             and not tensor.is_inference()

@@ -99,7 +99,7 @@ class WholeCall:
         # The first fault stands: a wrong output makes its gradients wrong too.
         for fault in Verdict(evidence).faults[:1]:
             at_fault = fault.variant or call
-            finding, key = place(fault, at_fault, results.steps)
+            finding, key = place(fault, at_fault, results.steps, self._options.spares_packages)
             if self._declarations.silence(fault.rule, finding, call.callee):
                 continue
             if (
