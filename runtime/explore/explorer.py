@@ -27,21 +27,24 @@ _NATIVE = (
 )
 
 
-def explore(trials: Trials, *, is_cautious: bool, latest: float) -> list[Evidence]:
+def explore(trials: Trials, *, is_cautious: bool) -> list[Evidence]:
     """`is_cautious` keeps to variants that need no more memory than the real call touched."""
-    trials.allow(SECONDS, latest)
     counts: collections.Counter[str] = collections.Counter()
     found: Fault | None = None
     for variant in itertools.islice(_variants(trials, is_cautious), _MOST_VARIANTS):
-        if not trials.has_time:
+        if not trials.budget.has_time:
             break
-        if (trial := trials.run(variant.arguments)) is None:
+        trial = trials.run(variant.arguments)
+        restriction = restriction_of(trials, variant, trial) if trial and trial.fault else None
+        if trials.budget.is_overdrawn:
+            counts["undecided"] += 1
+        elif trial is None:
             counts["refused"] += 1
         elif trial.fault is None:
             counts["held" if trial.holds else "undecided"] += 1
-        elif (restriction := restriction_of(trials, variant, trial)) is None:
+        elif restriction is None:
             counts["failed"] += 1
-            trials.allow(SECONDS, latest)
+            trials.budget.renew()
             if not is_cautious:
                 variant, trial = _smallest(trials, variant, trial)
             found = _fault(variant, trial)
@@ -58,7 +61,7 @@ def explore(trials: Trials, *, is_cautious: bool, latest: float) -> list[Evidenc
     tried = counts.total() - counts["refused"]
     account = f"tried {tried} variant{'s' * (tried != 1)}"
     account += f" ({', '.join(f'{n} {name}' for name, n in counts.items())})" * bool(counts)
-    account += "" if trials.has_time else ", until the time was spent"
+    account += "" if trials.budget.has_time else ", until the time was spent"
     account += _NATIVE * is_cautious
     evidence = [
         dataclasses.replace(held(), reason=account) if counts["held"] else not_asked(account)
@@ -99,7 +102,7 @@ def _smallest(trials: Trials, variant: Variant, trial: Trial) -> tuple[Variant, 
         if isinstance(variant, OfLayout):
             laid_out = layouts.LAYOUTS[variant.layout](smaller.tensors[variant.index].contiguous())
             smaller = smaller.with_tensors({variant.index: laid_out})
-        again = trials.run(smaller) if trials.has_time else None
+        again = trials.run(smaller) if trials.budget.has_time else None
         if again is None or again.rule is not trial.rule:
             return False
         if not trials.holds(shrunk_control := sizes.with_size(control, group, size)):
@@ -121,7 +124,7 @@ def _smallest(trials: Trials, variant: Variant, trial: Trial) -> tuple[Variant, 
 def _at_smallest_size(trials: Trials, variant: OfSize, trial: Trial) -> tuple[OfSize, Trial]:
     """For a long axis: a fault in its last block shows as well in a short one."""
     for size in _ODD_SIZES:
-        if variant.whole is None and 2 * size < variant.size and trials.has_time:
+        if variant.whole is None and 2 * size < variant.size and trials.budget.has_time:
             other = sizes.of_size(trials.call, trials.real, variant.group, size)
             again = trials.run(other.arguments) if other else None
             if other and again and again.rule is trial.rule:

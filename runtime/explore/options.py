@@ -20,6 +20,8 @@ from gradlint.runtime.replay.arguments import Arguments, Key, name_of
 
 _AXIS = re.compile(r"(\w+_)?(dims?|ax[ie]s)\d?")
 _SIZE = re.compile(r"(head|hidden|embed|embedding|model|feature|in|out|input|output|n|num)_dims?")
+_ACCURACY = re.compile(r"iter|steps|rounds|tol|eps")
+"""A solver's gradient is only as right as these let its forward be."""
 _REDUCTIONS = ("mean", "sum")
 _SOME = 0.25
 """For a rate that is zero, and that the source treats apart once it is not."""
@@ -83,6 +85,8 @@ def _others(
         yield from [None] * any(each is None for each in stated)
     elif isinstance(value, int) and names_an_axis(name):
         yield from _axes(value, arguments)
+    elif isinstance(value, (int, float)) and _ACCURACY.search(name):
+        return
     elif isinstance(value, (int, float, str)) or value is None:
         kinds = (int, float) if isinstance(value, float) else (type(value),)
         for each in stated:

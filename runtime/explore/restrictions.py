@@ -96,6 +96,8 @@ def _of_option(trials: Trials, variant: OfOption, trial: Trial) -> Restriction |
     name, value = name_of(trials.call, variant.key).lower(), variant.arguments.values[variant.key]
     if trial.fault is None or _is_of_forward(trial):
         return None
+    if value is False and "train" in name:
+        return Restriction("backward may be meant for training only", not _raises(trial))
     is_unseen = _has_same_outputs(trials.call, trial.call) and not _is_axis(name, value)
     if is_unseen:
         is_dropped = trial.fault.evidence.get("pattern") in ("none", "zero") or _raises(trial)

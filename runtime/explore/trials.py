@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import linecache
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 
 from gradlint.results.status import Status
-from gradlint.runtime.codes import RuntimeRule, backward_raises, non_finite_gradient
+from gradlint.runtime.codes import RuntimeRule, backward_raises, domain_not_met, non_finite_gradient
+from gradlint.runtime.explore.budget import Budget
 from gradlint.runtime.numerics.closeness import is_finite
 from gradlint.runtime.numerics.vectors import random_vector, unflatten
 from gradlint.runtime.record.call import Call
@@ -48,39 +48,30 @@ class Trial:
 
 
 class Trials:
-    def __init__(self, call: Call, judge: Judge, on_run: Callable[[], float]) -> None:
-        self.call, self.on_run, self._judge = call, on_run, judge
+    def __init__(self, call: Call, judge: Judge, budget: Budget) -> None:
+        self.call, self.budget, self._judge = call, budget, judge
         self.real = Arguments.of(call)
-        self._deadline = self._latest = float("inf")
-
-    def allow(self, seconds: float, latest: float = float("inf")) -> None:
-        """`seconds` are this thread's own, so that a busy machine finds what an idle one does."""
-        self._deadline, self._latest = time.thread_time() + seconds, latest
-
-    @property
-    def has_time(self) -> bool:
-        return time.thread_time() < self._deadline and time.monotonic() < self._latest
 
     def forward(self, arguments: Arguments | None) -> Call | None:
         """None if forward refuses them, or makes no numbers of them."""
         if arguments is None:
             return None
         with contextlib.suppress(*UNRUNNABLE):
-            call = call_with(self.call, arguments, self.on_run)
+            call = call_with(self.call, arguments, self.budget.on_run)
             is_usable = _is_finite(call) or not _is_finite(self.call)
             return call if call.outputs and call.differentiable and is_usable else None
         return None
 
     def accepts(self, arguments: Arguments | None) -> bool:
-        return self.has_time and self.forward(arguments) is not None
+        return self.budget.has_time and self.forward(arguments) is not None
 
     def run(self, arguments: Arguments | None) -> Trial | None:
-        """None if they are refused, by forward or in so many words by backward."""
+        """None if they are refused: by forward, by a declared domain, or expressly by backward."""
         if (call := self.forward(arguments)) is None:
             return None
         try:
             with leaving_no_trace(call):
-                replay = Replay(call, None, self.on_run)
+                replay = Replay(call, None, self.budget.on_run)
                 run = replay.run()
                 size, device = sum(replay.output_sizes()), run.outputs[0].device
                 gradients = run.vjp(unflatten(random_vector(size, device, seed=42), run.outputs))
@@ -91,7 +82,9 @@ class Trials:
             return None
         if not all(map(is_finite, gradients.values())):
             return Trial(call, Verdict.of(undecided(non_finite_gradient.RULE.name)))
-        return Trial(call, self._judge(call))
+        verdict = self._judge(call)
+        is_outside = any(fault.rule is domain_not_met.RULE for fault in verdict.faults)
+        return None if is_outside else Trial(call, verdict)
 
     def holds(self, arguments: Arguments | None) -> bool:
         trial = self.run(arguments)

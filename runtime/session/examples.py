@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from gradlint.runtime.codes import function_misuse, non_finite_gradient, output_kept_alive
+from gradlint.runtime.explore.budget import Budget
 from gradlint.runtime.explore.native import runs_native_code
 from gradlint.runtime.explore.shrinking import shrunk
 from gradlint.runtime.explore.sizes import groups_of
@@ -31,19 +32,20 @@ def example_of(
 ) -> Example | None:
     """None if the fault does not show in this call alone."""
     with contextlib.suppress(*UNRUNNABLE):
-        trials = Trials(call, judge, on_run)
+        trials = Trials(call, judge, budget := Budget(_SECONDS, on_run))
         if fault.rule in _OF_ANY_CALL:
             large = _large(trials.real)
             return Example(trials.real, frozenset(large))
         if not _shows(trials, fault, trials.real):
             return None
-        trials.allow(_SECONDS)
+        budget.renew()
         arguments = trials.real
         if fault.variant is None and (may_crash or not runs_native_code(call, on_run)):
             groups = groups_of(call, arguments)
             arguments = shrunk(
-                arguments, groups, lambda each, *_: trials.has_time and _shows(trials, fault, each)
+                arguments, groups, lambda each, *_: budget.has_time and _shows(trials, fault, each)
             )
+        budget.renew()
         return _plainest(trials, fault, arguments)
     return None
 

@@ -4,22 +4,25 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import time
 from collections.abc import Callable
 
+from gradlint.intent import Intent
 from gradlint.launch.options import TraceOptions
 from gradlint.results.status import Status
-from gradlint.runtime.explore.explorer import EXPLORE, explore
+from gradlint.runtime.explore import explorer
+from gradlint.runtime.explore.budget import Budget
 from gradlint.runtime.explore.native import runs_native_code
-from gradlint.runtime.explore.trials import UNRUNNABLE, Judge, Trials
+from gradlint.runtime.explore.trials import UNRUNNABLE, Trials
 from gradlint.runtime.record.call import Call
+from gradlint.runtime.record.callee import Callee
 from gradlint.runtime.replay import relocation
 from gradlint.runtime.verdict import Evidence, Verdict, not_asked
+from gradlint.runtime.verifier import Verifier
 
 
 class Exploration:
-    def __init__(self, options: TraceOptions) -> None:
-        self._options = options
+    def __init__(self, options: TraceOptions, intents: Callable[[Callee], Intent]) -> None:
+        self._options, self._intents = options, intents
         self._explored: set[object] = set()
         self._at_fault: set[object] = set()
 
@@ -31,12 +34,7 @@ class Exploration:
         return not (is_done or verdict.status is Status.FAILED)
 
     def of(
-        self,
-        call: Call,
-        verdict: Verdict,
-        judge: Judge,
-        on_run: Callable[[], float],
-        seconds: float,
+        self, call: Call, verdict: Verdict, on_run: Callable[[], float], seconds: float
     ) -> list[Evidence]:
         """`seconds` is what is left of the trace's own budget."""
         if verdict.status is not Status.VERIFIED:
@@ -44,10 +42,11 @@ class Exploration:
         if relocation.device_to_leave(call) is not None:
             return _not_explored("its device has no float64; explore it on the CPU or on CUDA")
         self._explored.add(_key(call))
-        latest = time.monotonic() + seconds
+        budget = Budget(explorer.SECONDS, on_run, seconds)
+        judge = Verifier(self._intents, budget.on_run).verify
         with contextlib.suppress(*UNRUNNABLE):
             is_cautious = not self._options.may_crash and runs_native_code(call, on_run)
-            evidence = explore(Trials(call, judge, on_run), is_cautious=is_cautious, latest=latest)
+            evidence = explorer.explore(Trials(call, judge, budget), is_cautious=is_cautious)
             if any(each.fails for each in evidence):
                 self._at_fault.add(_function(call))
             return evidence
@@ -55,7 +54,7 @@ class Exploration:
 
 
 def _not_explored(reason: str) -> list[Evidence]:
-    return [dataclasses.replace(not_asked(reason), check=EXPLORE)]
+    return [dataclasses.replace(not_asked(reason), check=explorer.EXPLORE)]
 
 
 def _function(call: Call) -> object:

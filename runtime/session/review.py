@@ -64,7 +64,7 @@ class Reviewer:
         self._options, self._results, self._monitor = options, results, monitor
         self.counter = NodeCounter(results, self.selection)
         self._precedents = Precedents()
-        self._exploration = Exploration(options)
+        self._exploration = Exploration(options, self.declarations.intent_of)
         self._seconds_spent = 0.0
         self._provisional: dict[str, dict[tuple[object, ...], Finding]] = {}
 
@@ -126,8 +126,7 @@ class Reviewer:
         if self._exploration.wants(call, verdict):
             with self._replaying(call) as on_run:
                 left = math.inf if budget is None else budget - self._seconds_spent
-                judge = Verifier(self.declarations.intent_of, on_run).verify
-                found = self._exploration.of(call, verdict, judge, on_run, left)
+                found = self._exploration.of(call, verdict, on_run, left)
                 return Verdict([*verdict.evidence, *found])
         return verdict
 

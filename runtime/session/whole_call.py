@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 import time
 from collections.abc import Sequence
 
@@ -13,7 +12,8 @@ from gradlint.results.process import Results
 from gradlint.results.status import Status
 from gradlint.runtime.diagnose.declared import Declarations, qualified_names
 from gradlint.runtime.diagnose.placing import place
-from gradlint.runtime.explore.explorer import explore
+from gradlint.runtime.explore.budget import Budget
+from gradlint.runtime.explore.explorer import SECONDS, explore
 from gradlint.runtime.explore.native import runs_native_code
 from gradlint.runtime.explore.trials import UNRUNNABLE, Judge, Trials
 from gradlint.runtime.record.call import Call
@@ -78,8 +78,8 @@ class WholeCall:
         evidence = list(verdict.evidence)
         if self._options.explore and verdict.status is Status.VERIFIED:
             is_cautious = runs_native_code(call, self._on_run)
-            trials = Trials(call, judge, self._on_run)
-            varied = explore(trials, is_cautious=is_cautious, latest=math.inf)
+            trials = Trials(call, judge, Budget(SECONDS, self._on_run))
+            varied = explore(trials, is_cautious=is_cautious)
             evidence += [dataclasses.replace(e, check=f"{REFERENCE} on variants") for e in varied]
         entries = self._results.evidence.setdefault(qualified_names(call.callee)[0], {})
         for each in evidence:

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import gradlint
-from gradlint.runtime.explore import structure
+from gradlint.runtime.explore import explorer, structure
 
 HEADER = """
 import enum
@@ -171,6 +171,13 @@ def test_labels_stay_in_range_and_tied_options_in_step(explore):
     assert report.findings == []
     assert "excused" not in account(report)
     assert "refused" not in account(report)
+
+
+def test_a_spent_budget_leaves_the_real_call_verified(explore, monkeypatch):
+    monkeypatch.setattr(explorer, "SECONDS", 0.0)
+    report = explore(*TAIL, "leaf(8, 3), leaf(3)")
+    assert list(report.summary["custom_functions"].values()) == [{"verified": 1}]
+    assert account(report) == "tried 0 variants, until the time was spent"
 
 
 def test_native_code_keeps_its_sizes(explore):
