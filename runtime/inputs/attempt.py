@@ -59,23 +59,31 @@ class Attempt:
     stage: Stage = Stage.NOTHING
     lines: int = 0
     """How many of the package's lines ran: the further, the fewer checks are left to pass."""
+    cost: int = 0
+    """How many calls and lines ran. Unlike the time, it is the same in every run."""
+    has_neighbours: bool = False
+    """Whether other custom Functions are in the graph."""
     error: str = ""
     words: frozenset[str] = frozenset()
     """Those of the error and of the lines that raised it."""
     arguments: dict[str, Any] = field(default_factory=dict)
     """What reached the Function's forward."""
-    gradients: list[Tensor | None] = field(default_factory=list)
-    """Of the tensors among the recipe's own arguments."""
     outputs: list[Tensor] = field(default_factory=list)
 
     @property
     def is_broken(self) -> bool:
         """Whether backward raised what no choice of values explains."""
-        return self.stage is Stage.FINITE and bool(_OF_BROKEN_CODE.search(self.error))
+        route = self.recipe.route
+        # How many tensors a starred parameter takes is a guess.
+        is_guess = not route.caller and any(hole.is_starred for hole in route.holes)
+        is_broken = self.stage is Stage.FINITE and bool(_OF_BROKEN_CODE.search(self.error))
+        return is_broken and not is_guess
 
     @property
     def progress(self) -> tuple[int, int]:
-        return self.stage, self.lines * (self.stage < Stage.IN_GRAPH)
+        # A call that ends well without the Function is no nearer to it for having done more.
+        is_stopped = bool(self.error) and self.stage < Stage.IN_GRAPH
+        return self.stage, self.lines if is_stopped else sys.maxsize
 
 
 class Runner:
@@ -95,12 +103,14 @@ class Runner:
         def on_line(frame: FrameType, event: str, result: object) -> Any:
             if time.monotonic() > limit:
                 raise _TooSlow("it did not return in time")
+            attempt.cost += 1
             lines.add((frame.f_code, frame.f_lineno))
             if event == "return" and frame.f_code is self._forward and result is not None:
                 attempt.stage = max(attempt.stage, Stage.RETURNED)
             return on_line
 
         def on_call(frame: FrameType, event: str, result: object) -> Any:
+            attempt.cost += 1
             if frame.f_code is self._forward and attempt.stage < Stage.ENTERED:
                 attempt.stage, attempt.arguments = Stage.ENTERED, dict(frame.f_locals)
             return on_line if frame.f_code.co_filename.startswith(self._roots) else None
@@ -122,17 +132,17 @@ class Runner:
     def _run(self, attempt: Attempt) -> None:
         function, args, kwargs = attempt.recipe.invocation()
         attempt.stage = max(attempt.stage, Stage.BUILT)
-        given = tensors_in((args, kwargs))
-        args, kwargs = replace_leaves((args, kwargs), Tensor, _writable)
+        args, kwargs = replace_leaves((args, kwargs), Tensor, writable)
         outputs = [each for each in tensors_in(function(*args, **kwargs)) if each.requires_grad]
         attempt.outputs = [each.detach() for each in outputs]
-        nodes = ownership.walk(each.grad_fn for each in outputs)
+        nodes = list(ownership.walk(each.grad_fn for each in outputs))
         own = [node for node in nodes if self._subject.made(node)]
+        attempt.has_neighbours = sum(bool(internals.function_of(n)) for n in nodes) > len(own)
         if not own or not 0 < sum(each.numel() for each in outputs) <= _LARGEST_OUTPUT:
             return
         for name, domains in self._declared:
-            given_here = attempt.arguments.get(name)
-            if isinstance(given_here, Tensor) and resolve(domains, given_here) is None:
+            given = attempt.arguments.get(name)
+            if isinstance(given, Tensor) and resolve(domains, given) is None:
                 raise ValueError(f"`{name}` is outside its declared domain")
         attempt.stage = Stage.IN_GRAPH
         if not _all_finite(attempt.outputs):
@@ -141,7 +151,7 @@ class Runner:
         for node in own:
             node.register_hook(lambda gradients, _: returned.extend(tensors_in(gradients)))
         torch.autograd.backward(outputs, [_random_like(each) for each in attempt.outputs])
-        attempt.stage, attempt.gradients = Stage.DIFFERENTIATED, [each.grad for each in given]
+        attempt.stage = Stage.DIFFERENTIATED
         if _all_finite(returned):
             is_alive = any(each.to_dense().any() for each in returned)
             attempt.stage = Stage.ALIVE if is_alive else Stage.FINITE_GRADIENT
@@ -155,7 +165,7 @@ class Runner:
         return frozenset(re.findall(r"\w+", " ".join([*texts[-2:], summarise(error)])))
 
 
-def _writable(tensor: Tensor) -> Tensor:
+def writable(tensor: Tensor) -> Tensor:
     is_dense_leaf = tensor.requires_grad and tensor.layout == torch.strided
     return internals.writable_alias(tensor) if is_dense_leaf else tensor
 

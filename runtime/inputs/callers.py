@@ -14,6 +14,7 @@ from gradlint.runtime.diagnose.source import syntax_tree
 
 _LEVELS = 3
 _MOST = 12
+_RULES = ("backward", "jvp", "vmap", "setup_context")
 _NOT_LIBRARY = re.compile(
     r"(^|[._])(tests?|examples?|benchmarks?|bench|scripts?|demo|main|setup|train|fit|download|"
     r"save|load|export|plot)($|[._])"
@@ -31,16 +32,21 @@ class Caller:
     def name(self) -> str:
         return f"{self.owner.name}.{self.definition.name}" if self.owner else self.definition.name
 
+    @property
+    def guards(self) -> frozenset[str]:
+        branches = [n for n in ast.walk(self.definition) if isinstance(n, (ast.If, ast.IfExp))]
+        return frozenset(word for branch in branches for word in _words(branch.test))
+
 
 def callers_of(module: str, names: set[str]) -> list[Caller]:
     """`names` are those under which `module` defines the Function."""
     found: dict[ast.FunctionDef, Caller] = {}
-    wanted = {(name, module) for name in names}
+    wanted = [(name, "", module) for name in sorted(names)]
     for _ in range(_LEVELS):
-        level = [c for name, home in sorted(wanted) for c in _mentioning(name, home)]
+        level = [caller for each in dict.fromkeys(wanted) for caller in _mentioning(*each)]
         level = [each for each in level if each.definition not in found]
         found |= {each.definition: each for each in level}
-        wanted = {(_called_as(each), each.module) for each in level[:_MOST]}
+        wanted = [(*_called_as(each), each.module) for each in level[:_MOST]]
     return [
         each
         for each in found.values()
@@ -48,18 +54,23 @@ def callers_of(module: str, names: set[str]) -> list[Caller]:
     ][:_MOST]
 
 
-def _called_as(caller: Caller) -> str:
-    is_by_class = caller.definition.name in ("forward", "__init__", "__call__", "backward")
-    return caller.owner.name if caller.owner and is_by_class else caller.definition.name
+def _called_as(caller: Caller) -> tuple[str, str]:
+    """The name to look for, and one that the file must also have."""
+    if caller.owner is None:
+        return caller.definition.name, ""
+    is_by_class = caller.definition.name in ("forward", "__init__", "__call__")
+    is_by_class |= _is_function_class(caller.owner)
+    return caller.owner.name if is_by_class else caller.definition.name, caller.owner.name
 
 
 def _is_function_class(owner: ast.ClassDef | None) -> bool:
-    return owner is not None and any(getattr(m, "name", "") == "backward" for m in owner.body)
+    return owner is not None and any(getattr(m, "name", "") in _RULES for m in owner.body)
 
 
-def _mentioning(name: str, home: str) -> Iterator[Caller]:
+def _mentioning(name: str, owner_name: str, home: str) -> Iterator[Caller]:
     for module, (path, text) in _sources(home).items():
-        if name not in text or (module != home and _NOT_LIBRARY.search(module)):
+        is_library = module == home or not _NOT_LIBRARY.search(module)
+        if not (is_library and name in text and owner_name in text):
             continue
         tree, names = syntax_tree(path), {name}
         statements = list(_top_level(tree.body))

@@ -33,7 +33,7 @@ def _codes(text: str) -> tuple[Code, ...]:
 
 
 def _layer(template: str, *, is_opaque: bool = False) -> Code:
-    return Code(template.replace("M", "StandIn(){to}"), STAND_IN, is_opaque)
+    return Code(template.replace("@", "StandIn(){to}"), STAND_IN, is_opaque)
 
 
 _VECTOR = ("n",)
@@ -43,12 +43,12 @@ _BY_ROLE: dict[Role, tuple[Value, ...]] = {
     Role.MASK: (Array(contents="a mask"), Array(contents="all true")),
     Role.TENSORS: (Array(count=2), Array(count=1), Array(count=3)),
     Role.MODULE: (
-        _layer("M"),
+        _layer("@"),
         Code("StandIn(outputs=2){to}", STAND_IN),
         *_codes("torch.nn.Linear({n}, {n}){to} | torch.nn.Conv2d({n}, {n}, 3, padding=1){to}"),
     ),
-    Role.MODULES: (_layer("torch.nn.ModuleList([M, M])"), _layer("[torch.nn.ModuleList([M, M])]")),
-    Role.CALLABLE: (_layer("M", is_opaque=True), Code("torch.sum", is_opaque=True)),
+    Role.MODULES: (_layer("torch.nn.ModuleList([@, @])"), _layer("[torch.nn.ModuleList([@, @])]")),
+    Role.CALLABLE: (_layer("@", is_opaque=True), Code("torch.sum", is_opaque=True)),
     Role.SIZE: _codes("{n} | 2 | 3 | 1 | {half} | 8 | 0"),
     Role.AXIS: _codes("-1 | 1 | 0"),
     Role.SHAPE: _codes("({n}, {n}) | ({n},) | (2, 2) | ({n}, {n}, {n}) | ({half}, {half})"),
@@ -155,13 +155,13 @@ class Chooser:
         stated = stated or _roles_of_value(default)
         named, usual = _by_name(parameter.name)
         roles = _roles(stated, named, usage, is_constructor=depth > 0)
-        if roles[0] not in _ARRAYS:
+        if roles[0] not in (*_ARRAYS, Role.MODULE, Role.CALLABLE):
             # 0 and 1 hide a forgotten term or factor.
             is_plain = roles[0] is not Role.NUMBER
             yield from (
                 Code(repr(each)) for each in usage.defaults if is_plain or each not in (0, 1)
             )
-            yield from (Code(repr(each)) for each in usage.literals if roles[0] is not Role.NUMBER)
+            yield from (Code(repr(each)) for each in usage.literals if is_plain)
         shapes = [*map(axes_of, map(str.split, re.findall(r"Tensor, *\W([^'\"]+)", annotation)))]
         for role in roles:
             for value in (*(usual if role in named else ()), *_BY_ROLE[role]):

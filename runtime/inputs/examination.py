@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from gradlint.config import ConfigError, settings_for
 from gradlint.domains import Declared
@@ -16,11 +16,12 @@ from gradlint.results.examination import Examination
 from gradlint.results.process import Results
 from gradlint.runtime.diagnose.declared import Declarations
 from gradlint.runtime.inputs import examples
-from gradlint.runtime.inputs.attempt import Attempt, Runner, Stage
+from gradlint.runtime.inputs.attempt import Runner
 from gradlint.runtime.inputs.leads import Investigator, Lead
 from gradlint.runtime.inputs.recipe import Recipe
 from gradlint.runtime.inputs.routes import Routes
-from gradlint.runtime.inputs.search import Search, plainest
+from gradlint.runtime.inputs.search import plainest
+from gradlint.runtime.inputs.searches import Searches
 from gradlint.runtime.inputs.subject import Subject
 from gradlint.runtime.inputs.trial import Bench
 from gradlint.runtime.inputs.values import Setting
@@ -28,14 +29,7 @@ from gradlint.runtime.sites import summarise
 
 _SEARCHING, _FOLLOWING = 0.5, 0.85
 """The shares of the time by which the search, and the trials of restrictions, must have ended."""
-_HEAD_START, _MOST_STEPS, _TURN = 200, 1500, 20
-"""In steps of each search. Callers get a head start, as their inputs are more trusted."""
 _MOST_LEADS = 3
-_OBSTACLES = {
-    Stage.IN_GRAPH: "its output was never finite",
-    Stage.DIFFERENTIATED: "its gradient was never finite",
-    Stage.RETURNED: "none of its outputs requires a gradient",
-}
 
 
 def examine(
@@ -59,13 +53,14 @@ def examine(
     runner = Runner(subject, intent.domains, started + _FOLLOWING * seconds)
     direct = _in_domains(Recipe(routes.direct(), seed, Setting(device=device)), intent.domains)
     through = (Recipe(route, seed, direct.setting) for route in routes.through_callers())
-    searches = _Searches(runner, through, direct, started + _SEARCHING * seconds)
+    searches = Searches(runner, through, direct, started + _SEARCHING * seconds)
     investigator, leads = Investigator(bench, routes, runner), list[Lead]()
     for attempt in searches.attempts():
         leads.append(lead := investigator.follow(plainest(runner, attempt)))
         # A caller may yet show what a direct call lacked.
         is_trusted = attempt.recipe.route.caller is not None or not lead.mismatches
-        if (lead.is_settled and is_trusted) or len(leads) == _MOST_LEADS:
+        is_undecided = not (lead.is_settled or lead.mismatches)
+        if (lead.is_settled and is_trusted) or len(leads) + is_undecided >= _MOST_LEADS:
             break
     if not leads:
         return Examination(reason=searches.obstacle())
@@ -98,52 +93,3 @@ def _in_domains(recipe: Recipe, declared: Declared) -> Recipe:
     return recipe.given(
         {hole: dataclasses.replace(recipe.arrays[hole], domains=d) for hole, d in domains.items()}
     )
-
-
-class _Searches:
-    """One search for each route, which take turns."""
-
-    def __init__(
-        self, runner: Runner, through: Iterator[Recipe], direct: Recipe, deadline: float
-    ) -> None:
-        self._runner, self._through, self._deadline = runner, through, deadline
-        self._direct = Search(runner, direct)
-        self._callers: list[Search] = []
-
-    def attempts(self) -> Iterator[Attempt]:
-        """Those that got a gradient out of the Function, and then the best of the rest."""
-        for recipe in self._through:
-            self._callers.append(search := Search(self._runner, recipe))
-            yield from self._advance([search], _TURN)
-            if time.monotonic() > self._deadline:
-                break
-        yield from self._advance([self._direct], _TURN, may_yield=False)
-        yield from self._advance(self._callers, _HEAD_START)
-        yield from self._advance([self._direct, *self._callers], _MOST_STEPS)
-        rest = [each.best for each in (*self._callers, self._direct) if not each.is_done]
-        yield from (each for each in rest if each.stage is Stage.FINITE_GRADIENT)
-        yield from (each for each in rest if each.is_broken)
-
-    def _advance(
-        self, searches: list[Search], steps: int, *, may_yield: bool = True
-    ) -> Iterator[Attempt]:
-        while searches := [
-            e for e in searches if not e.was_used and (e.is_done or e.steps < steps)
-        ]:
-            for search in searches:
-                for _ in range(_TURN):
-                    if not search.is_done and time.monotonic() < self._deadline:
-                        search.step()
-                if search.is_done and may_yield:
-                    search.was_used = True
-                    yield search.best
-            if time.monotonic() >= self._deadline or not may_yield:
-                return
-
-    def obstacle(self) -> str:
-        best = max((each.best for each in (self._direct, *self._callers)), key=lambda e: e.stage)
-        best = self._direct.best if best.stage <= Stage.ENTERED else best
-        if not best.error:
-            return _OBSTACLES.get(best.stage, "no call that was tried put it in a graph")
-        phase = "backward" if best.stage >= Stage.FINITE else "forward"
-        return f"{phase} raised on all the inputs that were tried: {best.error}"

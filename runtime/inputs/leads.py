@@ -28,6 +28,7 @@ from gradlint.runtime.inputs.contracts import contracts_of
 from gradlint.runtime.inputs.recipe import Recipe
 from gradlint.runtime.inputs.restrictions import Restriction, restrictions_of
 from gradlint.runtime.inputs.routes import Routes
+from gradlint.runtime.inputs.screening import is_plainly_wrong
 from gradlint.runtime.inputs.trial import Bench, Trial
 from gradlint.runtime.inputs.witness import with_witness
 from gradlint.runtime.replay.domains import resolve
@@ -43,7 +44,7 @@ _OF_ANY_INPUT = frozenset(
     )
 )
 """Faults of conduct, which other values would not excuse."""
-_MOST_RETRIES = 8
+_MOST_RETRIES = 3
 """Restrictions tried for a call that was only undecided."""
 
 
@@ -78,7 +79,7 @@ class Investigator:
         lead = self._quickly(attempt.recipe)
         if lead.is_settled and not lead.mismatches:
             return lead
-        if lead.mismatches and attempt.recipe.route.caller:
+        if lead.mismatches and attempt.has_neighbours:
             # Functions with a convention of their own are exact only together.
             together = self._quickly(attempt.recipe, only=("custom",))
             if together.is_settled and not together.mismatches:
@@ -108,12 +109,14 @@ class Investigator:
         attempt = self._runner.run(restriction.recipe)
         if attempt.stage is not Stage.ALIVE:
             return None
+        if restriction.may_be_screened and is_plainly_wrong(restriction.recipe, restriction.domain):
+            return None
         domains = _domains_met(attempt, restriction.domain)
         assumed = ((self._bench.subject.callee.name, domains),)
         found = self._quickly(restriction.recipe, assumed_domains=assumed)
         # A mismatch that merely looks deliberate on other values is not explained.
         is_excuse = bool(lead.mismatches) and Status.SURROGATE in found.trial.statuses
-        if found.mismatches or not found.is_settled or (is_excuse and restriction.domain):
+        if found.mismatches or not found.is_settled or (is_excuse and restriction.may_be_screened):
             return None
         explained = (lead.recipe, lead.mismatches[0]) if lead.mismatches else None
         return dataclasses.replace(found, restriction=restriction.words, explained=explained)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import inspect
+import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -34,6 +35,8 @@ class Route:
     method: str | None = None
     caller: str | None = None
     """The name of the wrapper or module; None for a direct call."""
+    guards: frozenset[str] = frozenset()
+    """The names that the caller's branches depend on."""
 
     @property
     def all_holes(self) -> tuple[Hole, ...]:
@@ -70,6 +73,12 @@ class Recipe:
     @functools.cached_property
     def arrays(self) -> dict[Hole, Array]:
         return {hole: value for hole in self.holes if isinstance(value := self[hole], Array)}
+
+    @property
+    def elements(self) -> int:
+        """Of its largest tensor."""
+        shapes = (each.shape(self.setting.n) for each in self.arrays.values())
+        return max(map(math.prod, shapes), default=0)
 
     @functools.cached_property
     def program(self) -> str:
@@ -115,10 +124,10 @@ class Recipe:
     ) -> tuple[list[tuple[str, str]], list[tuple[str, str]]]:
         """Positional and keyword arguments, each with its name. `apply` takes no keywords."""
         given = [hole for hole in holes if self[hole] is not OMITTED]
-        positional = [hole for hole in given if hole.parameter.kind <= _STARRED]
-        has_star = any(hole.parameter.kind is _STARRED for hole in given)
+        positional = [hole for hole in given if hole.parameter.kind != hole.parameter.KEYWORD_ONLY]
+        has_star = any(hole.is_starred for hole in given)
         if may_name and not has_star:
-            positional = [h for h in positional if _is_required(h) or h.parameter.kind == 0]
+            positional = [h for h in positional if not _is_better_named(h.parameter)]
         count = holes.index(positional[-1]) + 1 if positional else 0
         args = [(hole.name, self._positional(hole)) for hole in holes[:count]]
         return args, [
@@ -128,11 +137,8 @@ class Recipe:
     def _positional(self, hole: Hole) -> str:
         if self[hole] is OMITTED:
             return repr(hole.parameter.default).replace("inf", "torch.inf")
-        return "*" * (hole.parameter.kind is _STARRED) + self._text(self[hole])
+        return "*" * (hole.is_starred) + self._text(self[hole])
 
 
-_STARRED = inspect.Parameter.VAR_POSITIONAL
-
-
-def _is_required(hole: Hole) -> bool:
-    return hole.parameter.default is inspect.Parameter.empty
+def _is_better_named(parameter: inspect.Parameter) -> bool:
+    return parameter.default is not parameter.empty and parameter.kind != parameter.POSITIONAL_ONLY

@@ -21,7 +21,11 @@ _DOMAINS = {
 """Contents that also restrict the directions in which an input can move."""
 _SIGNED = r"[<>]=? ?-?[01]\b|\b(abs|sign|sgn|\w*elu|where|tanh|sigmoid|softplus|erf|sin|cos)_?\("
 _NORMALISING = r"norm|softmax|sqrt"
+_NO_MATRICES = (
+    r"^(?![\s\S]*(@|mm\b|mv\b|mat|linalg|solve|einsum|transpose|diag|tri[ul]|\.m?[THt]\b))"
+)
 _HANDLED_BY = {
+    **dict.fromkeys(SQUARE, _NO_MATRICES),
     "positive": _SIGNED,
     "between 0 and 1": _SIGNED,
     "negative": rf"{_SIGNED}|^(?![\s\S]*log)",
@@ -41,6 +45,8 @@ class Restriction:
     recipe: Recipe
     words: str
     domain: str | None = None
+    may_be_screened: bool = True
+    """False where a mismatch may remain that only a trace can excuse."""
 
 
 def restrictions_of(recipe: Recipe, source: str, *, lacks_gradient: bool) -> Iterator[Restriction]:
@@ -48,15 +54,18 @@ def restrictions_of(recipe: Recipe, source: str, *, lacks_gradient: bool) -> Ite
     floats = {hole: each for hole, each in recipe.arrays.items() if each.is_float}
     variables = [hole for hole, each in floats.items() if each.requires_grad]
     for hole in variables if lacks_gradient and len(variables) > 1 else ():
-        yield _changed(recipe, {hole: floats[hole]}, "a constant", is_constant=True)
+        restriction = _changed(recipe, {hole: floats[hole]}, "a constant", is_constant=True)
+        yield dataclasses.replace(restriction, may_be_screened=False)
     groups = [{hole: each} for hole, each in floats.items()] + [floats] * (len(floats) > 1)
-    for contents in (*SQUARE, *_HANDLED_BY):
-        if contents in _HANDLED_BY and re.search(_HANDLED_BY[contents], source):
+    for contents, handling in _HANDLED_BY.items():
+        if re.search(handling, source):
             continue
         for group in groups:
             if all(_can_hold(each, contents) for each in group.values()):
                 restriction = _changed(recipe, group, contents, contents=contents)
-                yield dataclasses.replace(restriction, domain=_DOMAINS.get(contents))
+                is_flat = contents != "log-probabilities"
+                domain = _DOMAINS.get(contents)
+                yield dataclasses.replace(restriction, domain=domain, may_be_screened=is_flat)
     for hole, each in recipe.arrays.items():
         for contents in () if each.is_float else _OF_INTEGERS:
             yield _changed(recipe, {hole: each}, contents, contents=contents)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import dataclasses
 import importlib
 import inspect
 import sys
@@ -60,7 +61,7 @@ class Routes:
                 for route in list(self._through(caller)):
                     if route.caller not in seen:
                         seen.add(route.caller)
-                        yield route
+                        yield dataclasses.replace(route, guards=caller.guards)
 
     def _through(self, caller: Caller) -> Iterator[Route]:
         name = (caller.owner or caller.definition).name

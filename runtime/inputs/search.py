@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import dataclasses
 import random
+import re
 from collections.abc import Iterator, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from gradlint.runtime.inputs.attempt import Attempt, Runner, Stage
 from gradlint.runtime.inputs.recipe import Recipe
@@ -29,6 +30,21 @@ _PATIENCE = 120
 """Tries without progress, after which the search starts afresh."""
 _NAMED = 6
 """How much likelier a parameter is to be changed if the error names it."""
+_OWN_COST = 100
+"""Of a step, in the units of `Attempt.cost`."""
+_MOST_ELEMENTS = 1 << 14
+_ASKED_FOR: tuple[tuple[str, dict[str, Any]], ...] = (
+    (r"(?i)\bbool", {"contents": "a mask"}),
+    (r"int32|\bInt\b", {"contents": "indices", "is_int32": True}),
+    (r"(?i)int64|\blong|\bind[ei]|integ", {"contents": "indices", "is_int32": False}),
+    (r"(?i)complex", {"contents": "complex"}),
+    (r"(?i)definite|singular|symmetric", {"contents": "positive definite"}),
+    (r"(?i)positive|negative", {"contents": "positive"}),
+    (r"(?i)sparse|layout", {"layout": "coo"}),
+    (r"(?i)sparse|layout", {"layout": "csr"}),
+    (r"(?i)requires?.grad|numpy", {"is_constant": True}),
+)
+"""What an error's words suggest."""
 _SIZES = (4, 8, 16, 3, 2, 32, 64)
 _LENGTHS: tuple[Axis, ...] = ("n", 3, 2, 1, "2n", "n/2", "n+1", "3n", 6, 7)
 _DTYPES = ("float32", "float64", "bfloat16", "float16")
@@ -41,34 +57,41 @@ class Search:
         self._random = random.Random(start.seed)
         self._tried = {start.program}
         self.best = self._current = runner.run(start)
-        self._idle = self.steps = 0
-        self.was_used = False
+        self._idle, self.cost = 0, self.best.cost
 
     @property
     def is_done(self) -> bool:
         return self.best.stage is Stage.ALIVE
 
     def step(self) -> None:
-        self._idle, self.steps = self._idle + 1, self.steps + 1
+        self._idle, self.cost = self._idle + 1, self.cost + _OWN_COST
         is_restart = self._idle > _PATIENCE
         recipe = self._changed(self._start if is_restart else self._current.recipe)
         while self._random.random() < 0.25:
             recipe = self._changed(recipe)
-        if recipe.program in self._tried:
+        if recipe.program in self._tried or recipe.elements > _MOST_ELEMENTS:
             return
         self._tried.add(recipe.program)
         attempt = self._runner.run(recipe)
+        self.cost += attempt.cost + recipe.elements // 16
         if is_restart or attempt.progress > self._current.progress:
             self._current, self._idle = attempt, 0
         elif attempt.progress == self._current.progress:
             # A new error at the same line is a step; the same one is only drift.
             is_new = attempt.error != self._current.error
-            self._current = attempt if is_new or self._random.random() < 0.2 else self._current
+            is_larger = recipe.elements > self._current.recipe.elements
+            if is_new or (not is_larger and self._random.random() < 0.2):
+                self._current = attempt
         if attempt.progress > self.best.progress:
             self.best = attempt
 
     def _changed(self, recipe: Recipe) -> Recipe:
         chance, words = self._random.random(), self._current.words
+        guarding = [hole for hole in recipe.holes if hole.aliases & recipe.route.guards]
+        if guarding and self._current.stage is Stage.BUILT and chance < (0.3 if words else 0.8):
+            hole = self._random.choice(guarding)
+            return recipe.given({hole: self._other(hole, recipe[hole])})
+        chance = self._random.random()
         if chance < 0.06 or not recipe.holes:
             return recipe.set_to(n=self._early(_SIZES))
         if chance < (
@@ -97,8 +120,10 @@ class Search:
         chance, pick = self._random.random(), self._random.choice
         if not isinstance(value, Array) or chance < 0.15:
             return self._early([each for each in hole.choices if each != value] or [value])
-        is_sparse = any("spars" in word.lower() or word == "layout" for word in self._current.words)
-        if chance < (0.5 if is_sparse else 0.17):
+        asked = [each for word, each in _ASKED_FOR if re.search(word, self._current.error)]
+        if asked and self._random.random() < 0.5:
+            return dataclasses.replace(value, **pick(asked))
+        if chance < 0.17:
             return dataclasses.replace(value, layout=pick(list(LAYOUTS)))
         if chance < 0.7:
             return dataclasses.replace(value, axes=self._other_axes(value.axes))

@@ -169,6 +169,10 @@ class Hole:
     def name(self) -> str:
         return self.parameter.name
 
+    @property
+    def is_starred(self) -> bool:
+        return self.parameter.kind is self.parameter.VAR_POSITIONAL
+
 
 def holes_in_use(holes: tuple[Hole, ...], values: Mapping[Hole, Value]) -> Iterator[Hole]:
     for hole in holes:
