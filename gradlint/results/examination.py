@@ -14,3 +14,5 @@ class Examination:
     """Where its inputs came from, in words."""
     reason: str | None = None
     """Why it was not reached."""
+    needs_gpu: bool = False
+    """No example would help on this machine."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import os
 import sys
@@ -73,7 +74,8 @@ def _list(request: messages.List) -> messages.Listing:
 def _examine(request: messages.Examine) -> Examination:
     subject = discovery.subject_of(request.module, request.listed.name, request.listed.attribute)
     devices.reset(request.seed)
-    examination = examine(
+    run = functools.partial(
+        examine,
         subject,
         request.options,
         seed=request.seed,
@@ -81,4 +83,4 @@ def _examine(request: messages.Examine) -> Examination:
         seconds=request.seconds,
         monitor=Monitor(),
     )
-    return interpreter.reviewed(examination, request.device)
+    return interpreter.reviewed(run, request.device)

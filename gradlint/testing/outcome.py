@@ -90,7 +90,7 @@ def _entry(case: Case, results: Results) -> dict[str, Any]:
     verdict = next(status for status in _WORST_FIRST if counts[status])
     if verdict is Status.SKIPPED and counts[verdict] < counts.total():
         verdict = Status.INCONCLUSIVE
-    needs_example = case.was_searched and _name_in(case) is None
+    needs_example = case.was_searched and not (_name_in(case) or case.examination.needs_gpu)
     return {
         "verdict": verdict.value,
         "origin": case.examination.origin,

@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, replace
 
-from gradlint.config import ConfigError
+from gradlint.config import ConfigError, settings_for
 from gradlint.launch.options import TraceOptions
 from gradlint.launch.processes import caught_signals, end, marked
 from gradlint.launch.progress import Bar
@@ -22,6 +22,7 @@ from gradlint.testing.hosts import Hosts, ImportFailed
 from gradlint.testing.messages import Examine, List, Listing, Setting
 from gradlint.testing.roll import Case, Outcome, cases_of, unlisted
 from gradlint.testing.survey import Survey
+from gradlint.testing.targets import configured_at
 from gradlint.testing.worker import MARK, Crashed, Lost, Refused, Run, Stopped
 
 _SHARE_FOR_SEARCH = 0.7
@@ -139,12 +140,14 @@ class _Schedule:
             self._hosts.release(survey.source)
 
     def _examine(self, survey: Survey, case: Case) -> Callable[[], None]:
+        intent = settings_for(configured_at(survey.source.path)).intent_for(case.listed.name)
+        searches = not (intent.examples or intent.no_replay)
         try:
-            case.examination, case.was_searched = self._examination(survey, case), True
+            case.examination, case.was_searched = self._examination(survey, case), searches
         except ImportFailed as error:
             case.examination = Examination(reason=str(error))
         except Lost as error:
-            case.examination, case.was_searched = Examination(reason=f"it {error}"), True
+            case.examination, case.was_searched = Examination(reason=f"it {error}"), searches
         except Refused as error:
             case.examination = _after(error)
         except Stopped:

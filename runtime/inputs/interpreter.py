@@ -5,17 +5,18 @@ Nor is the error of code that asks for a GPU where none is in use.
 
 from __future__ import annotations
 
-import dataclasses
 import importlib.util
 import os
 import re
+import threading
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 import torch
 
-from gradlint.findings import Finding, Severity
+from gradlint.config import ConfigError
+from gradlint.findings import Severity
 from gradlint.launch.import_hooks import when_imported
 from gradlint.results.examination import Examination
 from gradlint.runtime.trees import tensors_in
@@ -31,13 +32,7 @@ class InterpreterFailure(RuntimeError):
     """A launch failed that may well succeed on a GPU."""
 
 
-@dataclasses.dataclass
-class _Launches:
-    finished: int = 0
-    failure: str | None = None
-
-
-_launches = _Launches()
+_has_run = threading.Event()
 
 
 def install(device: str) -> bool:
@@ -76,30 +71,32 @@ def _launch(launcher: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[st
     except Exception as error:
         cause = error.__cause__ or error
         detail = str(cause).strip().partition("\n")[0][:200]
-        _launches.failure = f"{_FAILED}: {type(cause).__name__}: {detail}"
-        raise InterpreterFailure(_launches.failure) from error
-    _launches.finished += 1
+        raise InterpreterFailure(f"{_FAILED}: {detail or type(cause).__name__}") from error
+    _has_run.set()
     return result
 
 
-def reviewed(examination: Examination, device: str) -> Examination:
-    """Says that the interpreter ran, and withdraws the findings that the lack of a GPU caused."""
+def reviewed(examine: Callable[[], Examination], device: str) -> Examination:
+    """Says that the interpreter ran, and withdraws the faults that the lack of a GPU caused."""
+    try:
+        examination = examine()
+    except ConfigError as error:
+        if excuse := _excuse(str(error), device):
+            return Examination(reason=excuse, needs_gpu=True)
+        raise
     results = examination.results
-    if _launches.finished and examination.origin:
+    if _has_run.is_set() and examination.origin:
         examination.origin += ", in Triton's interpreter"
-    excuses = {key: _excuse(finding, device) for key, finding in results.findings.items()}
+    excuses = {key: _excuse(each.message, device) for key, each in results.findings.items()}
     results.findings = {key: each for key, each in results.findings.items() if not excuses[key]}
     stands = any(each.severity is not Severity.NOTE for each in results.findings.values())
     if (excuse := next(filter(None, excuses.values()), None)) and not stands:
-        return Examination(reason=excuse)
-    if _launches.failure and not any(results.functions.values()):
-        examination.reason = _launches.failure
+        return Examination(reason=excuse, needs_gpu=True)
+    examination.needs_gpu = bool(_WANTS_GPU.search(examination.reason or ""))
     return examination
 
 
-def _excuse(finding: Finding, device: str) -> str | None:
-    if _FAILED in finding.message:
-        return _launches.failure
-    if device == "cpu" and _WANTS_GPU.search(finding.message):
-        return f"it needs a GPU: {finding.message}"
-    return None
+def _excuse(message: str, device: str) -> str | None:
+    if _FAILED in message:
+        return message[message.index(_FAILED) :]
+    return f"it needs a GPU: {message}" if device == "cpu" and _WANTS_GPU.search(message) else None

@@ -41,6 +41,9 @@ class Subject:
 
     def made(self, node: Node) -> bool:
         function = internals.function_of(node)
-        if function is None or self.is_class:
+        if self.is_class:
             return function is self.target
-        return internals.operator_behind(function) == self.callee.name
+        if operator := function and internals.operator_behind(function):
+            return operator == self.callee.name
+        # An op's own kernel for the Autograd key applies a Function, in Python or in C++.
+        return self.forward is None and (function is not None or "CppNode" in node.name())

@@ -167,3 +167,10 @@ def test_a_fault_of_an_installed_package_is_placed_in_its_definition(project):
     project.write({"site-packages/vendor.py": project.function("Wrong", factor=2)})
     run = project.test("vendor", "--timeout", "60", env={"PYTHONPATH": "site-packages"})
     assert [(f["path"], f["line"]) for f in run.findings] == [("site-packages/vendor.py", 11)]
+
+
+def test_a_broken_example_is_bad_configuration(project):
+    entry = '[functions."ops.F"]\nexample = "examples.py:absent"'
+    project.write({"ops.py": project.function("F"), "examples.py": "", "gradlint.toml": entry})
+    run = project.test("ops.py", "--timeout", "60")
+    assert (run.status, "absent" in run.stderr, "Traceback" in run.stderr) == (2, True, False)

@@ -4,6 +4,10 @@ import importlib.util
 
 import pytest
 
+EXAMPLE = {
+    "examples.py": "import torch\nmake = lambda: (torch.randn(4, 3, requires_grad=True),)",
+    "gradlint.toml": '[functions."*"]\nexample = "examples.py:make"',
+}
 KERNELS = """
 import torch, triton
 import triton.language as tl
@@ -46,7 +50,7 @@ InForward, InBackward = make(assembly, plain, 3.0), make(plain, assembly, 3.0)
 
 @pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
 def test_kernels_run_in_the_interpreter(project):
-    project.write({"k.py": KERNELS})
+    project.write({"k.py": KERNELS, **EXAMPLE})
     run = project.test("k.py", "--device", "cpu", "--timeout", "30")
     assert run.verdicts == {
         "k.Right": "verified",
@@ -63,7 +67,7 @@ def test_kernels_run_in_the_interpreter(project):
 
 def test_a_backward_that_asks_for_a_gpu_is_skipped(project):
     wants_gpu = project.function("WantsGpu", "len(torch.cuda.get_device_name())")
-    project.write({"ops.py": wants_gpu + project.function("Raises", "undefined")})
+    project.write({"ops.py": wants_gpu + project.function("Raises", "undefined"), **EXAMPLE})
     run = project.test("ops.py", "--timeout", "30", env={"CUDA_VISIBLE_DEVICES": ""})
     assert run.verdicts == {"ops.Raises": "failed", "ops.WantsGpu": "skipped"}
     assert run.reason("ops.WantsGpu").startswith("it needs a GPU")
