@@ -36,6 +36,9 @@ def _start(request: messages.Start) -> messages.Setting:
     interprets_triton = interpreter.install(device)
     discovery.watch_registrations()
     devices.preload()
+    # The static pass explains a fault; each Function would otherwise pay to import it.
+    for name in ("checker", "follow.explore", "derive.verdict", "fixes.rewriting"):
+        importlib.import_module(f"gradlint.static.{name}")
     return messages.Setting(device, interprets_triton, devices.torch_version())
 
 
