@@ -64,7 +64,7 @@ def _installed(top: str) -> list[Path]:
     """Finding a top-level name imports nothing."""
     with contextlib.suppress(ImportError, ValueError):
         if top.isidentifier() and (spec := importlib.util.find_spec(top)):
-            return [Path(each) for each in spec.submodule_search_locations or [spec.origin] if each]
+            return [Path(each) for each in spec.submodule_search_locations or [spec.origin or top]]
     return []
 
 

@@ -120,7 +120,8 @@ def _prepare_files(choices: Choices, config: pytest.Config) -> None:
         raise ConfigError("--gradlint-output-file would overwrite the baseline")
     if (repro := choices.options.repro) and os.path.isfile(repro):
         raise ConfigError(f"--gradlint-repro needs a folder, and {repro} is a file")
-    paths = list(filter(None, (output, choices.new_baseline and choices.new_baseline.path)))
+    written = choices.new_baseline.path if choices.new_baseline else None
+    paths = [path for path in (output, written) if path]
     # Any source file may be a test, as when the flag's own argument was forgotten.
     sources = [path for path in paths if path.endswith((".py", ".ipynb"))]
     delivery.prepare(paths, [*sources, *([str(config.inipath)] if config.inipath else [])])

@@ -8,6 +8,8 @@ from collections.abc import Hashable
 
 _LEAST_ALIKE = 2
 """Stale state shows only between two calls."""
+_LONGEST_CALL = 30
+"""A check that has begun may overrun the limit on work this many times."""
 _KINDS = 4
 """Calls that are alike share a part of the limit, so that one loop does not use it all."""
 
@@ -16,6 +18,7 @@ class CallCap:
     def __init__(self, limit: int | None = None, most_work: float = math.inf) -> None:
         """`most_work` is in torch calls, which the replays of a solver make by the million."""
         self._most_work = most_work
+        self.most_work_of_a_call = _LONGEST_CALL * most_work
         self._work: collections.Counter[str] = collections.Counter()
         self._limit = limit or math.inf
         self._alike = max(_LEAST_ALIKE, limit // _KINDS) if limit else math.inf

@@ -134,7 +134,9 @@ class Reviewer:
         precedent = self._precedents.of(call)
         wants_order_two = self._options.order == 2 and call.callee.is_custom and precedent is None
         with self._replaying(call) as on_run:
-            return Verifier(intents, on_run, self._options.spares_packages).verify(
+            return Verifier(
+                intents, self.selection.limited(call, on_run), self._options.spares_packages
+            ).verify(
                 call, flow, precedent=precedent, second_order=flow.creates_graph or wants_order_two
             )
         return Verdict.of(not_asked("gradlint itself failed to check it; please report that"))

@@ -10,12 +10,15 @@ from gradlint.results.undecided import PASSED_OVER
 from gradlint.runtime.diagnose.declared import qualified_names
 from gradlint.runtime.record.call import Call
 from gradlint.runtime.record.callee import Callee, Kind
+from gradlint.runtime.record.obstacles import ReplayRefused
+from gradlint.runtime.replay.sandbox import Sandbox
 from gradlint.runtime.session.cap import CallCap
 from gradlint.runtime.sites import Site
 
 Key = tuple[object, ...]
 LEFT_OUT = "left out by `--only`; add a pattern that matches it, or drop the option"
 OUT_OF_TIME = "the time budget was spent; raise it to check more"
+_TOO_COSTLY = "its check was too long for the default cap; give `--gradlint-max-calls` a number"
 PAST_CAP = "enough of its calls have been checked"
 
 
@@ -64,6 +67,17 @@ class ReplaySelection:
         if call.callee.is_third_party and self._cap.is_exhausted(name_of(call.callee)):
             self.capped.add(call)
         return call not in self.capped
+
+    def limited(self, call: Call, on_run: Callable[[], float]) -> Callable[[], float]:
+        """`on_run`, which also ends a check that costs more than the cap allows one call."""
+        end = Sandbox.work + self._cap.most_work_of_a_call
+
+        def on_limited_run() -> float:
+            if Sandbox.work > end:
+                raise ReplayRefused(_TOO_COSTLY)
+            return on_run()
+
+        return on_limited_run if call.callee.is_third_party else on_run
 
     def charge(self, call: Call, work: int) -> None:
         if call.callee.is_third_party:

@@ -43,7 +43,7 @@ def watch_usage(on_passed: _OnPassed | None = None) -> Iterator[Usage]:
     gradcheck = getattr(*internals.gradcheck_slot())
 
     def counted_gradcheck(func: Callable[..., Any], inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        gradchecks.append(ran := set())
+        gradchecks.append(ran := set[str]())
         try:
             result = gradcheck(func, inputs, *args, **kwargs)
             if on_passed is not None and len(gradchecks) == 1:

@@ -6,7 +6,10 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import gradlint
+from gradlint.launch.options import TraceOptions
 from gradlint.runtime.record import recording
+from gradlint.runtime.session.cap import CallCap
+from gradlint.runtime.session.one_call import trace_call
 
 
 class Square(torch.autograd.Function):
@@ -147,3 +150,14 @@ def test_an_input_among_star_args_is_named(only):
         Scale.apply(torch.rand(4) + 2, leaf() * 2, leaf()).sum().backward()
     assert "`Sequential.0.gain`" in of_model.findings[0].message
     assert "`weights[0]`" in of_tensors.findings[0].message
+
+
+@pytest.mark.parametrize(("most_work", "counts"), [(20, {"verified": 1}), (1, {"skipped": 1})])
+def test_a_cap_on_work_ends_the_checks_of_a_costly_function(most_work, counts):
+    def program(x):
+        return Square.apply(Square.apply(x)[1:])
+
+    options, cap = TraceOptions(only=("custom",)), CallCap(8, most_work)
+    results = trace_call(program, torch.rand(4).requires_grad_(), None, options, cap=cap)
+    assert dict(results.functions[f"{__name__}.Square"]) == counts
+    assert results.capped == {f"{__name__}.Square": 1}
