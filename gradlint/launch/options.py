@@ -41,6 +41,8 @@ class TraceOptions:
     budget_ends_recording: bool = False
     """The budget also pays for recording, which stops when it is spent."""
     replay_timeout: float = 30.0
+    deadline: float | None = None
+    """By `time.monotonic`. A replay that is still running then is given up."""
     repro: str | None = None
     require_verified: bool = False
     expectations: tuple[Expectation, ...] = ()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import enum
 import inspect
 import linecache
@@ -20,6 +21,7 @@ from torch import Tensor
 
 from gradlint.domains import Declared
 from gradlint.runtime import internals
+from gradlint.runtime.diagnose.source import syntax_tree
 from gradlint.runtime.inputs.recipe import Recipe
 from gradlint.runtime.inputs.subject import Subject
 from gradlint.runtime.record import ownership
@@ -30,8 +32,7 @@ from gradlint.runtime.trees import replace_leaves, tensors_in
 
 _LARGEST_OUTPUT = 1 << 18
 _OF_BROKEN_CODE = re.compile(
-    r"UnboundLocalError|incorrect number of gradients|Backward' object has no"
-    r"|backward\(\) (takes|missing)"
+    r"incorrect number of gradients|Backward' object has no|backward\(\) (takes|missing)"
 )
 
 
@@ -64,6 +65,8 @@ class Attempt:
     has_neighbours: bool = False
     """Whether other custom Functions are in the graph."""
     error: str = ""
+    is_error_certain: bool = False
+    """No choice of values explains it."""
     words: frozenset[str] = frozenset()
     """Those of the error and of the lines that raised it."""
     arguments: dict[str, Any] = field(default_factory=dict)
@@ -72,18 +75,16 @@ class Attempt:
 
     @property
     def is_broken(self) -> bool:
-        """Whether backward raised what no choice of values explains."""
+        """Whether its backward could never run."""
         route = self.recipe.route
         # How many tensors a starred parameter takes is a guess.
         is_guess = not route.caller and any(hole.is_starred for hole in route.holes)
-        is_broken = self.stage is Stage.FINITE and bool(_OF_BROKEN_CODE.search(self.error))
-        return is_broken and not is_guess
+        return self.stage is Stage.FINITE and self.is_error_certain and not is_guess
 
     @property
     def progress(self) -> tuple[int, int]:
         # A call that ends well without the Function is no nearer to it for having done more.
-        is_stopped = bool(self.error) and self.stage < Stage.IN_GRAPH
-        return self.stage, self.lines if is_stopped else sys.maxsize
+        return self.stage, self.lines if self.error else sys.maxsize
 
 
 class Runner:
@@ -124,6 +125,8 @@ class Runner:
         except (Exception, SystemExit, _TooSlow) as error:
             sys.settrace(earlier)
             attempt.error, attempt.words = summarise(error), self._words(error)
+            is_unbound = type(error) is NameError and not _may_be_imported(error)
+            attempt.is_error_certain = is_unbound or bool(_OF_BROKEN_CODE.search(attempt.error))
         finally:
             sys.settrace(earlier)
         attempt.lines = len(lines)
@@ -163,6 +166,18 @@ class Runner:
             if frame.f_code.co_filename.startswith(self._roots)
         ]
         return frozenset(re.findall(r"\w+", " ".join([*texts[-2:], summarise(error)])))
+
+
+def _may_be_imported(error: NameError) -> bool:
+    """An optional dependency that is missing leaves its name unbound."""
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    imports = [
+        alias.asname or alias.name.partition(".")[0]
+        for node in ast.walk(syntax_tree(frame.f_code.co_filename))
+        if isinstance(node, (ast.Import, ast.ImportFrom))
+        for alias in node.names
+    ]
+    return error.name in imports or "*" in imports
 
 
 def writable(tensor: Tensor) -> Tensor:

@@ -44,6 +44,7 @@ _OF_ANY_INPUT = frozenset(
     )
 )
 """Faults of conduct, which other values would not excuse."""
+_OF_MATRICES = ("symmetric", "positive-definite", "lower-triangular", "upper-triangular")
 _MOST_RETRIES = 3
 """Restrictions tried for a call that was only undecided."""
 
@@ -67,6 +68,11 @@ class Lead:
         return [each for each in self.trial.failing if each.code not in _OF_ANY_INPUT]
 
     @property
+    def is_suspect(self) -> bool:
+        """An excuse may also be that of a mismatch which only the inputs caused."""
+        return bool(self.mismatches) or Status.SURROGATE in self.trial.statuses
+
+    @property
     def is_settled(self) -> bool:
         return self.trial.is_decided and self.doubt is None
 
@@ -77,7 +83,7 @@ class Investigator:
 
     def follow(self, attempt: Attempt) -> Lead:
         lead = self._quickly(attempt.recipe)
-        if lead.is_settled and not lead.mismatches:
+        if lead.is_settled and not lead.is_suspect:
             return lead
         if lead.mismatches and attempt.has_neighbours:
             # Functions with a convention of their own are exact only together.
@@ -90,19 +96,27 @@ class Investigator:
             attempt.recipe, self._routes.source, lacks_gradient=lacks_gradient
         )
         tried = {attempt.recipe.program}
+        doubt = (
+            next(contracts_of(attempt, self._routes, self._runner), None)
+            if lead.mismatches
+            else None
+        )
         for restriction in restrictions:
-            if time.monotonic() > self._runner.deadline:
-                doubt = "time ran out before all restrictions were tried; raise `--timeout`"
-                return dataclasses.replace(lead, doubt=doubt) if lead.mismatches else lead
-            if restriction.recipe.program in tried and restriction.domain is None:
+            is_new = restriction.recipe.program not in tried or restriction.domain is not None
+            is_excused = lead.is_settled and not lead.mismatches
+            if not is_new or (is_excused and restriction.domain not in _OF_MATRICES):
                 continue
             tried.add(restriction.recipe.program)
             if restricted := self._within(restriction, lead):
                 return restricted
-            if not lead.mismatches and len(tried) > _MOST_RETRIES:
+            if time.monotonic() > self._runner.deadline:
+                doubt = (
+                    doubt or "time ran out before all restrictions were tried; raise `--timeout`"
+                )
                 break
-        contracts = contracts_of(attempt, self._routes, self._runner)
-        return dataclasses.replace(lead, doubt=next(contracts, None) if lead.mismatches else None)
+            if not lead.is_suspect and len(tried) > _MOST_RETRIES:
+                break
+        return dataclasses.replace(lead, doubt=doubt if lead.mismatches else None)
 
     def _within(self, restriction: Restriction, lead: Lead) -> Lead | None:
         """None unless the restriction settles the lead."""
@@ -115,7 +129,7 @@ class Investigator:
         assumed = ((self._bench.subject.callee.name, domains),)
         found = self._quickly(restriction.recipe, assumed_domains=assumed)
         # A mismatch that merely looks deliberate on other values is not explained.
-        is_excuse = bool(lead.mismatches) and Status.SURROGATE in found.trial.statuses
+        is_excuse = lead.is_suspect and Status.SURROGATE in found.trial.statuses
         if found.mismatches or not found.is_settled or (is_excuse and restriction.may_be_screened):
             return None
         explained = (lead.recipe, lead.mismatches[0]) if lead.mismatches else None

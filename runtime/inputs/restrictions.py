@@ -21,9 +21,7 @@ _DOMAINS = {
 """Contents that also restrict the directions in which an input can move."""
 _SIGNED = r"[<>]=? ?-?[01]\b|\b(abs|sign|sgn|\w*elu|where|tanh|sigmoid|softplus|erf|sin|cos)_?\("
 _NORMALISING = r"norm|softmax|sqrt"
-_NO_MATRICES = (
-    r"^(?![\s\S]*(@|mm\b|mv\b|mat|linalg|solve|einsum|transpose|diag|tri[ul]|\.m?[THt]\b))"
-)
+_NO_MATRICES = r"^(?![\s\S]*( @ |mm\b|mv\b|matmul|linalg|solve|einsum|diag|tri[ul]|\.m?[THt]\b))"
 _HANDLED_BY = {
     **dict.fromkeys(SQUARE, _NO_MATRICES),
     "positive": _SIGNED,

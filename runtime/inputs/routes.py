@@ -5,8 +5,10 @@ from __future__ import annotations
 import ast
 import contextlib
 import dataclasses
+import functools
 import importlib
 import inspect
+import re
 import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -35,10 +37,11 @@ class Routes:
         self._parameters = _own_parameters(subject)
         self._signatures = {name: [each.name for each in self._parameters] for name in names}
 
-    @property
+    @functools.cached_property
     def source(self) -> str:
-        """Of the Function and of the helpers that it calls."""
-        return "\n".join(map(ast.unparse, self._with_helpers(self._subject.module, self._own)[0]))
+        """Of the Function and of the helpers that it calls, without docstrings."""
+        scopes = self._with_helpers(self._subject.module, self._own)[0]
+        return re.sub(r'(?s)""".*?"""', "", "\n".join(map(ast.unparse, scopes)))
 
     def direct(self) -> Route:
         subject = self._subject

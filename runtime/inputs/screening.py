@@ -12,33 +12,37 @@ from gradlint.runtime.inputs.recipe import Recipe
 from gradlint.runtime.replay.domains import resolve, restrict
 from gradlint.runtime.trees import replace_leaves, tensors_in
 
+_DIRECTIONS = 5
 _STEPS = (2**-7, 2**-9)
-_PLAIN_GAP, _CLEAR = 0.05, 10
-"""A gap is plain if it is this share of the slope, and this many times what the step changes."""
+_PLAIN_GAP, _CLEAR = 0.03, 5
+"""A plain gap is this share of a usual slope, and this many times the measurement's error."""
 
 
 def is_plainly_wrong(recipe: Recipe, domain: str | None) -> bool:
     """False wherever there is doubt: this never decides that a gradient is right."""
+    generator = torch.Generator().manual_seed(recipe.seed)
     with contextlib.suppress(Exception), torch.enable_grad():
-        generator = torch.Generator().manual_seed(recipe.seed)
-        variables, output = _run(recipe, [], 0)
-        incoming = torch.randn(output.shape, generator=generator).to(output)
-        output.backward(incoming)
-        directions = [_direction(each.detach(), domain, generator) for each in variables]
-        pairs = zip(variables, directions, strict=True)
-        claimed = sum(float((x.grad * u).sum()) for x, u in pairs if x.grad is not None)
-        coarse, fine = (
-            float(
-                (_run(recipe, directions, h)[1] - _run(recipe, directions, -h)[1]).detach()
-                @ incoming
-            )
-            / (2 * h)
-            for h in _STEPS
-        )
-        rounding = torch.finfo(variables[0].dtype).eps * float(output.detach().norm()) / _STEPS[-1]
-        least = max(_PLAIN_GAP * abs(fine), _CLEAR * (abs(coarse - fine) + rounding))
-        return fine != 0 and abs(claimed - fine) > least
+        return any(_has_plain_gap(recipe, domain, generator) for _ in range(_DIRECTIONS))
     return False
+
+
+def _has_plain_gap(recipe: Recipe, domain: str | None, generator: torch.Generator) -> bool:
+    variables, output = _run(recipe, [], 0)
+    incoming = torch.randn(output.shape, generator=generator).to(output)
+    output.backward(incoming)
+    directions = [_direction(each.detach(), domain, generator) for each in variables]
+    pairs = zip(variables, directions, strict=True)
+    terms = [(x.grad.conj() * u).to_dense().real for x, u in pairs if x.grad is not None]
+    claimed, usual = sum(float(e.sum()) for e in terms), sum(float(e.norm()) for e in terms)
+
+    def slope(step: float) -> float:
+        rise = _run(recipe, directions, step)[1] - _run(recipe, directions, -step)[1]
+        return float(rise.detach() @ incoming) / (2 * step)
+
+    coarse, fine = map(slope, _STEPS)
+    rounding = torch.finfo(variables[0].dtype).eps * float(output.detach().norm()) / _STEPS[-1]
+    least = max(_PLAIN_GAP * usual, _CLEAR * (abs(coarse - fine) + rounding))
+    return fine != 0 and abs(claimed - fine) > least
 
 
 def _run(recipe: Recipe, directions: list[Tensor], step: float) -> tuple[list[Tensor], Tensor]:
@@ -48,11 +52,13 @@ def _run(recipe: Recipe, directions: list[Tensor], step: float) -> tuple[list[Te
         variable.detach().add_(direction, alpha=step)
     args, kwargs = replace_leaves((args, kwargs), Tensor, writable)
     outputs = [each for each in tensors_in(function(*args, **kwargs)) if each.requires_grad]
-    return variables, torch.cat([each.flatten().double() for each in outputs])
+    real = [torch.view_as_real(each) if each.is_complex() else each for each in outputs]
+    return variables, torch.cat([each.to_dense().flatten().double() for each in real])
 
 
 def _direction(point: Tensor, domain: str | None, generator: torch.Generator) -> Tensor:
-    direction = torch.randn(point.shape, generator=generator).to(point)
-    if point.layout != torch.strided:
-        return direction.sparse_mask(point)
-    return restrict(resolve([domain] if domain else [], point) or [], point, direction)
+    direction = torch.randn(point.shape, generator=generator).to(point.device, point.dtype)
+    direction = restrict(
+        resolve([domain] if domain else [], point) or [], point.to_dense(), direction
+    )
+    return direction if point.layout == torch.strided else direction.sparse_mask(point)

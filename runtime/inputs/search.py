@@ -80,7 +80,7 @@ class Search:
             # A new error at the same line is a step; the same one is only drift.
             is_new = attempt.error != self._current.error
             is_larger = recipe.elements > self._current.recipe.elements
-            if is_new or (not is_larger and self._random.random() < 0.2):
+            if self._random.random() < (0.5 if is_new else 0.2 * (not is_larger)):
                 self._current = attempt
         if attempt.progress > self.best.progress:
             self.best = attempt
@@ -91,6 +91,12 @@ class Search:
         if guarding and self._current.stage is Stage.BUILT and chance < (0.3 if words else 0.8):
             hole = self._random.choice(guarding)
             return recipe.given({hole: self._other(hole, recipe[hole])})
+        asked = [each for word, each in _ASKED_FOR if re.search(word, self._current.error)]
+        if asked and recipe.arrays and self._random.random() < 0.3:
+            named = [hole for hole in recipe.arrays if hole.aliases & words]
+            hole = self._random.choice([*named * _NAMED, *recipe.arrays])
+            changed = dataclasses.replace(recipe.arrays[hole], **self._random.choice(asked))
+            return recipe.given({hole: changed})
         chance = self._random.random()
         if chance < 0.06 or not recipe.holes:
             return recipe.set_to(n=self._early(_SIZES))
@@ -120,9 +126,6 @@ class Search:
         chance, pick = self._random.random(), self._random.choice
         if not isinstance(value, Array) or chance < 0.15:
             return self._early([each for each in hole.choices if each != value] or [value])
-        asked = [each for word, each in _ASKED_FOR if re.search(word, self._current.error)]
-        if asked and self._random.random() < 0.5:
-            return dataclasses.replace(value, **pick(asked))
         if chance < 0.17:
             return dataclasses.replace(value, layout=pick(list(LAYOUTS)))
         if chance < 0.7:

@@ -36,9 +36,9 @@ class Searches:
         work = 0
         while work < _MOST_WORK and time.monotonic() < self._deadline:
             # Each further caller may need an import, so it waits until the nearer ones have failed.
-            if work >= (len(self._all) - 1) * _HEAD_START // 8 and (
-                recipe := next(self._through, None)
-            ):
+            is_due = work >= (len(self._all) - 1) * _HEAD_START // 8
+            is_idle = all(each is self._direct and each.is_done for each in self._open)
+            if (is_due or is_idle) and (recipe := next(self._through, None)):
                 self._all.append(search := Search(self._runner, recipe))
                 self._open[search] = len(self._all) - 1
             busy = [each for each in self._open if not each.is_done]

@@ -55,8 +55,12 @@ class Bench:
         **changes: Any,
     ) -> Trial:
         """`changes` are to the options."""
-        left = max(self.deadline - time.monotonic(), 0.1)
-        limits = {"only": (self.subject.callee.name,), "time_budget": left, "replay_timeout": left}
+        left = self.deadline - time.monotonic()
+        limits = {
+            "only": (self.subject.callee.name,),
+            "time_budget": left,
+            "deadline": self.deadline,
+        }
         options = dataclasses.replace(self.options, **{**limits, **changes})
         return Trial(self._own(trace_call(function, args, kwargs, options, self.monitor)))
 

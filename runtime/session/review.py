@@ -152,7 +152,7 @@ class Reviewer:
 
         def on_run() -> float:
             self._monitor.expect_progress_within(patience)
-            return time.monotonic() + patience
+            return min(time.monotonic() + patience, self._options.deadline or math.inf)
 
         try:
             yield on_run
