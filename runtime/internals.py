@@ -553,6 +553,12 @@ def in_dual_level() -> Iterator[None]:
         yield
 
 
+def make_dual(primal: Tensor, tangent: Tensor) -> Tensor:
+    """The public one first scripts the formulas of built-ins, which takes seconds."""
+    dual: Tensor = _torch._make_dual(primal, tangent, _torch.autograd.forward_ad._current_level)
+    return dual
+
+
 def is_nested_forward_ad(error: BaseException) -> bool:
     return "Nested forward mode AD" in str(error)
 

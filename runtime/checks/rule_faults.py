@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dis
 import inspect
+import linecache
 import traceback
 from collections.abc import Callable
 from typing import Any
@@ -71,4 +72,6 @@ def _first_line(method: Callable[..., Any] | None) -> Line | None:
     code = getattr(method and inspect.unwrap(method), "__code__", None)
     if code is None or origin_of(code.co_filename) not in (Origin.USER, Origin.PACKAGE):
         return None
-    return line_at(code, -1, code.co_firstlineno)
+    lines = linecache.getlines(code.co_filename)[code.co_firstlineno - 1 :]
+    decorators = next((n for n, line in enumerate(lines) if line.lstrip().startswith("def ")), 0)
+    return line_at(code, -1, code.co_firstlineno + decorators * (code.co_name != "<lambda>"))

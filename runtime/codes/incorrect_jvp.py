@@ -71,4 +71,5 @@ RULE = RuntimeRule(
     __doc__,
     impact="forward-mode derivatives, as of `torch.func.jvp`, `jacfwd` and `hessian`, are wrong",
     help="return the sum, over the inputs that have a tangent, of the slope times that tangent",
+    causes=("GL110",),
 )

@@ -9,6 +9,7 @@ import os
 from typing import Any
 
 from gradlint.findings import Finding, Location, Related, Severity
+from gradlint.runtime.codes import incorrect_jvp
 from gradlint.runtime.diagnose.source import Definition, definition_of, location_of
 from gradlint.runtime.record.call import Call, Slot
 from gradlint.runtime.record.callee import Callee
@@ -81,7 +82,10 @@ def _static_explanation(fault: Fault, callee: Callee, definition: Definition) ->
     """A finding of the static pass about the same Function, and of a kind that fits."""
     name = getattr(definition.outline, "name", callee.name)
     for finding in _static_findings(definition.path) if fault.fails else ():
-        if finding.subject in (callee.name, name) and finding.code.startswith(fault.rule.causes):
+        # A wrong `jvp` has a code among the derivatives', and explains no fault of backward.
+        fits = (finding.name == "wrong-jvp") == (fault.rule is incorrect_jvp.RULE)
+        fits &= finding.code.startswith(fault.rule.causes)
+        if fits and finding.subject in (callee.name, name):
             return finding
     return None
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 
@@ -17,6 +18,7 @@ from gradlint.runtime.numerics.vectors import as_real, norm
 
 _PROBES = 4
 _MAX_SEPARATE_INPUTS = 8
+_F = TypeVar("_F", bound=Differentiable)
 _QUICK_STEP = StepSize(2**-22, kink=1e-4)
 _NEARBY_DISTANCE = 2**-6
 
@@ -86,7 +88,7 @@ def _share(comparison: Comparison, index: int, tolerance: float) -> float:
     return norm(as_real(gradient) * as_real(comparison.measurement.directions[0][index]))
 
 
-def nearby(function: Differentiable) -> Differentiable:
+def nearby(function: _F) -> _F:
     directions = {index: function.direction(index, seed=5) for index in function.points}
     return function.at(function.moved(directions, _NEARBY_DISTANCE))
 

@@ -25,7 +25,11 @@ class Confinement:
     def __init__(self, names: Sequence[str], anchor: Tensor) -> None:
         """`anchor` is the real input, whose rounding errors every other point inherits."""
         self.names, self._anchor = tuple(names), in_float64(anchor)
-        self._flat = [DOMAINS[name] for name in names if name != "unit-norm"]
+        # Scaling the rows spares their smallest elements, but would undo a symmetry.
+        is_symmetric = not {"symmetric", "positive-definite"}.isdisjoint(names)
+        scalable = ("unit-norm",) if is_symmetric else ("unit-norm", "sums-to-one")
+        self._scaled = next((name for name in scalable if name in names), None)
+        self._flat = [DOMAINS[name] for name in names if name != self._scaled]
 
     @property
     def is_left_by_rounding(self) -> bool:
@@ -51,8 +55,8 @@ class Confinement:
     def retract(self, point: Tensor) -> Tensor | None:
         """None beyond a boundary."""
         moved = self._flattened(point)
-        if "unit-norm" in self.names:
-            moved = moved * self._shrinkage(moved)
+        if self._scaled is not None:
+            moved = moved * self._size(self._anchor) / self._size(moved)
         moved = moved.to(point.dtype)
         is_inside = all(DOMAINS[n].contains(moved, 1.0) for n in self.names if n in _BOUNDED)
         return moved if is_inside else None
@@ -60,21 +64,23 @@ class Confinement:
     def pull_back(self, point: Tensor, gradient: Tensor) -> Tensor:
         """The part of a gradient at the retracted point that the domains leave any meaning."""
         gradient = in_float64(gradient)
-        if "unit-norm" in self.names:
+        if self._scaled is not None:
             flat = self._flattened(point)
-            gradient = DOMAINS["unit-norm"].restrict(flat, gradient) * self._shrinkage(flat)
+            size = self._size(flat)
+            normal = flat / size if self._scaled == "unit-norm" else 1.0
+            terms = (flat.conj() * gradient).real.masked_fill(flat == 0, 0)
+            outward = terms.sum(-1, keepdim=True) / size
+            gradient = (gradient - outward * normal) * self._size(self._anchor) / size
         return restrict(self._flat, self._anchor, gradient)
 
     def _flattened(self, point: Tensor) -> Tensor:
-        wide = in_float64(point)
-        flat = self._anchor + restrict(self._flat, self._anchor, wide - self._anchor)
-        # Correcting mere rounding would swamp the smallest elements.
-        rounding = torch.finfo(point.dtype).eps * wide.abs().sum(-1)
-        return flat if ((flat - wide).abs().sum(-1) > rounding).any() else wide
+        moved = restrict(self._flat, self._anchor, in_float64(point) - self._anchor)
+        return self._anchor + moved.nan_to_num(0)
 
-    def _shrinkage(self, point: Tensor) -> Tensor:
-        ratio: Tensor = self._anchor.norm(dim=-1, keepdim=True) / point.norm(dim=-1, keepdim=True)
-        return ratio
+    def _size(self, rows: Tensor) -> Tensor:
+        is_norm = self._scaled == "unit-norm"
+        size: Tensor = rows.norm(dim=-1, keepdim=True) if is_norm else rows.sum(-1, keepdim=True)
+        return size
 
 
 def _clamped_spectrum(matrix: Tensor, direction: Tensor) -> Tensor:
@@ -86,5 +92,6 @@ def _clamped_spectrum(matrix: Tensor, direction: Tensor) -> Tensor:
     values, vectors = torch.linalg.eigh(torch.linalg.solve_triangular(factor, half.mH, upper=False))
     if not (values.abs() > _REACH).any():
         return direction
-    basis: Tensor = factor @ vectors
-    return (basis * values.clamp(-_REACH, _REACH).unsqueeze(-2)) @ basis.mH
+    basis = factor @ vectors
+    clamped: Tensor = (basis * values.clamp(-_REACH, _REACH).unsqueeze(-2)) @ basis.mH
+    return clamped

@@ -52,7 +52,7 @@ class DualRun(Run):
         )
         try:
             with internals.in_dual_level():
-                duals = map(forward_ad.make_dual, primals, tangents)
+                duals = map(internals.make_dual, primals, tangents)
                 results = _in_place_of(primals, function, args, kwargs)(*duals)
                 values, self._found = zip(*map(forward_ad.unpack_dual, results), strict=True)
         except RuntimeError as error:

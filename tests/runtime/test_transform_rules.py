@@ -47,7 +47,7 @@ HEALTHY = {
     "dtype": "float32",
     "use": "F.apply(x.requires_grad_(), w.requires_grad_()).abs().sum().backward()",
 }
-JVP_LINE, VMAP_LINE = 23, 28
+JVP_LINE, VMAP_LINE = 24, 29
 STEP = {"forward": "x.round() * w", "backward": "return g * w, g * x.round()"}
 RELU = {"forward": "(x - x.relu() + x.relu()).relu() * w", "use": "x = x.relu(); " + HEALTHY["use"]}
 NO_BACKWARD = {"backward": "raise NotImplementedError"}
