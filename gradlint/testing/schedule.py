@@ -25,7 +25,7 @@ from gradlint.testing.survey import Survey
 from gradlint.testing.targets import configured_at
 from gradlint.testing.worker import MARK, Crashed, Lost, Refused, Run, Stopped
 
-_SHARE_FOR_SEARCH = 0.7
+_SHARE_FOR_SEARCH = 0.85
 """Of the time limit. The rest lets the last check finish on a busy machine."""
 _INTERRUPTED = "the run was interrupted"
 

@@ -18,7 +18,7 @@ from gradlint.runtime.diagnose.declared import Declarations
 from gradlint.runtime.inputs import examples
 from gradlint.runtime.inputs.attempt import Runner
 from gradlint.runtime.inputs.leads import Investigator, Lead
-from gradlint.runtime.inputs.recipe import Recipe
+from gradlint.runtime.inputs.recipe import Invocation, Recipe
 from gradlint.runtime.inputs.routes import Routes
 from gradlint.runtime.inputs.search import plainest
 from gradlint.runtime.inputs.searches import Searches
@@ -72,7 +72,7 @@ def _on_examples(bench: Bench, references: Sequence[str], root: str) -> Examinat
     for reference in references:
         for args, kwargs in examples.calls_of(reference, root):
             try:
-                trial = bench.trial(target, args, kwargs)
+                trial = bench.trial(Invocation(target, args, kwargs))
             except Exception as error:
                 raise ConfigError(
                     f"`{bench.subject.name}` refuses the example `{reference}`: {summarise(error)}"

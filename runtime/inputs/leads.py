@@ -28,7 +28,7 @@ from gradlint.runtime.inputs.contracts import contracts_of
 from gradlint.runtime.inputs.recipe import Recipe
 from gradlint.runtime.inputs.restrictions import Restriction, restrictions_of
 from gradlint.runtime.inputs.routes import Routes
-from gradlint.runtime.inputs.screening import is_plainly_wrong
+from gradlint.runtime.inputs.screening import plain_gap
 from gradlint.runtime.inputs.trial import Bench, Trial
 from gradlint.runtime.inputs.witness import with_witness
 from gradlint.runtime.replay.domains import resolve
@@ -45,6 +45,8 @@ _OF_ANY_INPUT = frozenset(
 )
 """Faults of conduct, which other values would not excuse."""
 _OF_MATRICES = ("symmetric", "positive-definite", "lower-triangular", "upper-triangular")
+_SMALL_GAP, _SHARE_LEFT = 0.02, 0.2
+"""A restriction that plainly leaves more than both, of the slope and of the gap, is not traced."""
 _MOST_RETRIES = 3
 """Restrictions tried for a call that was only undecided."""
 
@@ -95,7 +97,7 @@ class Investigator:
         restrictions = restrictions_of(
             attempt.recipe, self._routes.source, lacks_gradient=lacks_gradient
         )
-        tried = {attempt.recipe.program}
+        tried, gap = {attempt.recipe.program}, plain_gap(attempt.recipe)
         doubt = (
             next(contracts_of(attempt, self._routes, self._runner), None)
             if lead.mismatches
@@ -107,7 +109,7 @@ class Investigator:
             if not is_new or (is_excused and restriction.domain not in _OF_MATRICES):
                 continue
             tried.add(restriction.recipe.program)
-            if restricted := self._within(restriction, lead):
+            if restricted := self._within(restriction, lead, gap):
                 return restricted
             if time.monotonic() > self._runner.deadline:
                 doubt = (
@@ -118,13 +120,15 @@ class Investigator:
                 break
         return dataclasses.replace(lead, doubt=doubt if lead.mismatches else None)
 
-    def _within(self, restriction: Restriction, lead: Lead) -> Lead | None:
+    def _within(self, restriction: Restriction, lead: Lead, gap: float) -> Lead | None:
         """None unless the restriction settles the lead."""
         attempt = self._runner.run(restriction.recipe)
         if attempt.stage is not Stage.ALIVE:
             return None
-        if restriction.may_be_screened and is_plainly_wrong(restriction.recipe, restriction.domain):
-            return None
+        if restriction.may_be_screened:
+            remaining = plain_gap(restriction.recipe, restriction.domain)
+            if remaining > max(_SMALL_GAP, _SHARE_LEFT * gap):
+                return None
         domains = _domains_met(attempt, restriction.domain)
         assumed = ((self._bench.subject.callee.name, domains),)
         found = self._quickly(restriction.recipe, assumed_domains=assumed)
@@ -136,7 +140,7 @@ class Investigator:
         return dataclasses.replace(found, restriction=restriction.words, explained=explained)
 
     def _quickly(self, recipe: Recipe, **changes: Any) -> Lead:
-        trial = self._bench.trial(*recipe.invocation(), **changes, explore=False, repro=None)
+        trial = self._bench.trial(recipe.invocation(), **changes, explore=False, repro=None)
         return Lead(recipe, trial, changes)
 
     def conclude(self, lead: Lead) -> Examination:
@@ -147,9 +151,9 @@ class Investigator:
         if lead.doubt is not None:
             return self._doubted(lead, origin)
         is_mismatch = bool(lead.mismatches)
-        changes = lead.changes | {"explore": options.explore and not is_mismatch}
+        changes: dict[str, Any] = {**lead.changes, "explore": options.explore and not is_mismatch}
         is_done = is_mismatch and options.repro is None
-        trial = lead.trial if is_done else self._bench.trial(*recipe.invocation(), **changes)
+        trial = lead.trial if is_done else self._bench.trial(recipe.invocation(), **changes)
         results = (trial if trial.is_decided else lead.trial).results
         results.findings = {
             key: with_witness(each, recipe, options) for key, each in results.findings.items()

@@ -64,6 +64,9 @@ def restrictions_of(recipe: Recipe, source: str, *, lacks_gradient: bool) -> Ite
                 is_flat = contents != "log-probabilities"
                 domain = _DOMAINS.get(contents)
                 yield dataclasses.replace(restriction, domain=domain, may_be_screened=is_flat)
+                if contents == "positive definite":  # Solvers need both to converge.
+                    precise = restriction.recipe.set_to(dtype="float64")
+                    yield Restriction(precise, f"{restriction.words}, in float64", domain)
     for hole, each in recipe.arrays.items():
         for contents in () if each.is_float else _OF_INTEGERS:
             yield _changed(recipe, {hole: each}, contents, contents=contents)

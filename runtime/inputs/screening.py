@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 
 import torch
 from torch import Tensor
@@ -14,26 +15,30 @@ from gradlint.runtime.trees import replace_leaves, tensors_in
 
 _DIRECTIONS = 5
 _STEPS = (2**-7, 2**-9)
-_PLAIN_GAP, _CLEAR = 0.03, 5
-"""A plain gap is this share of a usual slope, and this many times the measurement's error."""
+_CLEAR = 5
+"""How many times the error of its measurement a gap must be."""
 
 
-def is_plainly_wrong(recipe: Recipe, domain: str | None) -> bool:
-    """False wherever there is doubt: this never decides that a gradient is right."""
+def plain_gap(recipe: Recipe, domain: str | None = None) -> float:
+    """As a share of the slope. It is 0 wherever there is doubt, so 0 does not mean right."""
     generator = torch.Generator().manual_seed(recipe.seed)
     with contextlib.suppress(Exception), torch.enable_grad():
-        return any(_has_plain_gap(recipe, domain, generator) for _ in range(_DIRECTIONS))
-    return False
+        gaps, slopes = zip(
+            *(_along(recipe, domain, generator) for _ in range(_DIRECTIONS)), strict=True
+        )
+        return math.hypot(*gaps) / math.hypot(*slopes)
+    return 0.0
 
 
-def _has_plain_gap(recipe: Recipe, domain: str | None, generator: torch.Generator) -> bool:
+def _along(recipe: Recipe, domain: str | None, generator: torch.Generator) -> tuple[float, float]:
+    """The gap and the slope, in one random direction."""
     variables, output = _run(recipe, [], 0)
     incoming = torch.randn(output.shape, generator=generator).to(output)
     output.backward(incoming)
     directions = [_direction(each.detach(), domain, generator) for each in variables]
     pairs = zip(variables, directions, strict=True)
     terms = [(x.grad.conj() * u).to_dense().real for x, u in pairs if x.grad is not None]
-    claimed, usual = sum(float(e.sum()) for e in terms), sum(float(e.norm()) for e in terms)
+    claimed = sum(float(each.sum()) for each in terms)
 
     def slope(step: float) -> float:
         rise = _run(recipe, directions, step)[1] - _run(recipe, directions, -step)[1]
@@ -41,8 +46,8 @@ def _has_plain_gap(recipe: Recipe, domain: str | None, generator: torch.Generato
 
     coarse, fine = map(slope, _STEPS)
     rounding = torch.finfo(variables[0].dtype).eps * float(output.detach().norm()) / _STEPS[-1]
-    least = max(_PLAIN_GAP * usual, _CLEAR * (abs(coarse - fine) + rounding))
-    return fine != 0 and abs(claimed - fine) > least
+    is_clear = fine != 0 and abs(claimed - fine) > _CLEAR * (abs(coarse - fine) + rounding)
+    return abs(claimed - fine) * is_clear, max(abs(fine), abs(claimed))
 
 
 def _run(recipe: Recipe, directions: list[Tensor], step: float) -> tuple[list[Tensor], Tensor]:

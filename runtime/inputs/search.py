@@ -148,8 +148,8 @@ class Search:
         mentioned = sorted(
             int(w) for w in self._current.words if w.isdecimal() and 0 < int(w) <= 64
         )
-        length = self._random.choice(mentioned) if mentioned and chance < 0.75 else None
-        length = length or self._early(_LENGTHS)
+        is_mentioned = bool(mentioned) and chance < 0.75
+        length = self._random.choice(mentioned) if is_mentioned else self._early(_LENGTHS)
         if chance > 0.95:
             return (*axes[:-2], length, length)
         at = self._random.choice((len(axes) - 1, self._random.randrange(len(axes))))

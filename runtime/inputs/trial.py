@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import dataclasses
 import time
-from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +14,7 @@ from gradlint.launch.options import TraceOptions
 from gradlint.results.process import Results
 from gradlint.results.status import Status
 from gradlint.runtime.diagnose.declared import Declarations, qualified_names
+from gradlint.runtime.inputs.recipe import Invocation
 from gradlint.runtime.inputs.subject import Subject
 from gradlint.runtime.session.one_call import trace_call
 
@@ -47,13 +47,7 @@ class Bench:
     deadline: float
     declarations: Declarations
 
-    def trial(
-        self,
-        function: Callable[..., Any],
-        args: Sequence[Any],
-        kwargs: Mapping[str, Any],
-        **changes: Any,
-    ) -> Trial:
+    def trial(self, call: Invocation, **changes: Any) -> Trial:
         """`changes` are to the options."""
         left = self.deadline - time.monotonic()
         limits = {
@@ -62,7 +56,7 @@ class Bench:
             "deadline": self.deadline,
         }
         options = dataclasses.replace(self.options, **{**limits, **changes})
-        return Trial(self._own(trace_call(function, args, kwargs, options, self.monitor)))
+        return Trial(self._own(trace_call(*call, options, self.monitor)))
 
     def _own(self, results: Results) -> Results:
         """A caller's other ops and Functions get their own turn, or are not the package's."""
