@@ -53,6 +53,23 @@ def worst_slice(
     return worst if worst.ratio > 1 and is_local else whole
 
 
+def without_gathered_rounding(found: Tensor, truth: Tensor, unit: float) -> Tensor:
+    """One element of a row may get the rounding of a sum over all of it, as a maximum's does.
+
+    That is no excuse where it is the same element in most rows.
+    """
+    if truth.dim() == 0:
+        return found
+    rows, true = (each.reshape(-1, truth.shape[-1]) for each in (found, truth))
+    error, at = (rows - true).abs().nan_to_num(math.inf, math.inf).max(1, keepdim=True)
+    gathered = tolerances.REFERENCE_MARGIN * unit * true.abs().sum(1, keepdim=True)
+    most = torch.minimum(gathered, tolerances.GATHERED * true.abs().amax(1, keepdim=True))
+    is_column = at.flatten().bincount()[at] > max(len(rows) // 2, 2)
+    is_excused = (error <= most) & ~is_column
+    mended = torch.where(is_excused, true.gather(1, at), rows.gather(1, at))
+    return rows.scatter(1, at, mended).view(truth.shape)
+
+
 def _cuts(rank: int) -> Iterator[tuple[int, ...]]:
     """The axes that name a slice: none, each by itself, those of a row, and all."""
     every = tuple(range(rank))
@@ -77,7 +94,8 @@ def _worst_along(
             torch.maximum(owns, _peers(own, axes)),
         )
     sizes = sizes.clamp(min=max(_typical(sizes), least, torch.finfo(sizes.dtype).tiny))
-    margin = tolerances.REFERENCE_MARGIN * (1 + 2 / math.sqrt(count))
+    # The worst of many short slices lies far out, and rounding errors have long tails.
+    margin = tolerances.REFERENCE_MARGIN * (1 + 2 / math.sqrt(count) + 7 / count)
     allowed = margin * torch.maximum(owns.clamp(min=float(owns.median())), unit * sizes)
     at = (errors / allowed).argmax()
     indices = dict(zip(axes, map(int, torch.unravel_index(at, shape)), strict=True)) if axes else {}

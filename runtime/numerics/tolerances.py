@@ -114,5 +114,7 @@ REFERENCE_MARGIN = 2.5
 """Times the reference's own error: a kernel may round a dozen times where that rounds once."""
 LEAST_REFERENCE_ERROR = {torch.float64: 1e-10, torch.float32: 4e-6}
 """Sums in another order, and fast intrinsics, cost these dtypes more than one rounding."""
+GATHERED = 0.25
+"""Of a row's largest gradient. The rounding that gathers in one element must stay below this."""
 COARSEST_REFERENCE = 0.5
 """With a larger allowance, agreeing with the reference shows nothing."""

@@ -15,7 +15,7 @@ from gradlint.runtime.codes import reference_mismatch
 from gradlint.runtime.explain.wording import percent
 from gradlint.runtime.numerics import tolerances
 from gradlint.runtime.numerics.closeness import magnitude
-from gradlint.runtime.numerics.slices import Excess, worst_slice
+from gradlint.runtime.numerics.slices import Excess, without_gathered_rounding, worst_slice
 from gradlint.runtime.numerics.vectors import in_float64, random_vector, real_size, shaped_like
 from gradlint.runtime.record.call import Call
 from gradlint.runtime.record.callee import Callee
@@ -92,7 +92,8 @@ class Reference:
                 is_dust = _rms(true) <= max(tolerances.DUST * largest, tolerances.FLOAT64_DUST)
                 least = max(largest, 1.0) if is_dust else 0.0
                 others = [each.gradients[index] for each in rounded]
-                excess = worst_slice(found.gradients[index], true, others, unit, least)
+                gradient = without_gathered_rounding(found.gradients[index], true, unit)
+                excess = worst_slice(gradient, true, others, unit, least)
                 name = f"the gradient of `{call.input_name(index)}`"
                 yield _interpreted(call, excess, name, index)
 

@@ -228,6 +228,19 @@ def test_one_wrong_row_among_many_is_found(dtype, size, phase):
     assert finding.evidence["where"].startswith("[64")
 
 
+@pytest.mark.parametrize("dtype", DTYPES[1:])
+def test_rounding_may_gather_at_a_maximum_but_not_in_a_column(dtype, function):
+    def shifted(x):
+        weights = (x - x.amax(-1, keepdim=True)).exp()
+        return weights / weights.sum(-1, keepdim=True)
+
+    x = leaf(16, 500, dtype=dtype)
+    gradlint.verify(shifted, x, reference=softmax)
+    wrong = function(torch.sin, lambda g, x: g * x.cos() * (1 + 0.1 * (torch.arange(500) == 250)))
+    findings = failure(wrong, x, reference=torch.sin).findings
+    assert [f.evidence["where"] for f in findings if f.code == "GL524"] == ["[:, 250]"]
+
+
 def test_another_shape_or_a_nan_differs_from_the_reference():
     assert "shape" in str(failure(torch.sum, leaf(3), reference=torch.sin))
     x = torch.tensor([1.0, 100.0], requires_grad=True)
