@@ -204,7 +204,8 @@ class Verifier:
                 answers = [_as_note(each) for each in answers]
             inquiry.evidence += [dataclasses.replace(each, check=check.name) for each in answers]
             is_unfounded = check.is_premise and any(e.answer is not Answer.HELD for e in answers)
-            if obstacle is None and (is_unfounded or any(each.is_decisive for each in answers)):
+            is_wrong = not check.is_aside and any(each.is_decisive for each in answers)
+            if obstacle is None and (is_unfounded or is_wrong):
                 obstacle = f"the {check.name} check did not hold"
         return Verdict(inquiry.evidence)
 

@@ -61,5 +61,7 @@ class Check:
     applies: Callable[[Inquiry], bool] = lambda inquiry: True
     is_premise: bool = False
     """The later checks mean nothing unless this one holds."""
+    is_aside: bool = False
+    """It is not about backward, so its failure holds up no later check."""
     is_of_hazard: bool = False
     """It tries what the real step did not do. One cause trips several, so one fault ends them."""

@@ -188,4 +188,4 @@ def _applies(inquiry: Inquiry) -> bool:
     return inquiry.is_first_third_party_call and jvp_rule(inquiry.call.callee) is not None
 
 
-CHECK = Check(JVP, _ask, _applies)
+CHECK = Check(JVP, _ask, _applies, is_aside=True)

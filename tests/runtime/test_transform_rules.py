@@ -133,6 +133,7 @@ def test_a_jvp_is_checked_where_no_backward_runs(use, trace_with):
     assert (found(healthy), answers(healthy, "jvp rule")) == ([], {"held"})
     faulty = trace_with(**changes, jvp="return dx * x.sin() * w + dw * x.sin()")
     assert found(faulty) == [("GL522", "error", JVP_LINE)]
+    assert answers(faulty, "vmap rule") == {"held"}
 
 
 @pytest.mark.parametrize(
