@@ -14,6 +14,7 @@ import torch
 from gradlint.runtime.explain import estimators, identities
 from gradlint.runtime.explain.clamps import is_clamp
 from gradlint.runtime.explain.expectation import is_unbiased
+from gradlint.runtime.explain.factors import is_exact_where_unique
 from gradlint.runtime.explain.jumps import jump_in, rounds_visibly
 from gradlint.runtime.explain.manifolds import agreement_on_manifold
 from gradlint.runtime.explain.tangents import exact_in_tangent_space
@@ -49,6 +50,7 @@ def kinds_of(replay: Replay, judgements: Sequence[Judgement]) -> dict[int, str]:
         "clamp": lambda each: is_clamp(each) and jump_in(replay, each.indices[0]) is None,
         "epsilon": lambda judgement: _is_guarded(replay, judgement),
         "constrained": lambda judgement: on_manifold(judgement.indices[0]) is Agreement.AGREES,
+        "factor": lambda judgement: is_exact_where_unique(replay, judgement.indices[0]),
         "unbiased": lambda judgement: is_unbiased(replay, judgement.indices[0]),
         UNTOLD: lambda judgement: on_manifold(judgement.indices[0]) is not Agreement.DISAGREES,
     }

@@ -74,3 +74,14 @@ def test_a_backward_that_applies_a_function_to_a_modules_weight(function):
     assert not report.findings
     (evidence,) = report.summary["evidence"].values()
     assert ("second derivative", "held") in [(c["check"], c["answer"]) for c in evidence["checks"]]
+
+
+@pytest.mark.parametrize(("factor", "found"), [(0.5, "factor"), (1, "GL501")])
+def test_a_root_that_is_free_to_rotate(function, trace_call, factor, found):
+    def forward(matrix):
+        values, vectors = torch.linalg.eigh(matrix)
+        return vectors * values.sqrt()
+
+    root = torch.randn(4, 4).double()
+    call = function(forward, lambda grad, matrix: factor * grad @ forward(matrix).inverse())
+    assert kinds(trace_call(call, root @ root.T + torch.eye(4))) == [found]

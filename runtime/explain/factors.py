@@ -1,0 +1,85 @@
+"""Factors of a symmetric matrix that are not unique: a root's rotation, an eigenvector's phase.
+
+No loss can rightly depend on which one forward picks, so backward leaves that part out.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from gradlint.runtime.explain.approximation import gap_of
+from gradlint.runtime.numerics import tolerances
+from gradlint.runtime.numerics.closeness import distance, magnitude
+from gradlint.runtime.numerics.differentiable import Differentiable, Gradients, Points
+from gradlint.runtime.numerics.formula import judge
+from gradlint.runtime.numerics.judgement import Agreement
+from gradlint.runtime.numerics.vectors import flatten, real_size, unflatten
+from gradlint.runtime.replay.replay import Replay
+
+_Map = Callable[[Tensor], Tensor]
+
+
+def is_exact_where_unique(replay: Replay, index: int) -> bool:
+    matrix = replay.points[index]
+    if matrix.dim() < 2 or matrix.shape[-1] != matrix.shape[-2] or not _is_near(matrix, matrix.mH):
+        return False
+    outputs = [output.detach() for output in replay.run().outputs]
+    maps = [_unique_part(output, matrix) for output in outputs]
+    if not any(maps):
+        return False
+    judgement = judge(_UniquePart(replay, index, outputs, maps), index, thorough=False)
+    is_close = judgement.result is Agreement.DISAGREES and gap_of(judgement) <= tolerances.SOLVER
+    return judgement.result is Agreement.AGREES or is_close
+
+
+def _unique_part(output: Tensor, matrix: Tensor) -> _Map | None:
+    is_alike = output.layout == torch.strided and output.dtype == matrix.dtype
+    if not is_alike or output.shape[-matrix.dim() :] != matrix.shape:
+        return None
+    square, identity = _square(output), torch.eye(matrix.shape[-1]).to(matrix)
+    if output.is_complex() and _is_near(square, identity):
+        return lambda vectors: (vectors * vectors.conj()).real
+    is_unique = any(_is_near(output, each) for each in (output.mH, output.tril(), output.triu()))
+    is_root = _is_near(square, matrix) or _is_near(square @ matrix, identity)
+    return _square if is_root and not is_unique else None
+
+
+def _square(root: Tensor) -> Tensor:
+    return root @ root.mH
+
+
+def _is_near(first: Tensor, second: Tensor) -> bool:
+    return distance(first, second.expand_as(first)) <= tolerances.SOLVER * magnitude(first)
+
+
+class _UniquePart(Differentiable):
+    """The call on symmetric matrices, followed by what removes the freedom from its outputs."""
+
+    def __init__(
+        self, replay: Replay, index: int, outputs: list[Tensor], maps: list[_Map | None]
+    ) -> None:
+        super().__init__()
+        self._replay, self._index, self._outputs, self._maps = replay, index, outputs, maps
+        self.points, self.precision = replay.points, replay.precision
+
+    def _mapped(self, outputs: list[Tensor]) -> list[Tensor]:
+        return [each(o) if each else o for o, each in zip(outputs, self._maps, strict=True)]
+
+    def values(self, moved: Points) -> Tensor:
+        return flatten(self._mapped([o.detach() for o in self._replay.run(moved).outputs]))
+
+    def output_sizes(self) -> list[int]:
+        return list(map(real_size, self._mapped(self._outputs)))
+
+    def vjp(self, cotangent: Tensor) -> Gradients:
+        with torch.enable_grad():
+            outputs = [output.clone().requires_grad_() for output in self._outputs]
+            mapped = self._mapped(outputs)
+            incoming = torch.autograd.grad(mapped, outputs, unflatten(cotangent, mapped))
+        return self._replay.vjp(flatten(incoming))
+
+    def constrain(self, index: int, direction: Tensor) -> Tensor:
+        return (direction + direction.mH) / 2 if index == self._index else direction
