@@ -42,7 +42,8 @@ def resized(tensor: Tensor, axes: Sequence[int], old: int, new: int) -> Tensor |
 
 def is_normalised(tensor: Tensor) -> bool:
     """Along any axis, as probabilities, their logarithms or unit vectors."""
-    axes = range(tensor.dim()) if tensor.is_floating_point() else ()
+    is_dense = tensor.layout == torch.strided
+    axes = range(tensor.dim()) if is_dense and tensor.is_floating_point() else ()
     return any(_norms_along(tensor, axis) or _is_log_normalised(tensor, axis) for axis in axes)
 
 
