@@ -53,9 +53,9 @@ def _along(recipe: Recipe, domain: str | None, generator: torch.Generator) -> tu
 def _run(recipe: Recipe, directions: list[Tensor], step: float) -> tuple[list[Tensor], Tensor]:
     function, args, kwargs = recipe.invocation()
     variables = [each for each in tensors_in((args, kwargs)) if each.requires_grad]
-    for variable, direction in zip(variables, directions, strict=False):
-        variable.detach().add_(direction, alpha=step)
-    args, kwargs = replace_leaves((args, kwargs), Tensor, writable)
+    # Not in place: adding to a detached sparse tensor leaves the original as it was.
+    moved = {id(x): x + step * u for x, u in zip(variables, directions, strict=False)}
+    args, kwargs = replace_leaves((args, kwargs), Tensor, lambda x: writable(moved.get(id(x), x)))
     outputs = [each for each in tensors_in(function(*args, **kwargs)) if each.requires_grad]
     real = [torch.view_as_real(each) if each.is_complex() else each for each in outputs]
     return variables, torch.cat([each.to_dense().flatten().double() for each in real])
