@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from gradlint.results.examination import Examination
 from gradlint.testing.messages import Listed, Listing, Setting
 from gradlint.testing.survey import Survey
-from gradlint.testing.targets import BadTarget
+from gradlint.testing.targets import BadTarget, submodule_defining
 
 
 @dataclass
@@ -35,9 +35,10 @@ def cases_of(survey: Survey, listing: Listing) -> tuple[list[Case], list[Case]]:
     asked = {each.name for each in listing.found if each.attribute}
     for each in listing.found:
         if each.is_mistaken and each.name not in survey.expected:
-            raise BadTarget(
-                f"cannot test `{survey.attributes[str(each.attribute)]}`: {each.problem}"
-            )
+            attribute = str(each.attribute)
+            home = submodule_defining(survey.source, attribute)
+            hint = f"; write `{home}:{attribute}`" if home else ""
+            raise BadTarget(f"cannot test `{survey.attributes[attribute]}`: {each.problem}{hint}")
         name = f"{survey.source.module}.{each.attribute}" if each.attribute else each.name
         if each.problem:
             reason = survey.expected[name] if each.is_mistaken else each.problem

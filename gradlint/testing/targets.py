@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.util
 import os
 import pkgutil
+import re
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -60,6 +62,17 @@ def resolve(text: str, exclude: tuple[str, ...] = ()) -> Target:
         for path in _files(folder, exclude)
     ]
     return Target(text, tuple(sources), is_single=False)
+
+
+def submodule_defining(package: Source, name: str) -> str | None:
+    """Where a class is, for a `package:Name` that the package does not export."""
+    folder, file = os.path.split(package.path)
+    definition = re.compile(rb"^class\s+%b\b" % re.escape(name.encode()), re.MULTILINE)
+    for path in map(Path, _files(folder, ()) if file == "__init__.py" else ()):
+        with contextlib.suppress(OSError):
+            if path.name != file and definition.search(path.read_bytes()):
+                return module_name(path.absolute().relative_to(folder), package.module)
+    return None
 
 
 def _file(path: str) -> Source:

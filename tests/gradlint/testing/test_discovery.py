@@ -154,6 +154,7 @@ def test_a_named_function_keeps_the_name_that_it_was_asked_by(library):
     ("words", "message"),
     [
         (["lib.plain:Rihgt"], "`lib.plain` has no `Rihgt`; did you mean `Right`?"),
+        (["lib:Child"], "`lib` has no `Child`; write `lib.bases:Child`"),
         (["lib:size"], "it is neither a `torch.autograd.Function` nor"),
         (["lib:right", "--device", "abacus"], "`--device abacus` is no device"),
     ],
