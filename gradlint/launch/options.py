@@ -30,6 +30,8 @@ class TraceOptions:
     order: int = 1
     quick: bool = False
     only: tuple[str, ...] = ()
+    only_narrows_recording: bool = False
+    """With `only` as `custom`, built-in ops go unrecorded, and with them NaNs, cuts and loops."""
     start_step: int = 1
     steps: int | None = None
     """End the program after this many traced backward passes."""

@@ -74,6 +74,7 @@ def _read(flags: Any) -> Choices:
         ignore=ignore,
         quick=flags.gradlint_quick,
         only=_split(flags.gradlint_only),
+        only_narrows_recording=True,
         explore=flags.gradlint_explore,
         time_budget=flags.gradlint_time_budget,
         budget_ends_recording=flags.gradlint_time_budget is not None,

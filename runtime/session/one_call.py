@@ -61,7 +61,7 @@ def trace_call(
     function = _callable(function, "function")
     callee = callee_of(function)
     plain = None if reference is None else callee_of(_callable(reference, "reference"))
-    alone = dataclasses.replace(options, is_training=False)
+    alone = dataclasses.replace(options, is_training=False, only_narrows_recording=True)
     tracer = Tracer(alone, results, monitor or Monitor(), cap)
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))

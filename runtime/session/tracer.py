@@ -97,7 +97,8 @@ class Tracer:
         self._leaks = LeakChecker(options, results, monitor, self._recorder)
         # The leak checker and `--watch` follow every op.
         self._may_narrow = not (results.expectations or options.watch)
-        self._recorder.is_narrow = self._may_narrow and set(options.only) == {"custom"}
+        wants_narrow = options.only_narrows_recording and set(options.only) == {"custom"}
+        self._recorder.is_narrow = self._may_narrow and wants_narrow
         self._recorder.thread.is_awake = not self._recorder.is_narrow
         self._left_out = LeftOut(results, self._reviewer, self._recorder.lock)
         self._seconds_reviewing = 0.0

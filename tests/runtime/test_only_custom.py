@@ -1,4 +1,4 @@
-"""`--only custom` records no built-in op, and must still reach the same verdicts."""
+"""`--gradlint-only custom` records no built-in op, and must still reach the same verdicts."""
 
 import pytest
 import torch
@@ -6,6 +6,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import gradlint
+from gradlint.launch.block import trace_block
 from gradlint.launch.options import TraceOptions
 from gradlint.runtime.record import recording
 from gradlint.runtime.session.cap import CallCap
@@ -47,6 +48,10 @@ def triple(x: torch.Tensor) -> torch.Tensor:
 
 
 triple.register_autograd(lambda ctx, grad: 2 * grad)
+
+
+def narrow_trace(only=("custom",)):
+    return trace_block(TraceOptions(only=only, only_narrows_recording=True))
 
 
 def leaf():
@@ -95,13 +100,23 @@ def test_the_verdicts_are_those_of_a_full_trace(name):
     program, codes = PROGRAMS[name]
     with gradlint.trace() as full:
         program()
-    with gradlint.trace(only=["custom"]) as narrow:
+    with narrow_trace() as narrow:
         program()
     assert [finding.code for finding in narrow.findings] == codes
     assert [f.location for f in narrow.findings] == [f.location for f in full.findings]
     for key in ("custom_functions", "undecided_functions", "steps", "optimiser_steps"):
         assert narrow.summary[key] == full.summary[key]
     assert not torch.overrides._get_current_function_mode_stack()
+
+
+def test_outside_pytest_only_custom_still_reports_nans_cuts_and_the_loop():
+    cut, trained, zero = leaf(), leaf(), torch.zeros(1, requires_grad=True)
+    optimiser = torch.optim.SGD([cut, trained], 0.1)
+    with gradlint.trace(only=["custom"]) as report:
+        for _ in range(3):
+            (Square.apply(trained * cut.exp().detach()).mean() + zero.sqrt()).backward()
+            optimiser.step()
+    assert {"GL517", "GL518", "GL601"} <= {finding.code for finding in report.findings}
 
 
 def test_built_in_ops_are_counted_but_not_recorded(monkeypatch):
@@ -111,7 +126,7 @@ def test_built_in_ops_are_counted_but_not_recorded(monkeypatch):
         "finish",
         lambda self, result: recorded.append(self.call.callee.name) or finish(self, result),
     )
-    with gradlint.trace(only=["custom"]) as report:
+    with narrow_trace() as report:
         leaf().exp().sum().backward()
         assert not torch.overrides._get_current_function_mode_stack()
         Square.apply(leaf().exp()).sum().backward()
@@ -120,7 +135,7 @@ def test_built_in_ops_are_counted_but_not_recorded(monkeypatch):
 
 
 def test_a_function_is_not_blamed_for_a_built_in_nan():
-    with gradlint.trace(only=["custom"]) as report:
+    with narrow_trace() as report:
         Square.apply((-leaf()).sqrt()).sum().backward()
     assert not report.findings
     assert list(report.summary["undecided_functions"]) == [f"{__name__}.Square"]
@@ -128,7 +143,7 @@ def test_a_function_is_not_blamed_for_a_built_in_nan():
 
 def test_a_forward_that_was_not_seen_is_undecided():
     loss = Square.apply(leaf()).sum()
-    with gradlint.trace(only=["custom"]) as report:
+    with narrow_trace() as report:
         loss.backward()
     assert list(report.summary["undecided_functions"]) == [f"{__name__}.Square"]
 
@@ -142,11 +157,11 @@ class Layer(nn.Module):
         return Scale.apply(x, self.gain, self.shift)
 
 
-@pytest.mark.parametrize("only", [[], ["custom"]])
+@pytest.mark.parametrize("only", [(), ("custom",)])
 def test_an_input_among_star_args_is_named(only):
-    with gradlint.trace(only=only) as of_model:
+    with narrow_trace(only) as of_model:
         nn.Sequential(Layer())(torch.rand(4) + 2).sum().backward()
-    with gradlint.trace(only=only) as of_tensors:
+    with narrow_trace(only) as of_tensors:
         Scale.apply(torch.rand(4) + 2, leaf() * 2, leaf()).sum().backward()
     assert "`Sequential.0.gain`" in of_model.findings[0].message
     assert "`weights[0]`" in of_tensors.findings[0].message
