@@ -1,0 +1,80 @@
+"""A mismatch on invented inputs is excused only by a restriction under which backward is right."""
+
+import pytest
+
+# The parameters, forward, a backward that is right within the restriction, and words for that.
+RESTRICTED = {
+    "symmetric": ("a, x", "return a @ x", "return grad @ x.mT, FACTOR * a @ grad", "`a` is"),
+    "positive": (
+        "x",
+        "return (x * x) ** 1.5",
+        "return FACTOR * 3 * x * x * grad",
+        "`x` is positive",
+    ),
+    "constant": ("x, y", "return x * y", "return FACTOR * grad * y, None", "`y` is a constant"),
+}
+
+
+@pytest.mark.parametrize("case", RESTRICTED)
+def test_a_precondition_is_a_note(project, case):
+    parameters, forward, backward, words = RESTRICTED[case]
+    outcome = project.write(parameters, forward, backward.replace("FACTOR", "1")).examine()
+    assert (outcome.verdicts, outcome.codes) == ({"verified"}, ["GL530"])
+    assert words in outcome.origin
+    assert words in outcome.findings[0].message
+
+
+@pytest.mark.parametrize("case", RESTRICTED)
+def test_a_fault_within_the_precondition_fails(project, case):
+    parameters, forward, backward, _ = RESTRICTED[case]
+    outcome = project.write(parameters, forward, backward.replace("FACTOR", "1.5")).examine()
+    assert outcome.verdicts == {"failed"}, outcome.reason
+
+
+@pytest.mark.parametrize(
+    ("parameters", "forward", "backward"),
+    [
+        pytest.param("x", "return x.abs() * x", "return 2 * x * grad", id="positive, under abs"),
+        pytest.param(
+            "x",
+            "return x / x.norm(dim=-1, keepdim=True)",
+            "return grad - x * (grad * x).sum(-1, keepdim=True)",
+            id="unit norm, where forward normalises",
+        ),
+        pytest.param(
+            "x, scale", "return x * scale", "return grad * scale**2, None", id="a factor of 1"
+        ),
+    ],
+)
+def test_a_restriction_that_only_hides_the_fault_is_no_excuse(
+    project, parameters, forward, backward
+):
+    assert project.write(parameters, forward, backward).examine().verdicts == {"failed"}
+
+
+@pytest.mark.parametrize(("reduce", "verdict"), [("sum", "verified"), ("mean", "failed")])
+def test_a_batch_of_one_does_not_excuse_a_wrong_reduction(project, reduce, verdict):
+    backward = f"return grad * weight, (grad * x).reshape(-1, len(weight)).{reduce}(0)"
+    forward = "assert weight.dim() == 1; return x * weight"
+    assert project.write("x, weight", forward, backward).examine().verdicts == {verdict}
+
+
+def test_arguments_that_may_have_to_agree_leave_it_undecided(project):
+    outcome = project.write("x, y", "return x.sin()", "return grad * y.flip(0), None").examine()
+    assert (outcome.verdicts, outcome.codes) == ({"inconclusive"}, ["GL530"])
+    assert "forward does not read `y`" in outcome.reason
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [("1", "verified"), ("1.5", "failed")])
+def test_a_declared_domain_needs_no_excuse(project, factor, verdict):
+    backward = f"return grad @ x.mT, {factor} * a @ grad"
+    project.write("a, x", "return a @ x", backward, comment="  # gradlint: domain[a]=symmetric")
+    outcome = project.examine()
+    assert (outcome.verdicts, outcome.origin) == ({verdict}, "invented")
+    assert "GL530" not in outcome.codes
+
+
+def test_an_example_is_never_excused(project):
+    project.write("x", "return (x * x) ** 1.5", "return 3 * x * x * grad")
+    project.declare_example("def make(): return (torch.randn(9, requires_grad=True),)")
+    assert project.examine().verdicts == {"failed"}
