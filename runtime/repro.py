@@ -20,6 +20,7 @@ from torch import Tensor
 
 import gradlint
 from gradlint.report import Report
+from gradlint.runtime.replay.domains import move_into as move_into
 from gradlint.runtime.replay.layout import as_intermediate, laid_out
 from gradlint.runtime.session.reproducers import FORMAT_VERSION
 from gradlint.runtime.trees import replace_leaves, tensors_in

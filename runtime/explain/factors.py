@@ -1,4 +1,4 @@
-"""Factors of a symmetric matrix that are not unique: a root's rotation, an eigenvector's phase.
+"""Factors that are not unique: a root's rotation, an eigenvector's phase, a null space's basis.
 
 No loss can rightly depend on which one forward picks, so backward leaves that part out.
 """
@@ -24,13 +24,15 @@ _Map = Callable[[Tensor], Tensor]
 
 def is_exact_where_unique(replay: Replay, index: int) -> bool:
     matrix = replay.points[index]
-    if matrix.dim() < 2 or matrix.shape[-1] != matrix.shape[-2] or not _is_near(matrix, matrix.mH):
+    if matrix.dim() < 2:
         return False
+    is_symmetric = matrix.shape[-1] == matrix.shape[-2] and _is_near(matrix, matrix.mH)
     outputs = [output.detach() for output in replay.run().outputs]
-    maps = [_unique_part(output, matrix) for output in outputs]
+    maps = [(_unique_part if is_symmetric else _span)(output, matrix) for output in outputs]
     if not any(maps):
         return False
-    judgement = judge(_UniquePart(replay, index, outputs, maps), index, thorough=False)
+    unique = _UniquePart(replay, index if is_symmetric else None, outputs, maps)
+    judgement = judge(unique, index, thorough=False)
     is_close = judgement.result is Agreement.DISAGREES and gap_of(judgement) <= tolerances.SOLVER
     return judgement.result is Agreement.AGREES or is_close
 
@@ -47,6 +49,16 @@ def _unique_part(output: Tensor, matrix: Tensor) -> _Map | None:
     return _square if is_root and not is_unique else None
 
 
+def _span(output: Tensor, matrix: Tensor) -> _Map | None:
+    """Of orthonormal columns that the matrix sends to zero, only the projector is unique."""
+    is_alike = output.layout == torch.strided and output.dtype == matrix.dtype
+    if not is_alike or output.shape[:-1] != (*matrix.shape[:-2], matrix.shape[-1]):
+        return None
+    is_basis = _is_near(output.mH @ output, torch.eye(output.shape[-1]).to(matrix))
+    is_null = magnitude(matrix @ output) <= tolerances.SOLVER * magnitude(matrix)
+    return _square if is_basis and is_null else None
+
+
 def _square(root: Tensor) -> Tensor:
     return root @ root.mH
 
@@ -56,13 +68,14 @@ def _is_near(first: Tensor, second: Tensor) -> bool:
 
 
 class _UniquePart(Differentiable):
-    """The call on symmetric matrices, followed by what removes the freedom from its outputs."""
+    """The call, followed by what removes the freedom from its outputs."""
 
     def __init__(
-        self, replay: Replay, index: int, outputs: list[Tensor], maps: list[_Map | None]
+        self, replay: Replay, symmetric: int | None, outputs: list[Tensor], maps: list[_Map | None]
     ) -> None:
+        """`symmetric` is the input that stays so."""
         super().__init__()
-        self._replay, self._index, self._outputs, self._maps = replay, index, outputs, maps
+        self._replay, self._symmetric, self._outputs, self._maps = replay, symmetric, outputs, maps
         self.points, self.precision = replay.points, replay.precision
 
     def _mapped(self, outputs: list[Tensor]) -> list[Tensor]:
@@ -82,4 +95,4 @@ class _UniquePart(Differentiable):
         return self._replay.vjp(flatten(incoming))
 
     def constrain(self, index: int, direction: Tensor) -> Tensor:
-        return (direction + direction.mH) / 2 if index == self._index else direction
+        return (direction + direction.mH) / 2 if index == self._symmetric else direction

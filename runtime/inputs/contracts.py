@@ -5,12 +5,14 @@ from __future__ import annotations
 import ast
 import dataclasses
 import itertools
+import re
 from collections.abc import Iterator
 
 import torch
 
 from gradlint.runtime.inputs.attempt import Attempt, Runner, Stage
 from gradlint.runtime.inputs.routes import Routes
+from gradlint.runtime.inputs.screening import plain_gap, singles_out_zeros
 from gradlint.runtime.inputs.usage import name_in
 from gradlint.runtime.inputs.values import Code
 
@@ -18,11 +20,22 @@ _OF_THE_TENSOR = frozenset({"shape", "size", "dtype", "device", "ndim", "dim", "
 """Attributes that say nothing of a tensor's values."""
 
 
-def contracts_of(attempt: Attempt, routes: Routes, runner: Runner) -> Iterator[str]:
+def contracts_of(
+    attempt: Attempt, routes: Routes, runner: Runner, *, is_scaled: bool
+) -> Iterator[str]:
+    """`is_scaled`: the gradient is off by one factor, which no choice of a function causes."""
     recipe = attempt.recipe
     for hole in recipe.holes:
-        if isinstance(value := recipe[hole], Code) and value.is_opaque:
+        if isinstance(value := recipe[hole], Code) and value.is_opaque and not is_scaled:
             yield f"`{hole.name}` was an arbitrary function"
+        elif isinstance(value, Code) and re.fullmatch(r"-?\d+\.\d+", value.template):
+            other = recipe.given({hole: Code(str(float(value.template) / 2))})
+            if _is_unread(attempt, runner.run(other)) and plain_gap(other) != plain_gap(recipe):
+                yield f"only backward reads `{hole.name}`, which may be there to set the gradient"
+    for hole, array in recipe.arrays.items():
+        binary = {hole: dataclasses.replace(array, contents="zero or one")}
+        if array.requires_grad and singles_out_zeros(recipe.given(binary)):
+            yield f"forward singles out exact zeros, so `{hole.name}` may be meant to be binary"
     for hole, array in recipe.arrays.items() if len(recipe.arrays) > 1 else ():
         if array.is_float and _is_unread(
             attempt, runner.run(recipe.given({hole: dataclasses.replace(array, factor=1.25)}))

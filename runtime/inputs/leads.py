@@ -95,11 +95,14 @@ class Investigator:
         patterns = {each.evidence.get("pattern") for each in lead.mismatches}
         lacks_gradient = not patterns.isdisjoint({"none", "zero"})
         restrictions = restrictions_of(
-            attempt.recipe, self._routes.source, lacks_gradient=lacks_gradient
+            attempt.recipe, self._routes.handling, lacks_gradient=lacks_gradient
         )
         tried, gap = {attempt.recipe.program}, plain_gap(attempt.recipe)
         doubt = (
-            next(contracts_of(attempt, self._routes, self._runner), None)
+            next(
+                contracts_of(attempt, self._routes, self._runner, is_scaled=patterns == {"factor"}),
+                None,
+            )
             if lead.mismatches
             else None
         )
@@ -162,9 +165,7 @@ class Investigator:
             domains = [each for _, some in changes.get("assumed_domains", ()) for each in some]
             help = " ".join(spelled(*each) for each in domains)
             help = help and f"if callers never pass others, declare `# gradlint: {help}`"
-            self._note(
-                results, *lead.explained, f"its gradient is right if {lead.restriction}", help
-            )
+            self._note(results, *lead.explained, f"it is right if {lead.restriction}", help)
         return Examination(results, origin)
 
     def _doubted(self, lead: Lead, origin: str) -> Examination:
@@ -177,7 +178,7 @@ class Investigator:
             each: collections.Counter({Status.INCONCLUSIVE: count}) for each in results.functions
         }
         results.evidence = {}
-        self._note(results, lead.recipe, first, f"its inputs may be to blame, as {lead.doubt}")
+        self._note(results, lead.recipe, first, f"they may be to blame, as {lead.doubt}")
         return Examination(results, origin, reason)
 
     def _note(
@@ -185,7 +186,7 @@ class Investigator:
     ) -> None:
         rule = unstated_precondition.RULE
         note = rule.finding(
-            f"{verdict}; on invented inputs, {mismatch.message}",
+            f"on invented inputs, {mismatch.message}; {verdict}",
             subject=mismatch.subject,
             location=mismatch.location,
             evidence={"code": mismatch.code, "witness": recipe.script()},

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+from gradlint.runtime.inputs.handling import CONTENTS, Handling, is_weight
 from gradlint.runtime.inputs.recipe import Recipe
 from gradlint.runtime.inputs.values import OMITTED, SQUARE, Array, Axis, Code, Hole
 
@@ -19,21 +20,6 @@ _DOMAINS = {
     "of unit norm": "unit-norm",
 }
 """Contents that also restrict the directions in which an input can move."""
-_SIGNED = r"[<>]=? ?-?[01]\b|\b(abs|sign|sgn|\w*elu|where|tanh|sigmoid|softplus|erf|sin|cos)_?\("
-_NORMALISING = r"norm|softmax|sqrt"
-_NO_MATRICES = r"^(?![\s\S]*( @ |mm\b|mv\b|matmul|linalg|solve|einsum|diag|tri[ul]|\.m?[THt]\b))"
-_HANDLED_BY = {
-    **dict.fromkeys(SQUARE, _NO_MATRICES),
-    "positive": _SIGNED,
-    "between 0 and 1": _SIGNED,
-    "negative": rf"{_SIGNED}|^(?![\s\S]*log)",
-    "of unit norm": _NORMALISING,
-    "probabilities": rf"{_NORMALISING}|{_SIGNED}|/ ?\w+\.sum",
-    "log-probabilities": r"softmax|logsumexp|^(?![\s\S]*exp)",
-    "sorted": r"\b(arg)?sort\(",
-    "zero or one": r"^(?![\s\S]*(?i:target|label|mask|binary))",
-}
-"""Code that matches was written for inputs without the property, or has no use for it."""
 _TAKES_BATCHES = r"dim=|axis=|\.\.\.|-1\b|(sum|mean)\(\d|batch"
 _OF_INTEGERS = ("distinct indices", "sorted indices", "labels", "lengths", "all true")
 
@@ -47,19 +33,25 @@ class Restriction:
     """False where a mismatch may remain that only a trace can excuse."""
 
 
-def restrictions_of(recipe: Recipe, source: str, *, lacks_gradient: bool) -> Iterator[Restriction]:
-    """The likeliest first. `source` is the Function's."""
+def restrictions_of(
+    recipe: Recipe, handling: Handling, *, lacks_gradient: bool
+) -> Iterator[Restriction]:
+    """The likeliest first."""
     floats = {hole: each for hole, each in recipe.arrays.items() if each.is_float}
     variables = [hole for hole, each in floats.items() if each.requires_grad]
-    for hole in variables if lacks_gradient and len(variables) > 1 else ():
+    constants = [hole for hole in variables if not is_weight(hole)]
+    for hole in constants if lacks_gradient and len(variables) > 1 else ():
         restriction = _changed(recipe, {hole: floats[hole]}, "a constant", is_constant=True)
         yield dataclasses.replace(restriction, may_be_screened=False)
     groups = [{hole: each} for hole, each in floats.items()] + [floats] * (len(floats) > 1)
-    for contents, handling in _HANDLED_BY.items():
-        if re.search(handling, source):
-            continue
+    for contents in CONTENTS:
+        able = {
+            h
+            for h, e in floats.items()
+            if _can_hold(e, contents) and handling.may_require(h, contents)
+        }
         for group in groups:
-            if all(_can_hold(each, contents) for each in group.values()):
+            if group.keys() <= able:
                 restriction = _changed(recipe, group, contents, contents=contents)
                 is_flat = contents != "log-probabilities"
                 domain = _DOMAINS.get(contents)
@@ -71,7 +63,7 @@ def restrictions_of(recipe: Recipe, source: str, *, lacks_gradient: bool) -> Ite
         for contents in () if each.is_float else _OF_INTEGERS:
             yield _changed(recipe, {hole: each}, contents, contents=contents)
     yield from _ordered_pairs(recipe, floats)
-    yield from _other_shapes(recipe, takes_batches=bool(re.search(_TAKES_BATCHES, source)))
+    yield from _other_shapes(recipe, takes_batches=bool(re.search(_TAKES_BATCHES, handling.source)))
     yield from _other_values(recipe)
     yield Restriction(recipe.set_to(dtype="float64"), "its inputs are float64")
 
@@ -126,7 +118,7 @@ def _other_values(recipe: Recipe) -> Iterator[Restriction]:
     """For the numbers that were invented, and the tensors that might have been numbers."""
     for hole in recipe.holes:
         is_number = isinstance(value := recipe[hole], Code) and _is_number(value)
-        if value is OMITTED or not (is_number or hole in recipe.arrays):
+        if value is OMITTED or is_weight(hole) or not (is_number or hole in recipe.arrays):
             continue
         # 0 and 1 would hide a forgotten term or factor.
         numbers = [each for each in hole.choices if isinstance(each, Code) and _is_number(each)]

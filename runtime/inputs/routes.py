@@ -8,7 +8,6 @@ import dataclasses
 import functools
 import importlib
 import inspect
-import re
 import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -19,6 +18,7 @@ from gradlint.runtime import internals
 from gradlint.runtime.diagnose.source import syntax_tree
 from gradlint.runtime.inputs.callers import Caller, callers_of
 from gradlint.runtime.inputs.choices import Chooser, can_be_built, parameters_of
+from gradlint.runtime.inputs.handling import Handling
 from gradlint.runtime.inputs.recipe import Route
 from gradlint.runtime.inputs.subject import Subject
 from gradlint.runtime.inputs.usage import Usages
@@ -38,10 +38,8 @@ class Routes:
         self._signatures = {name: [each.name for each in self._parameters] for name in names}
 
     @functools.cached_property
-    def source(self) -> str:
-        """Of the Function and of the helpers that it calls, without docstrings."""
-        scopes = self._with_helpers(self._subject.module, self._own)[0]
-        return re.sub(r'(?s)""".*?"""', "", "\n".join(map(ast.unparse, scopes)))
+    def handling(self) -> Handling:
+        return Handling(self._with_helpers(self._subject.module, self._own)[0])
 
     def direct(self) -> Route:
         subject = self._subject

@@ -7,6 +7,7 @@ import math
 
 import torch
 from torch import Tensor
+from torch.nn import Module
 
 from gradlint.runtime.inputs.attempt import writable
 from gradlint.runtime.inputs.recipe import Recipe
@@ -15,6 +16,7 @@ from gradlint.runtime.trees import replace_leaves, tensors_in
 
 _DIRECTIONS = 5
 _STEPS = (2**-7, 2**-9)
+_NUDGE = 2**-16
 _CLEAR = 5
 """How many times the error of its measurement a gap must be."""
 
@@ -28,6 +30,18 @@ def plain_gap(recipe: Recipe, domain: str | None = None) -> float:
         )
         return math.hypot(*gaps) / math.hypot(*slopes)
     return 0.0
+
+
+def singles_out_zeros(recipe: Recipe) -> bool:
+    """Whether the output is alike just below and just above the inputs' zeros, but not at them."""
+    with contextlib.suppress(Exception):
+        variables, centre = _run(recipe, [], 0)
+        zeros = [(each == 0).to(each.dtype) for each in variables]
+        below, above = (_run(recipe, zeros, step)[1] for step in (-_NUDGE, _NUDGE))
+        return bool(
+            (above - centre).norm() > _CLEAR * (above - below).norm() + _NUDGE**0.5 * centre.norm()
+        )
+    return False
 
 
 def _along(recipe: Recipe, domain: str | None, generator: torch.Generator) -> tuple[float, float]:
@@ -52,9 +66,13 @@ def _along(recipe: Recipe, domain: str | None, generator: torch.Generator) -> tu
 
 def _run(recipe: Recipe, directions: list[Tensor], step: float) -> tuple[list[Tensor], Tensor]:
     function, args, kwargs = recipe.invocation()
-    variables = [each for each in tensors_in((args, kwargs)) if each.requires_grad]
+    holders = (getattr(function, "__self__", function), *args, *kwargs.values())
+    weights = [w for each in holders if isinstance(each, Module) for w in each.parameters()]
+    variables = [each for each in tensors_in((weights, args, kwargs)) if each.requires_grad]
     # Not in place: adding to a detached sparse tensor leaves the original as it was.
     moved = {id(x): x + step * u for x, u in zip(variables, directions, strict=False)}
+    for weight in weights:
+        weight.data = moved.get(id(weight), weight).detach()
     args, kwargs = replace_leaves((args, kwargs), Tensor, lambda x: writable(moved.get(id(x), x)))
     outputs = [each for each in tensors_in(function(*args, **kwargs)) if each.requires_grad]
     real = [torch.view_as_real(each) if each.is_complex() else each for each in outputs]

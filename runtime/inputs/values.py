@@ -73,7 +73,7 @@ class Array:
 
     @property
     def mentions(self) -> Imported | None:
-        return Imported(move_into.__module__, "move_into", move_into) if self.domains else None
+        return Imported("gradlint.runtime.repro", "move_into", move_into) if self.domains else None
 
     @property
     def is_float(self) -> bool:
