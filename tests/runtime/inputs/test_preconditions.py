@@ -5,6 +5,18 @@ import pytest
 # The parameters, forward, a backward that is right within the restriction, and words for that.
 RESTRICTED = {
     "symmetric": ("a, x", "return a @ x", "return grad @ x.mT, FACTOR * a @ grad", "`a` is"),
+    "inverse": (
+        "a",
+        "return a.logdet()",
+        "return FACTOR * grad[..., None, None] * a.inverse()",
+        "`a` is",
+    ),
+    "probabilities": (
+        "z, t",
+        "return -(t * z.log_softmax(-1)).sum()",
+        "return FACTOR * grad * (z.softmax(-1) - t), -grad * z.log_softmax(-1)",
+        "`t` is probabilities",
+    ),
     "positive": (
         "x",
         "return (x * x) ** 1.5",
@@ -35,6 +47,11 @@ def test_a_fault_within_the_precondition_fails(project, case):
     ("parameters", "forward", "backward"),
     [
         pytest.param("x", "return x.abs() * x", "return 2 * x * grad", id="positive, under abs"),
+        pytest.param("x", "return x.clamp(min=0) * x", "return 2 * x * grad", id="a lost mask"),
+        pytest.param(
+            "x, weight", "return x @ weight", "return grad @ weight, x.mT @ grad", id="a transpose"
+        ),
+        pytest.param("x, bias", "return x + bias", "return grad, None", id="a constant bias"),
         pytest.param(
             "x",
             "return x / x.norm(dim=-1, keepdim=True)",
@@ -59,10 +76,11 @@ def test_a_batch_of_one_does_not_excuse_a_wrong_reduction(project, reduce, verdi
     assert project.write("x, weight", forward, backward).examine().verdicts == {verdict}
 
 
-def test_arguments_that_may_have_to_agree_leave_it_undecided(project):
-    outcome = project.write("x, y", "return x.sin()", "return grad * y.flip(0), None").examine()
+@pytest.mark.parametrize("slope", ["y.flip(0)", "float(y)"])
+def test_an_argument_that_only_backward_reads_leaves_it_undecided(project, slope):
+    outcome = project.write("x, y", "return x.sin()", f"return grad * {slope}, None").examine()
     assert (outcome.verdicts, outcome.codes) == ({"inconclusive"}, ["GL530"])
-    assert "forward does not read `y`" in outcome.reason
+    assert "`y`" in outcome.reason
 
 
 @pytest.mark.parametrize(("factor", "verdict"), [("1", "verified"), ("1.5", "failed")])

@@ -77,9 +77,7 @@ def test_a_caller_supplies_what_cannot_be_guessed(project, caller, name, factor,
 def test_a_module_as_an_argument(project, factor, verdict):
     backward = RECOMPUTE.format("module").replace("FACTOR", factor)
     assert_verdict(
-        project.write(
-            "module, x", "list(module.parameters()); return module(x)", backward
-        ).examine(),
+        project.write("module, x", "return module(x)", backward).examine(),
         verdict,
     )
 
