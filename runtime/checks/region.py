@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterator, Sequence
 
-from gradlint.results.evidence import FORMULA, Answer
+from gradlint.results.evidence import FORMULA, JVP, VMAP, Answer
 from gradlint.results.status import Status
 from gradlint.runtime.checks.inquiry import Check, Inquiry
 from gradlint.runtime.explain import mismatch, zeros
@@ -15,6 +15,7 @@ from gradlint.runtime.record.callee import Kind
 from gradlint.runtime.replay.interior import functions_inside
 from gradlint.runtime.verdict import (
     Evidence,
+    Verdict,
     excused,
     failed,
     undecided,
@@ -44,7 +45,9 @@ def _ask(inquiry: Inquiry) -> Sequence[Evidence]:
 def _of_functions_inside(inquiry: Inquiry) -> Iterator[Evidence]:
     called = ((inquiry.call.site.line, f"applied inside {inquiry.call.callee.name}"),)
     for inner in functions_inside(inquiry.replay):
-        alone = inquiry.verify(inner)
+        # Dynamo's stand-in for a Function has rules of its own, which the user did not write.
+        evidence = inquiry.verify(inner).evidence
+        alone = Verdict([each for each in evidence if each.check not in (JVP, VMAP)])
         if alone.status is Status.SURROGATE:
             yield excused(alone.reason)
         for fault in alone.faults:

@@ -85,3 +85,14 @@ def test_a_root_that_is_free_to_rotate(function, trace_call, factor, found):
     root = torch.randn(4, 4).double()
     call = function(forward, lambda grad, matrix: factor * grad @ forward(matrix).inverse())
     assert kinds(trace_call(call, root @ root.T + torch.eye(4))) == [found]
+
+
+@pytest.mark.parametrize(("factor", "found"), [(1, "factor"), (2, "GL501")])
+def test_a_basis_of_a_null_space(function, trace_call, factor, found):
+    def forward(matrix):
+        return torch.linalg.svd(matrix).Vh[2:].mT
+
+    def backward(grad, matrix):
+        return -factor * matrix.pinverse().mT @ grad @ forward(matrix).mT
+
+    assert kinds(trace_call(function(forward, backward), torch.randn(2, 5).double())) == [found]
