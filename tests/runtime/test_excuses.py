@@ -183,6 +183,29 @@ def test_a_loose_solver_is_a_note_whatever_its_tolerance_is_called(trace_call):
     assert "% from the true gradient" in finding.message
 
 
+@pytest.mark.parametrize(("factor", "found"), [(1, "solver"), (1.05, "GL501")])
+def test_a_solver_whose_slope_lags_its_value(function, trace_call, factor, found):
+    point = torch.linspace(-1, 1, 16, dtype=torch.float64)
+
+    def solve(x, z, patience):
+        for _ in range(20):
+            z, old = (z / 2 + x).tanh(), z
+            if not (patience := patience - bool((z - old).abs().max() < 2e-4)):
+                break
+        return z
+
+    # From a warm start the value is exact at once, and the slope has had only five iterations.
+    start = solve(point, point, 20)
+
+    def backward(grad, x):
+        slope = 1 - solve(x, start, 5) ** 2
+        return factor * grad * slope / (1 - slope / 2)
+
+    solver = function(lambda x: solve(x, start, 5), backward)
+    (finding,) = trace_call(solver, point).findings
+    assert finding.evidence.get("kind", finding.code) == found
+
+
 def test_a_coefficient_is_no_tolerance_whatever_it_is_called(trace_call):
     class Ridge(torch.autograd.Function):
         @staticmethod
