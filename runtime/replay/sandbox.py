@@ -26,7 +26,7 @@ _ALLOCATIONS = frozenset(
 _DRAWS = frozenset({"rand", "randn", "rand_like", "randn_like", "uniform", "exponential"})
 INTEGER_CAST = "a cast to integers"
 _CASTS = frozenset({"to", "type", "char", "byte", "short", "int", "long"})
-_FLAT = frozenset({Tensor, int, float, bool, str, type(None)})
+_FLAT = frozenset({Tensor, int, float, bool, str, type(None), torch.Size})
 _BOUNDS = ops.CLAMPS | ops.EXTREMES
 _GUARDING = _BOUNDS | {"add", "__add__", "__radd__", "__iadd__", "gt", "ge", "lt", "le"}
 
@@ -70,12 +70,14 @@ class Sandbox(TorchFunctionMode):
             return func(*args)
         Sandbox.work += 1
         # Most calls take only tensors and numbers, and a solver makes millions of them.
-        is_flat = not kwargs and _FLAT.issuperset(map(type, args))
+        kwargs, copy = kwargs or {}, self.private_copy
+        is_flat = _FLAT.issuperset(map(type, (*args, *kwargs.values()) if kwargs else args))
         if is_flat:
-            args = [self.private_copy(each) if type(each) is Tensor else each for each in args]
-            kwargs = {}
+            args = [copy(each) if type(each) is Tensor else each for each in args]
+            if kwargs:
+                kwargs = {key: copy(v) if type(v) is Tensor else v for key, v in kwargs.items()}
         else:
-            args, kwargs = replace_leaves((tuple(args), kwargs or {}), Tensor, self.private_copy)
+            args, kwargs = replace_leaves((tuple(args), kwargs), Tensor, copy)
         op = name.rstrip("_") if name[:1] != "_" else name
         self.operations[op] += 1
         if self.unrounding is not None and op in ops.STEPS and args:
