@@ -62,6 +62,10 @@ def restrictions_of(
     for hole, each in recipe.arrays.items():
         for contents in () if each.is_float else _OF_INTEGERS:
             yield _changed(recipe, {hole: each}, contents, contents=contents)
+        if floats and not each.is_float:  # Labels that merely broadcast may be meant to be soft.
+            axes = max((other.axes for other in floats.values()), key=len)
+            soft = Array(axes, "probabilities", is_constant=True)
+            yield Restriction(recipe.given({hole: soft}), f"`{hole.name}` is probabilities")
     yield from _ordered_pairs(recipe, floats)
     yield from _other_shapes(recipe, takes_batches=bool(re.search(_TAKES_BATCHES, handling.source)))
     yield from _other_values(recipe)

@@ -12,10 +12,10 @@ RESTRICTED = {
         "`a` is",
     ),
     "probabilities": (
-        "z, t",
-        "return -(t * z.log_softmax(-1)).sum()",
-        "return FACTOR * grad * (z.softmax(-1) - t), -grad * z.log_softmax(-1)",
-        "`t` is probabilities",
+        "z, target",
+        "return -(target * z.log_softmax(-1)).sum()",
+        "return FACTOR * grad * (z.softmax(-1) - target), -grad * z.log_softmax(-1)",
+        "`target` is probabilities",
     ),
     "positive": (
         "x",
