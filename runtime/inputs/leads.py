@@ -19,6 +19,7 @@ from gradlint.runtime.codes import (
     function_misuse,
     gradient_overwritten,
     input_overwritten,
+    latent_fault,
     output_kept_alive,
     stale_state,
     unstated_precondition,
@@ -26,7 +27,12 @@ from gradlint.runtime.codes import (
 from gradlint.runtime.inputs.attempt import Attempt, Runner, Stage
 from gradlint.runtime.inputs.contracts import contracts_of
 from gradlint.runtime.inputs.recipe import Recipe
-from gradlint.runtime.inputs.restrictions import Restriction, restrictions_of
+from gradlint.runtime.inputs.restrictions import (
+    Restriction,
+    constants_of,
+    named_in,
+    restrictions_of,
+)
 from gradlint.runtime.inputs.routes import Routes
 from gradlint.runtime.inputs.screening import plain_gap
 from gradlint.runtime.inputs.trial import Bench, Trial
@@ -60,6 +66,8 @@ class Lead:
     changes: dict[str, Any] = field(default_factory=dict)
     """To the options of the trace."""
     restriction: str | None = None
+    assumed: tuple[str, ...] = ()
+    """The domains that the restriction names."""
     doubt: str | None = None
     """Why its mismatch proves nothing."""
     explained: tuple[Recipe, Finding] | None = None
@@ -68,6 +76,15 @@ class Lead:
     @property
     def mismatches(self) -> list[Finding]:
         return [each for each in self.trial.failing if each.code not in _OF_ANY_INPUT]
+
+    @property
+    def patterns(self) -> set[object]:
+        return {each.evidence.get("pattern") for each in self.mismatches}
+
+    @property
+    def lacks_gradient(self) -> bool:
+        formula = (each for each in self.mismatches if each.code != latent_fault.RULE.code)
+        return any(each.evidence.get("pattern") in ("none", "zero") for each in formula)
 
     @property
     def is_suspect(self) -> bool:
@@ -92,20 +109,14 @@ class Investigator:
             together = self._quickly(attempt.recipe, only=("custom",))
             if together.is_settled and not together.mismatches:
                 return together
-        patterns = {each.evidence.get("pattern") for each in lead.mismatches}
-        lacks_gradient = not patterns.isdisjoint({"none", "zero"})
-        restrictions = restrictions_of(
-            attempt.recipe, self._routes.handling, lacks_gradient=lacks_gradient
-        )
-        tried, gap = {attempt.recipe.program}, plain_gap(attempt.recipe)
-        doubt = (
-            next(
-                contracts_of(attempt, self._routes, self._runner, is_scaled=patterns == {"factor"}),
-                None,
-            )
-            if lead.mismatches
-            else None
-        )
+        lead, attempt = self._on_premises(lead, attempt)
+        if lead.restriction and lead.is_settled and not lead.mismatches:
+            return lead
+        restrictions = restrictions_of(attempt.recipe, self._routes.handling)
+        tried, gap = {attempt.recipe.program}, plain_gap(attempt.recipe, lead.assumed)
+        is_scaled = lead.patterns == {"factor"}
+        contracts = contracts_of(attempt, self._routes, self._runner, is_scaled=is_scaled)
+        doubt = next(contracts, None) if lead.mismatches else None
         for restriction in restrictions:
             is_new = restriction.recipe.program not in tried or restriction.domain is not None
             is_excused = lead.is_settled and not lead.mismatches
@@ -123,24 +134,44 @@ class Investigator:
                 break
         return dataclasses.replace(lead, doubt=doubt if lead.mismatches else None)
 
+    def _on_premises(self, lead: Lead, attempt: Attempt) -> tuple[Lead, Attempt]:
+        """Adopts the restrictions that the code itself suggests, though a mismatch may remain."""
+        named = named_in(attempt.recipe) if lead.mismatches else None
+        if named and (other := self._runner.run(named.recipe)).stage is Stage.ALIVE:
+            lead, attempt = self._restricted(named, other, lead), other
+        for restriction in constants_of(attempt.recipe) if lead.lacks_gradient else ():
+            if (other := self._runner.run(restriction.recipe)).stage is Stage.ALIVE:
+                found = self._restricted(restriction, other, lead)
+                if found.is_settled and not found.lacks_gradient:
+                    return found, other
+        return lead, attempt
+
     def _within(self, restriction: Restriction, lead: Lead, gap: float) -> Lead | None:
         """None unless the restriction settles the lead."""
         attempt = self._runner.run(restriction.recipe)
         if attempt.stage is not Stage.ALIVE:
             return None
         if restriction.may_be_screened:
-            remaining = plain_gap(restriction.recipe, restriction.domain)
-            if remaining > max(_SMALL_GAP, _SHARE_LEFT * gap):
+            domains = (*lead.assumed, *filter(None, [restriction.domain]))
+            if plain_gap(restriction.recipe, domains) > max(_SMALL_GAP, _SHARE_LEFT * gap):
                 return None
-        domains = _domains_met(attempt, restriction.domain)
-        assumed = ((self._bench.subject.callee.name, domains),)
-        found = self._quickly(restriction.recipe, assumed_domains=assumed)
+        found = self._restricted(restriction, attempt, lead)
         # A mismatch that merely looks deliberate on other values is not explained.
         is_excuse = lead.is_suspect and Status.SURROGATE in found.trial.statuses
         if found.mismatches or not found.is_settled or (is_excuse and restriction.may_be_screened):
             return None
-        explained = (lead.recipe, lead.mismatches[0]) if lead.mismatches else None
-        return dataclasses.replace(found, restriction=restriction.words, explained=explained)
+        return found
+
+    def _restricted(self, restriction: Restriction, attempt: Attempt, lead: Lead) -> Lead:
+        assumed = (*lead.assumed, *filter(None, [restriction.domain]))
+        met = tuple(each for domain in assumed for each in _domains_met(attempt, domain))
+        name = self._bench.subject.callee.name
+        return dataclasses.replace(
+            self._quickly(restriction.recipe, assumed_domains=((name, met),)),
+            restriction=", and ".join(filter(None, [lead.restriction, restriction.words])),
+            assumed=assumed,
+            explained=lead.explained or next(((lead.recipe, f) for f in lead.mismatches), None),
+        )
 
     def _quickly(self, recipe: Recipe, **changes: Any) -> Lead:
         trial = self._bench.trial(recipe.invocation(), **changes, explore=False, repro=None)
@@ -161,7 +192,7 @@ class Investigator:
         results.findings = {
             key: with_witness(each, recipe, options) for key, each in results.findings.items()
         }
-        if lead.explained is not None:
+        if lead.explained is not None and not is_mismatch:
             domains = [each for _, some in changes.get("assumed_domains", ()) for each in some]
             help = " ".join(spelled(*each) for each in domains)
             help = help and f"if callers never pass others, declare `# gradlint: {help}`"
@@ -197,10 +228,10 @@ class Investigator:
             results.add((rule.code, note.path, note.line), note)
 
 
-def _domains_met(attempt: Attempt, domain: str | None) -> Declared:
+def _domains_met(attempt: Attempt, domain: str) -> Declared:
     """A caller may pass a restricted tensor on under any name."""
     return tuple(
         (name, (domain,))
         for name, value in attempt.arguments.items()
-        if domain and isinstance(value, Tensor) and value.requires_grad and resolve([domain], value)
+        if isinstance(value, Tensor) and value.requires_grad and resolve([domain], value)
     )

@@ -20,6 +20,7 @@ _DOMAINS = {
     "of unit norm": "unit-norm",
 }
 """Contents that also restrict the directions in which an input can move."""
+_TRIANGULAR = re.compile(r"tril|chol|^L$")
 _TAKES_BATCHES = r"dim=|axis=|\.\.\.|-1\b|(sum|mean)\(\d|batch"
 _OF_INTEGERS = ("distinct indices", "sorted indices", "labels", "lengths", "all true")
 
@@ -33,16 +34,33 @@ class Restriction:
     """False where a mismatch may remain that only a trace can excuse."""
 
 
-def restrictions_of(
-    recipe: Recipe, handling: Handling, *, lacks_gradient: bool
-) -> Iterator[Restriction]:
+def constants_of(recipe: Recipe) -> Iterator[Restriction]:
+    """For a backward that gives some input no gradient: each alone, then all after the data."""
+    variables = {hole: each for hole, each in recipe.arrays.items() if each.requires_grad}
+    groups = [[hole] for hole in variables] + [list(variables)[1:]] * (len(variables) > 2)
+    for group in groups if len(variables) > 1 else ():
+        if not any(map(is_weight, group)):
+            arrays = {hole: variables[hole] for hole in group}
+            yield _changed(
+                recipe, arrays, "constant" if group[1:] else "a constant", is_constant=True
+            )
+
+
+def named_in(recipe: Recipe) -> Restriction | None:
+    """What the parameters' own names say of their contents."""
+    contents = "lower triangular"
+    named = {
+        hole: each
+        for hole, each in recipe.arrays.items()
+        if _TRIANGULAR.search(hole.name) and each.is_float and _can_hold(each, contents)
+    }
+    restriction = _changed(recipe, named, contents, contents=contents)
+    return dataclasses.replace(restriction, domain=_DOMAINS[contents]) if named else None
+
+
+def restrictions_of(recipe: Recipe, handling: Handling) -> Iterator[Restriction]:
     """The likeliest first."""
     floats = {hole: each for hole, each in recipe.arrays.items() if each.is_float}
-    variables = [hole for hole, each in floats.items() if each.requires_grad]
-    constants = [hole for hole in variables if not is_weight(hole)]
-    for hole in constants if lacks_gradient and len(variables) > 1 else ():
-        restriction = _changed(recipe, {hole: floats[hole]}, "a constant", is_constant=True)
-        yield dataclasses.replace(restriction, may_be_screened=False)
     groups = [{hole: each} for hole, each in floats.items()] + [floats] * (len(floats) > 1)
     for contents in CONTENTS:
         able = {

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -21,12 +22,12 @@ _CLEAR = 5
 """How many times the error of its measurement a gap must be."""
 
 
-def plain_gap(recipe: Recipe, domain: str | None = None) -> float:
+def plain_gap(recipe: Recipe, domains: Sequence[str] = ()) -> float:
     """As a share of the slope. It is 0 wherever there is doubt, so 0 does not mean right."""
     generator = torch.Generator().manual_seed(recipe.seed)
     with contextlib.suppress(Exception), torch.enable_grad():
         gaps, slopes = zip(
-            *(_along(recipe, domain, generator) for _ in range(_DIRECTIONS)), strict=True
+            *(_along(recipe, domains, generator) for _ in range(_DIRECTIONS)), strict=True
         )
         return math.hypot(*gaps) / math.hypot(*slopes)
     return 0.0
@@ -44,12 +45,14 @@ def singles_out_zeros(recipe: Recipe) -> bool:
     return False
 
 
-def _along(recipe: Recipe, domain: str | None, generator: torch.Generator) -> tuple[float, float]:
+def _along(
+    recipe: Recipe, domains: Sequence[str], generator: torch.Generator
+) -> tuple[float, float]:
     """The gap and the slope, in one random direction."""
     variables, output = _run(recipe, [], 0)
     incoming = torch.randn(output.shape, generator=generator).to(output)
     output.backward(incoming)
-    directions = [_direction(each.detach(), domain, generator) for each in variables]
+    directions = [_direction(each.detach(), domains, generator) for each in variables]
     pairs = zip(variables, directions, strict=True)
     terms = [(x.grad.conj() * u).to_dense().real for x, u in pairs if x.grad is not None]
     claimed = sum(float(each.sum()) for each in terms)
@@ -79,9 +82,8 @@ def _run(recipe: Recipe, directions: list[Tensor], step: float) -> tuple[list[Te
     return variables, torch.cat([each.to_dense().flatten().double() for each in real])
 
 
-def _direction(point: Tensor, domain: str | None, generator: torch.Generator) -> Tensor:
+def _direction(point: Tensor, domains: Sequence[str], generator: torch.Generator) -> Tensor:
     direction = torch.randn(point.shape, generator=generator).to(point.device, point.dtype)
-    direction = restrict(
-        resolve([domain] if domain else [], point) or [], point.to_dense(), direction
-    )
+    met = [each for name in domains for each in resolve([name], point) or ()]
+    direction = restrict(met, point.to_dense(), direction)
     return direction if point.layout == torch.strided else direction.sparse_mask(point)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dis
+import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -25,7 +27,17 @@ class Use:
 
 def jvp_rule(callee: Callee) -> Callable[..., Any] | None:
     rule = callee.definition.jvp if callee.kind is Kind.FUNCTION else _BASE.jvp
-    return None if rule is _BASE.jvp else rule
+    return None if rule is _BASE.jvp or _is_empty(rule) else rule
+
+
+def _is_empty(method: Callable[..., Any]) -> bool:
+    """A stub that only quiets a linter's complaint about an abstract method."""
+    instructions = dis.get_instructions(method) if inspect.isfunction(method) else None
+    return instructions is not None and all(
+        each.opname in ("RESUME", "NOP", "RETURN_VALUE")
+        or (each.opname.endswith("_CONST") and each.argval is None)
+        for each in instructions
+    )
 
 
 def has_vmap_rule(callee: Callee) -> bool:

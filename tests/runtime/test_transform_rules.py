@@ -168,6 +168,19 @@ def test_a_refusal_is_no_finding_and_is_said(trace_with):
     assert "jvp rule not checked: it refuses" in "".join(coverage_lines(report.summary))
 
 
+def test_an_empty_jvp_is_no_rule(trace_source):
+    report = trace_source("""
+        class Twice(torch.autograd.Function):
+            forward = staticmethod(lambda ctx, x: 2 * x)
+            backward = staticmethod(lambda ctx, grad: 2 * grad)
+            @staticmethod
+            def jvp(ctx, tangent):
+                "Not needed."
+        Twice.apply(torch.randn(3, requires_grad=True)).sum().backward()
+    """)
+    assert (report.findings, answers(report, "jvp rule")) == ([], set())
+
+
 def test_checking_under_a_transform_leaves_the_program_as_it_was(trace_source):
     report = trace_source("""
         class Noisy(torch.autograd.Function):

@@ -51,3 +51,17 @@ def test_a_sign_of_another_use_leaves_it_undecided(project, parameters, forward,
     outcome = project.write(parameters, forward, backward).examine()
     assert outcome.verdicts == {"inconclusive"}
     assert words in outcome.reason
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "verified"), (2, "failed")])
+def test_two_restrictions_at_once(project, factor, verdict):
+    backward = f"return (grad @ a).tril(), {factor} * chol.mT @ grad"
+    outcome = project.write("chol, a", "return chol @ a", backward).examine()
+    assert outcome.verdicts == {verdict}
+    assert "`chol` is lower triangular" in outcome.origin
+
+
+def test_several_inputs_may_be_constants(project):
+    outcome = project.write("x, a, b", "return x * a + b", "return grad * a, None, None").examine()
+    assert outcome.verdicts == {"verified"}
+    assert "`a` and `b` are constant" in outcome.origin
