@@ -35,7 +35,7 @@ from gradlint.runtime.checks import (
 )
 from gradlint.runtime.checks.inquiry import Check, Inquiry
 from gradlint.runtime.diagnose.source import is_installed
-from gradlint.runtime.numerics.closeness import rounding_tolerance
+from gradlint.runtime.numerics.readings import run_alone
 from gradlint.runtime.record.call import Call
 from gradlint.runtime.record.callee import Callee, Kind
 from gradlint.runtime.record.memory import ValuesLost
@@ -45,13 +45,11 @@ from gradlint.runtime.record.watch import Flow
 from gradlint.runtime.replay import relocation
 from gradlint.runtime.replay.isolation import leaving_no_trace
 from gradlint.runtime.replay.precision import Irreproducible, replays_of
-from gradlint.runtime.replay.replay import Replay, ReplayError
+from gradlint.runtime.replay.replay import ReplayError
 from gradlint.runtime.verdict import (
-    REAL_STEP,
     RECOMPUTATION,
     Evidence,
     Verdict,
-    held,
     not_asked,
     undecided,
 )
@@ -74,7 +72,6 @@ CHECKS = (
     vmap_rule.CHECK,
 )
 _OF_RULES = (domain.CHECK, jvp_rule.CHECK, vmap_rule.CHECK)
-_LARGE_CALL = 1 << 17
 _IMMOVABLE = (
     "`{}` has no float64, and on the CPU the call does not give the same output; "
     "trace it on the CPU or on CUDA"
@@ -96,8 +93,12 @@ class Verifier:
         *,
         precedent: Verdict | None = None,
         second_order: bool = False,
+        was_tried: bool = False,
     ) -> Verdict:
-        """`precedent` is the verdict on an earlier call with the same signature."""
+        """`precedent` is the verdict on an earlier call with the same signature.
+
+        `was_tried` says that a cheap proof has been sought already, in a batch.
+        """
         if call.obstacle is not None:
             return Verdict.of(not_asked(call.obstacle))
         if self.intents(call.callee).no_replay:
@@ -108,9 +109,9 @@ class Verifier:
             if call.callee.kind is Kind.CHECKPOINT:
                 return Verdict.of(recomputation.evidence_of(call, flow), check=RECOMPUTATION)
             if (device := relocation.device_to_leave(call)) is None:
-                return self._verify_in_place(call, flow, precedent, second_order)
+                return self._verify_in_place(call, flow, precedent, second_order, was_tried)
             moved, flow = relocation.on_cpu(call, flow, device)
-            verdict = self._verify_in_place(moved, flow, precedent, second_order)
+            verdict = self._verify_in_place(moved, flow, precedent, second_order, was_tried)
             # No check was reached, so the call did not survive the move.
             if len(verdict.evidence) == 1 and verdict.status is Status.INCONCLUSIVE:
                 return Verdict.of(not_asked(_IMMOVABLE.format(device.type)))
@@ -146,24 +147,20 @@ class Verifier:
         return Verdict([each for each in verdict.evidence if each.check != FORMULA])
 
     def _verify_in_place(
-        self, call: Call, flow: Flow | None, precedent: Verdict | None, second_order: bool
+        self,
+        call: Call,
+        flow: Flow | None,
+        precedent: Verdict | None,
+        second_order: bool,
+        was_tried: bool,
     ) -> Verdict:
+        is_routine = direct.is_routine(call, has_precedent=precedent is not None)
+        if flow and is_routine and not (second_order or was_tried) and direct.applies(call, flow):
+            task = direct.prove(call, flow, lambda: contextlib.nullcontext(self.on_run), {})
+            if verdict := run_alone(task):
+                return verdict
         with leaving_no_trace(call):
-            # Small calls get the full check once for each line and shape: it costs them little.
-            is_large = len(call.outputs) == 1 and call.size >= _LARGE_CALL
-            is_routine = (is_large or precedent is not None) and not second_order
-            verdict = self._verify_directly(call, flow) if flow and is_routine else None
-            return verdict or self._verify_fully(call, flow, precedent, second_order)
-
-    def _verify_directly(self, call: Call, flow: Flow) -> Verdict | None:
-        if call.callee.kind is not Kind.BUILTIN:
-            return None
-        resolutions = direct.resolutions_of(Replay(call, torch.float64, self.on_run), flow)
-        if resolutions is None:
-            return None
-        right = Verdict.of(*(held(index, each) for index, each in resolutions.items()))
-        flowed = Verdict.of(held(resolution=rounding_tolerance(call)), check=REAL_STEP)
-        return Verdict([*right.evidence, *flowed.evidence])
+            return self._verify_fully(call, flow, precedent, second_order)
 
     def _verify_fully(
         self, call: Call, flow: Flow | None, precedent: Verdict | None, second_order: bool

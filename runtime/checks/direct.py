@@ -1,67 +1,155 @@
 """The cheapest proof: the gradient that really flowed, held directly against two evaluations.
 
 It can only say yes. A kink, a stale value or a wrong formula all show as a gap, and telling them
-apart is left to the full check.
+apart is left to the full check. It is a `Task`, so that many calls share each read of the device.
 """
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
+from gradlint.results.evidence import FORMULA, Answer
 from gradlint.runtime.numerics import tolerances
 from gradlint.runtime.numerics.closeness import rounding_tolerance
 from gradlint.runtime.numerics.differentiable import Gradients
-from gradlint.runtime.numerics.vectors import inner, norm, random_like, sample_of
+from gradlint.runtime.numerics.readings import Task, packed
+from gradlint.runtime.numerics.vectors import (
+    Scale,
+    in_memory,
+    projection,
+    random_like,
+    sample_of,
+    scale_from,
+    square_sum,
+    survey,
+)
 from gradlint.runtime.record.call import Call
+from gradlint.runtime.record.callee import Kind
 from gradlint.runtime.record.memory import storage_of
 from gradlint.runtime.record.watch import Flow
-from gradlint.runtime.replay.flow import real_incoming, real_outgoing
+from gradlint.runtime.replay.flow import incoming_of, real_outgoing
+from gradlint.runtime.replay.isolation import leaving_no_trace
 from gradlint.runtime.replay.layout import may_overlap
 from gradlint.runtime.replay.replay import Replay, ReplayError, Run
+from gradlint.runtime.verdict import REAL_STEP, Evidence, Verdict
 
+Guard = Callable[[], contextlib.AbstractContextManager[Callable[[], float]]]
+"""Is entered for each replay, and gives its `on_run`."""
+_Measured = TypeVar("_Measured")
 _STEP = 2**-24
+_LARGE_CALL = 1 << 17
+_REDUCED = 1024
 
 
-def resolutions_of(replay: Replay, flow: Flow) -> dict[int, float] | None:
-    """For each input, the resolution at which it agrees. None unless all plainly do."""
-    call = replay.call
-    tensors = [
-        *(o.like for o in call.outputs),
-        *(call.inputs[i].snapshot.like for i in replay.points),
-    ]
-    if (
-        flow.is_mixed
-        or flow.is_lost
-        or any(t.layout != torch.strided or t.is_complex() for t in tensors)
-    ):
-        return None
-    directions = {index: replay.direction(index, seed=0) for index in replay.points}
-    try:
-        ahead, changes = _straddle(replay, directions)
-        incoming = real_incoming(replay, flow)
-        gap, size, shares = _project(changes, incoming, real_outgoing(replay, flow), directions)
-        proof = _proof(gap, tolerances.DIRECT_FLOAT32 * size, shares)
-        if proof is not None and all(map(_is_generic, incoming)):
+def applies(call: Call, flow: Flow) -> bool:
+    if call.callee.kind is not Kind.BUILTIN or flow.is_mixed or flow.is_lost:
+        return False
+    snapshots = [*call.outputs, *(item.snapshot for item in call.inputs if item.differentiable)]
+    is_plain = all(s.like.layout == torch.strided and not s.like.is_complex() for s in snapshots)
+    return is_plain and len(snapshots) > len(call.outputs)
+
+
+def is_routine(call: Call, *, has_precedent: bool) -> bool:
+    """Small calls get a closer look once for each line and shape: it costs them little."""
+    return has_precedent or (len(call.outputs) == 1 and call.size >= _LARGE_CALL)
+
+
+def prove(
+    call: Call, flow: Flow, guard: Guard, coarse: dict[Hashable, bool]
+) -> Task[Verdict | None]:
+    """`coarse` remembers the ops whose real gradient was too coarse, which saves a second try."""
+    indices = call.differentiable
+    surveyed = yield [*surveys(call), *map(_signs_of, incoming_of(call, flow))]
+    scales = dict(zip(indices, map(scale_from, surveyed), strict=False))
+    is_generic = all(map(_is_generic, surveyed[len(indices) :]))
+    dtype = call.coarsest_dtype
+    is_coarse = coarse.get((call.callee.name, dtype), torch.finfo(dtype).bits < 32)
+    for with_random in (False, True) if is_generic and not is_coarse else (True,):
+        if (asked := measured(call, guard, _measure, flow, scales, with_random)) is None:
+            return None
+        real, *random = yield asked
+        gap, size, shares = _compare(real, indices)
+        coarse[call.callee.name, dtype] = gap > tolerances.DIRECT_FLOAT32 * size
+        if is_generic and (proof := _proof(call, gap, tolerances.DIRECT_FLOAT32 * size, shares)):
             return proof
         # The real gradient is too coarse or too special to vouch for the formula by itself.
         if not gap <= rounding_tolerance(call) * size or _is_suspect(call):
             return None
-        random = [random_like(change, seed=2 + n) for n, change in enumerate(changes)]
-        measured = sum(map(inner, random, changes)) / (2 * _STEP)
-        size = math.hypot(*map(norm, changes)) / (2 * _STEP)
-        del changes
-        shares = _shares(ahead.vjp(random), directions)
-        gap = abs(sum(shares.values()) - measured)
-    except ReplayError:
-        return None
+    gap, size, shares = _compare(random[0], indices)
     # A reduction changes so little that the rounding of its value matters.
-    reduced = [output.detach() for output in ahead.outputs if output.numel() < 1024]
-    rounding = 4 * torch.finfo(torch.float64).eps * math.hypot(*map(norm, reduced)) / _STEP
-    return _proof(gap, tolerances.DIRECT_FLOAT64 * size + rounding, shares)
+    rounding = 4 * torch.finfo(torch.float64).eps * math.sqrt(sum(random[1])) / _STEP
+    return _proof(call, gap, tolerances.DIRECT_FLOAT64 * size + rounding, shares)
+
+
+def surveys(call: Call) -> list[Tensor]:
+    return [survey(call.inputs[index].snapshot.value()) for index in call.differentiable]
+
+
+def measured(
+    call: Call, guard: Guard, measure: Callable[..., _Measured], *args: object
+) -> _Measured | None:
+    """What `measure` makes of a float64 replay and `args`. None if the replay raises."""
+    with guard() as on_run, leaving_no_trace(call), contextlib.suppress(ReplayError):
+        return measure(Replay(call, torch.float64, on_run), *args)
+    return None
+
+
+def verdict_of(call: Call, resolutions: Mapping[int, float]) -> Verdict:
+    """That formula and real step both held."""
+    right = [Evidence(Answer.HELD, i, each, check=FORMULA) for i, each in resolutions.items()]
+    return Verdict([*right, Evidence(Answer.HELD, None, rounding_tolerance(call), check=REAL_STEP)])
+
+
+def _measure(
+    replay: Replay, flow: Flow, scales: Mapping[int, Scale], with_random: bool
+) -> list[Tensor]:
+    """What `_compare` takes, for the real incoming gradient; and if asked, for a random one, with
+    the square sums of the small outputs."""
+    directions = {index: replay.direction(index, 0, scale=scales[index]) for index in scales}
+
+    def shares(gradients: Gradients) -> list[Tensor]:
+        return [
+            projection(gradients[index], direction, masked=scales[index].may_have_masks)
+            for index, direction in directions.items()
+        ]
+
+    ahead, changes = _straddle(replay, directions)
+    random, sums = [], []
+    if with_random:
+        random = [random_like(change, seed=2 + n) for n, change in enumerate(changes)]
+        sums = [*map(projection, random, changes), *map(square_sum, changes)]
+    else:
+        del ahead
+    terms = [
+        in_memory(change.mul_(gradient.to_dense()))
+        for change, gradient in zip(changes, incoming_of(replay.call, flow), strict=True)
+        if gradient is not None
+    ]
+    real = [*(term.sum() for term in terms), *(torch.dot(term, term) for term in terms)]
+    del changes, terms
+    found = [packed([*shares(real_outgoing(replay, flow)), *real])]
+    if with_random:
+        reduced = [o.detach().double() for o in ahead.outputs if o.numel() < _REDUCED]
+        found += [packed([*shares(ahead.vjp(random)), *sums]), packed([*map(square_sum, reduced)])]
+    return found
+
+
+def _compare(
+    values: Sequence[float], indices: Sequence[int]
+) -> tuple[float, float, dict[int, float]]:
+    """The gap between claim and measurement, their typical size, and each input's claim.
+
+    `values` has the claims, then the sum of each output's terms, then those of their squares.
+    """
+    shares, rest = dict(zip(indices, values, strict=False)), values[len(indices) :]
+    change, size = sum(rest[: len(rest) // 2]), math.sqrt(sum(rest[len(rest) // 2 :]))
+    return abs(sum(shares.values()) - change / (2 * _STEP)), size / (2 * _STEP), shares
 
 
 def _straddle(replay: Replay, directions: Mapping[int, Tensor]) -> tuple[Run, list[Tensor]]:
@@ -83,44 +171,26 @@ def _straddle(replay: Replay, directions: Mapping[int, Tensor]) -> tuple[Run, li
     ahead = replay.run()
     pairs = zip(ahead.outputs, behind, strict=True)
     is_reusable = len(behind) == 1
-    return ahead, [torch.sub(a.detach(), b, out=b if is_reusable else None) for a, b in pairs]
+    changes = [torch.sub(a.detach(), b, out=b if is_reusable else None) for a, b in pairs]
+    return ahead, [change.double() for change in changes]
 
 
-def _project(
-    changes: Sequence[Tensor],
-    incoming: Sequence[Tensor | None],
-    gradients: Gradients,
-    directions: Mapping[int, Tensor],
-) -> tuple[float, float, dict[int, float]]:
-    """The gap between claim and measurement, their typical size, and each input's claim."""
-    terms = [
-        v.to_dense().to(torch.float64, copy=True).mul_(change)
-        for change, v in zip(changes, incoming, strict=True)
-        if v is not None
-    ]
-    measured = sum(float(term.sum()) for term in terms) / (2 * _STEP)
-    size = math.hypot(*map(norm, terms)) / (2 * _STEP)
-    shares = _shares(gradients, directions)
-    return abs(sum(shares.values()) - measured), size, shares
-
-
-def _shares(gradients: Gradients, directions: Mapping[int, Tensor]) -> dict[int, float]:
-    return {index: inner(gradients[index], direction) for index, direction in directions.items()}
-
-
-def _proof(gap: float, tolerance: float, shares: Mapping[int, float]) -> dict[int, float] | None:
+def _proof(call: Call, gap: float, tolerance: float, shares: Mapping[int, float]) -> Verdict | None:
     is_visible = all(abs(s) * tolerances.DIRECT_RESOLUTION > tolerance for s in shares.values())
     if not (gap <= tolerance and is_visible):
         return None
-    return {index: tolerance / abs(share) for index, share in shares.items()}
+    return verdict_of(call, {index: tolerance / abs(share) for index, share in shares.items()})
 
 
-def _is_generic(gradient: Tensor | None) -> bool:
-    """Of both signs and in most places, so that it probes as much as a random one would."""
+def _signs_of(gradient: Tensor | None) -> Tensor:
     if gradient is None or gradient.layout != torch.strided:
-        return False
-    sample = sample_of(gradient)
-    return min(int((sample > 0).sum()), int((sample < 0).sum())) >= len(sample) / 8
+        return packed([])
+    return sample_of(gradient).sign_()
+
+
+def _is_generic(signs: list[float]) -> bool:
+    """Of both signs and in most places, so that it probes as much as a random gradient would."""
+    return min(signs.count(1.0), signs.count(-1.0)) >= max(len(signs) / 8, 1)
 
 
 def _is_suspect(call: Call) -> bool:

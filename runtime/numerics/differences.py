@@ -44,19 +44,27 @@ def measure_quickly(
 ) -> Measurement:
     """One direction and two more evaluations. Enough to show that all is well, in float64."""
     direction = {index: function.direction(index, 0, step.floor) for index in indices}
-    displacement = _displacement(function, direction)
-    ahead = function.values(function.moved(displacement, step.size))
-    behind = function.values(function.moved(displacement, -step.size))
-    centre = function.centre()
-    slope = torch.sub(ahead, behind).div_(2 * step.size)
-    # Half the second difference bounds the error that a kink makes in the slope.
-    error = torch.add(ahead, behind).sub_(centre, alpha=2)
-    del ahead, behind
-    rounding = torch.finfo(function.precision).eps / step.size
-    noise = norm(error) / (2 * step.size) + rounding * norm(centre)
+    slope, error = slope_and_bend(function, direction, step)
+    noise = noise_of(function.precision, step, norm(error), norm(function.centre()))
     if noise <= step.kink * norm(slope) and len(function.output_sizes()) == 1:
         return Measurement(step, [direction], [slope], None, noise, 1.0)
     return _sifted(function, step, [direction], [slope], error.abs_().div_(2 * step.size))
+
+
+def slope_and_bend(
+    function: Differentiable, direction: Points, step: StepSize
+) -> tuple[Tensor, Tensor]:
+    """The central difference quotient, and the second difference."""
+    displacement = _displacement(function, direction)
+    ahead = function.values(function.moved(displacement, step.size))
+    behind = function.values(function.moved(displacement, -step.size))
+    slope = torch.sub(ahead, behind).div_(2 * step.size)
+    return slope, torch.add(ahead, behind).sub_(function.centre(), alpha=2)
+
+
+def noise_of(precision: torch.dtype, step: StepSize, bend: float, centre: float) -> float:
+    """From their norms. Half the second difference bounds what a kink does to the slope."""
+    return bend / (2 * step.size) + torch.finfo(precision).eps / step.size * centre
 
 
 def measure_thoroughly(

@@ -11,7 +11,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from gradlint.runtime.numerics.vectors import in_float64, random_direction, random_vector
+from gradlint.runtime.numerics.vectors import Scale, in_float64, random_direction, random_vector
 
 Points = Mapping[int, Tensor]
 Gradients = dict[int, Tensor | None]
@@ -89,8 +89,10 @@ class Differentiable(abc.ABC):
             peak /= self._gain
         return float(2.0 ** -round(math.log2(peak)))
 
-    def direction(self, index: int, seed: int, floor: float | None = None) -> Tensor:
-        direction = random_direction(self.points[index], 31 * seed + 2 * index + 1, floor)
+    def direction(
+        self, index: int, seed: int, floor: float | None = None, scale: Scale | None = None
+    ) -> Tensor:
+        direction = random_direction(self.points[index], 31 * seed + 2 * index + 1, floor, scale)
         if index in self.held_still:
             direction.masked_fill_(self.held_still[index], 0)
         return self.constrain(index, direction)

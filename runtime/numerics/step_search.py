@@ -19,7 +19,7 @@ from gradlint.runtime.numerics.vectors import as_real, norm
 _PROBES = 4
 _MAX_SEPARATE_INPUTS = 8
 _F = TypeVar("_F", bound=Differentiable)
-_QUICK_STEP = StepSize(2**-22, kink=1e-4)
+QUICK_STEP = StepSize(2**-22, kink=1e-4)
 _NEARBY_DISTANCE = 2**-6
 
 
@@ -59,14 +59,12 @@ def agree_quickly(
 ) -> Judgement | None:
     """The inputs whose gradient is plainly right."""
     try:
-        comparison = compare(function, measure_quickly(function, indices, _QUICK_STEP), probes=1)
+        comparison = compare(function, measure_quickly(function, indices, QUICK_STEP), probes=1)
     except Undefined:
         return None
     if comparison.measurement.compared < tolerances.MIN_COMPARED:
         return agree_quickly(nearby(function), indices, may_move=False) if may_move else None
-    # A single projection can be small by chance, so it must agree far more closely.
-    tolerance = tolerances.NOISE_MARGIN * comparison.measurement.noise
-    tolerance += tolerances.QUICK_SLACK * comparison.size
+    tolerance = quick_tolerance(comparison.measurement.noise, comparison.size)
     if not comparison.gap <= tolerance:
         return None
     shares = {index: _share(comparison, index, tolerance) for index in indices}
@@ -78,6 +76,11 @@ def agree_quickly(
     if not visible:
         return None
     return Judgement(Agreement.AGREES, function, list(visible), comparison, resolutions=visible)
+
+
+def quick_tolerance(noise: float, size: float) -> float:
+    """A single projection can be small by chance, so it must agree far more closely."""
+    return tolerances.NOISE_MARGIN * noise + tolerances.QUICK_SLACK * size
 
 
 def _share(comparison: Comparison, index: int, tolerance: float) -> float:

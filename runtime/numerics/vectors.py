@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,6 +15,7 @@ from gradlint.runtime.numerics import tolerances
 # A prime, so that the repeats of the pool line up with no tensor's rows.
 _POOL_SIZE = 262_147
 _CACHED_ELEMENTS = 1 << 16
+_SAMPLE = 251
 
 
 def as_real(tensor: Tensor) -> Tensor:
@@ -57,24 +59,53 @@ def norm(tensor: Tensor) -> float:
     return float(torch.linalg.vector_norm(tensor))
 
 
+def in_memory(tensor: Tensor) -> Tensor:
+    """As a vector in memory order, which is a view of any dense tensor."""
+    if tensor.is_contiguous():
+        return tensor.view(-1)
+    return tensor.permute(_in_memory_order(tensor)).reshape(-1)
+
+
+def square_sum(tensor: Tensor) -> Tensor:
+    """Of a real float64 tensor, left on its device."""
+    vector = in_memory(tensor)
+    return torch.dot(vector, vector)
+
+
 def inner(gradient: Tensor | None, direction: Tensor) -> float:
     """The change that `gradient` predicts along `direction`."""
     if gradient is None:
         return 0.0
-    if gradient.layout == torch.strided and gradient.stride() == direction.stride():
-        # Walking both in memory order saves two copies of a transposed tensor.
-        order = _in_memory_order(gradient)
-        gradient, direction = gradient.permute(order), direction.permute(order)
-    is_plain = gradient.layout == torch.strided and not gradient.is_complex()
-    first = gradient.detach().reshape(-1) if is_plain else as_real(gradient)
-    second = as_real(direction)
+    total = float(projection(gradient, direction))
+    return total if math.isfinite(total) else float(projection(gradient, direction, masked=True))
+
+
+def projection(gradient: Tensor | None, direction: Tensor, *, masked: bool = False) -> Tensor:
+    """The same, left on the device. `masked` ignores NaN and Inf where the direction is zero."""
+    if gradient is None:
+        return torch.zeros((), dtype=torch.float64, device=direction.device)
+    first, second = _aligned(gradient, direction)
+    if masked:
+        return torch.dot(first.double().masked_fill(second == 0, 0), second)
+    if first.dtype is torch.float64 or not first.is_cpu or first.numel() <= _CACHED_ELEMENTS:
+        return torch.dot(first.double(), second)
     # Widened piece by piece, the copy stays in the cache and needs no new pages.
-    length = _CACHED_ELEMENTS if first.is_cpu else max(len(first), 1)
-    pairs = list(zip(first.split(length), second.split(length), strict=True))
-    total = float(sum(torch.dot(piece.double(), other) for piece, other in pairs))
-    if not math.isfinite(total):
-        total = float(torch.dot(first.double().masked_fill(second == 0, 0), second))
-    return total
+    pairs = zip(first.split(_CACHED_ELEMENTS), second.split(_CACHED_ELEMENTS), strict=True)
+    return torch.stack([torch.dot(piece.double(), other) for piece, other in pairs]).sum()
+
+
+def _aligned(gradient: Tensor, direction: Tensor) -> tuple[Tensor, Tensor]:
+    """Two real vectors in the same order, the second in float64."""
+    is_strided = gradient.layout == direction.layout == torch.strided
+    if not is_strided or gradient.is_complex() or direction.is_complex():
+        return as_real(gradient), as_real(direction)
+    if gradient.requires_grad or direction.requires_grad:
+        gradient, direction = gradient.detach(), direction.detach()
+    if gradient.shape == direction.shape and not direction.is_contiguous():
+        # Walking both in the direction's memory order saves a copy of a transposed tensor.
+        order = _in_memory_order(direction)
+        gradient, direction = gradient.permute(order), direction.permute(order)
+    return gradient.reshape(-1), direction.reshape(-1).double()
 
 
 @functools.cache
@@ -114,6 +145,8 @@ def random_like(tensor: Tensor, seed: int) -> Tensor:
 
 
 def _shaped(vector: Tensor, like: Tensor, order: list[int]) -> Tensor:
+    if like.is_contiguous():
+        return vector.view(like.shape)
     shape = [like.shape[dimension] for dimension in order]
     return vector.view(shape).permute([order.index(d) for d in range(like.dim())])
 
@@ -123,35 +156,64 @@ def _in_memory_order(tensor: Tensor) -> list[int]:
 
 
 def sample_of(tensor: Tensor) -> Tensor:
-    """A few hundred elements from all over the tensor. The odd stride lines up with few rows."""
-    vector = tensor.permute(_in_memory_order(tensor)).reshape(-1)
-    return vector[:: len(vector) // 251 | 1]
+    """A copy of a few hundred elements from all over it. The odd stride lines up with few rows."""
+    vector = in_memory(tensor)
+    if (stride := vector.numel() // _SAMPLE | 1) > 1:
+        vector = vector[::stride]
+    return vector.to(torch.float64, copy=True)
 
 
-def typical_magnitude(vector: Tensor) -> float:
+class Scale(NamedTuple):
+    """What a direction must know of its point."""
+
+    typical: float
     """The median of the non-zero magnitudes, from a sample, and at most 1."""
-    sample = sample_of(vector).abs()
-    sample = sample[sample > 0]
-    return min(float(sample.median()), 1.0) if len(sample) else 1.0
+    may_have_masks: bool
 
 
-def random_direction(point: Tensor, seed: int, floor: float | None) -> Tensor:
+def survey(point: Tensor) -> Tensor:
+    """A sample of a real tensor, and then its extremes: what `scale_from` is to be given."""
+    vector = in_memory(point)
+    if not vector.numel():
+        return vector.new_zeros(2, dtype=torch.float64)
+    extremes = torch.aminmax(vector if vector.itemsize > 1 else vector.float())
+    return torch.cat([sample_of(vector), torch.stack(extremes)])
+
+
+def scale_from(surveyed: Sequence[float]) -> Scale:
+    *sample, least, most = surveyed
+    may_have_masks = not -tolerances.MASK < least <= most < tolerances.MASK
+    sizes = map(abs, filter(None, sample))
+    ordered = sorted(filter(lambda size: size > 0, sizes) if may_have_masks else sizes)
+    return Scale(min(ordered[(len(ordered) - 1) // 2], 1.0) if ordered else 1.0, may_have_masks)
+
+
+def random_direction(
+    point: Tensor, seed: int, floor: float | None, scale: Scale | None = None
+) -> Tensor:
     """A direction that moves each element in proportion to its own size plus `floor`.
 
     None asks for the tensor's typical magnitude. Masks of -inf or -1e9 are left where they are.
+    Given its `scale`, nothing is read from the device.
     """
     order = _in_memory_order(point)
-    values = as_real(point.permute(order))
-    typical = typical_magnitude(values)
+    values = as_real(point if point.is_contiguous() else point.permute(order))
+    scale = scale or scale_from(survey(values).tolist())
     direction = values.abs()
-    has_masks = len(values) > 0 and not float(direction.max()) < tolerances.MASK
-    if has_masks:
-        is_mask = ~(direction < (tolerances.MASK if float(direction.min()) < 1e2 else torch.inf))
-    window = _pool_window(point.device, seed)
-    for piece in direction.split(_POOL_SIZE):
-        piece.add_(typical if floor is None else floor).mul_(window[: len(piece)])
-    if has_masks:
+    if scale.may_have_masks:
+        is_mask = ~(direction < torch.where(direction.min() < 1e2, tolerances.MASK, torch.inf))
+    _scatter(direction, scale.typical if floor is None else floor, _pool_window(point.device, seed))
+    if scale.may_have_masks:
         direction.masked_fill_(is_mask, 0)
     if point.is_complex():
         direction = torch.view_as_complex(direction.view(-1, 2))
     return _shaped(direction, point, order)
+
+
+def _scatter(sizes: Tensor, floor: float, window: Tensor) -> None:
+    """Makes them `(sizes + floor) * window`, with the window repeated, in one pass."""
+    rest = sizes.numel() % _POOL_SIZE
+    if whole := sizes.numel() - rest:
+        rows, sizes = sizes[:whole].view(-1, _POOL_SIZE), sizes[whole:]
+        torch.addcmul(window * floor, rows, window, out=rows)
+    sizes.add_(floor).mul_(window[:rest])

@@ -21,6 +21,7 @@ from gradlint.runtime.numerics.vectors import (
     real_size,
     shaped_like,
 )
+from gradlint.runtime.record.call import Call
 from gradlint.runtime.record.memory import Snapshot
 from gradlint.runtime.record.watch import Flow
 from gradlint.runtime.replay import layout
@@ -46,10 +47,10 @@ class FlowResult:
     relative_gap: float = 0.0
 
 
-def real_incoming(replay: Replay, flow: Flow) -> list[Tensor | None]:
+def incoming_of(call: Call, flow: Flow) -> list[Tensor | None]:
     """What reached each output from outside the call."""
     incoming: list[Tensor | None] = []
-    for index in range(len(replay.call.outputs)):
+    for index in range(len(call.outputs)):
         total = flow.incoming[index].value() if index in flow.incoming else None
         inner = _total(flow.internal.get(index, ()))
         incoming.append(total if total is None or inner is None else total - inner)
@@ -58,7 +59,7 @@ def real_incoming(replay: Replay, flow: Flow) -> list[Tensor | None]:
 
 def real_cotangent(replay: Replay, flow: Flow) -> Tensor:
     """The same as one vector."""
-    pairs = zip(real_incoming(replay, flow), replay.call.outputs, strict=True)
+    pairs = zip(incoming_of(replay.call, flow), replay.call.outputs, strict=True)
     return flatten([torch.zeros_like(output.like) if v is None else v for v, output in pairs])
 
 
@@ -72,7 +73,7 @@ def _total(parts: Sequence[Snapshot]) -> Tensor | None:
 
 def check_flow(replay: Replay, flow: Flow, *, is_faithful: bool) -> FlowResult:
     """`is_faithful` says that the replay's outputs are those of the real call."""
-    incoming = real_incoming(replay, flow)
+    incoming = incoming_of(replay.call, flow)
     flowed = real_outgoing(replay, flow)
     if flow.is_partial:
         flowed = {index: gradient for index, gradient in flowed.items() if gradient is not None}

@@ -33,6 +33,7 @@ from gradlint.runtime.record.callee import Callee
 from gradlint.runtime.record.transform_rules import Use
 from gradlint.runtime.record.watch import Flow, Watch
 from gradlint.runtime.replay.sandbox import Sandbox
+from gradlint.runtime.session.batches import Batches
 from gradlint.runtime.session.cap import CallCap
 from gradlint.runtime.session.counting import NodeCounter
 from gradlint.runtime.session.examples import example_of
@@ -64,6 +65,9 @@ class Reviewer:
         self._options, self._results, self._monitor = options, results, monitor
         self.counter = NodeCounter(results, self.selection)
         self._precedents = Precedents()
+        self._batches = Batches(
+            self._precedents, lambda call: self.may_replay(call.callee, call.site), self._replaying
+        )
         self._exploration = Exploration(options, self.declarations.intent_of)
         self._seconds_spent = 0.0
         self._provisional: dict[str, dict[tuple[object, ...], Finding]] = {}
@@ -74,7 +78,8 @@ class Reviewer:
         calls = sorted(watch.flows, key=lambda call: (not call.callee.is_custom, call.size))
         custom = [call for call in calls if call.callee.is_custom]
         mismatched: dict[Call, Verdict] = {}
-        for call in progress(calls, f"gradlint: checking step {self._results.steps}"):
+        shown = progress(calls, f"gradlint: checking step {self._results.steps}")
+        for call in self._batches.ahead_of(shown, watch.flows):
             verdict = self._verdict(call, watch.flows[call], blamed.get(call))
             if call.callee.is_custom and _is_mismatch(verdict) and len(custom) > 1:
                 mismatched[call] = verdict
@@ -117,10 +122,11 @@ class Reviewer:
         if flow.is_unfinished:
             return Verdict.of(not_asked("backward raised before it was done; mend that first"))
         budget = self._options.time_budget
-        if budget is not None and self._seconds_spent >= budget:
+        proof = self._batches.proofs.get(call)
+        if proof is None and budget is not None and self._seconds_spent >= budget:
             return Verdict.of(not_asked(OUT_OF_TIME))
         work = Sandbox.work
-        verdict = self._verify(call, flow, self.declarations.intent_of)
+        verdict = proof or self._verify(call, flow, self.declarations.intent_of)
         self.selection.charge(call, Sandbox.work - work)
         self._precedents.note(call, verdict)
         if self._exploration.wants(call, verdict):
@@ -137,7 +143,11 @@ class Reviewer:
             return Verifier(
                 intents, self.selection.limited(call, on_run), self._options.spares_packages
             ).verify(
-                call, flow, precedent=precedent, second_order=flow.creates_graph or wants_order_two
+                call,
+                flow,
+                precedent=precedent,
+                second_order=flow.creates_graph or wants_order_two,
+                was_tried=call in self._batches.proofs,
             )
         return Verdict.of(not_asked("gradlint itself failed to check it; please report that"))
 
@@ -145,7 +155,7 @@ class Reviewer:
     def _replaying(self, call: Call) -> Iterator[Callable[[], float]]:
         """Tells the monitor, spends the budget, and books a crash as the tracer's own error."""
         patience = self._options.replay_timeout + _PATIENCE_PER_REAL_SECOND * call.seconds
-        line, started = call.site.line, time.monotonic()
+        line, started, spent = call.site.line, time.monotonic(), self._seconds_spent
         self._monitor.replaying(
             call.callee.name, *((line.path, line.number) if line else (None, None))
         )
@@ -159,7 +169,7 @@ class Reviewer:
         except Exception as error:
             self.internal_error(error)
         self._monitor.idle()
-        self._seconds_spent += time.monotonic() - started
+        self._seconds_spent = spent + time.monotonic() - started
 
     def internal_error(self, error: Exception) -> None:
         if os.environ.get("GRADLINT_DEBUG"):
