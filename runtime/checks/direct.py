@@ -21,12 +21,12 @@ from gradlint.runtime.numerics.differentiable import Gradients
 from gradlint.runtime.numerics.readings import Task, packed
 from gradlint.runtime.numerics.vectors import (
     Scale,
-    in_memory,
     projection,
     random_like,
     sample_of,
     scale_from,
     square_sum,
+    sums_of_products,
     survey,
 )
 from gradlint.runtime.record.call import Call
@@ -61,23 +61,29 @@ def is_routine(call: Call, *, has_precedent: bool) -> bool:
 
 
 def prove(
-    call: Call, flow: Flow, guard: Guard, coarse: dict[Hashable, bool]
+    call: Call, flow: Flow, guard: Guard, needs_random: dict[Hashable, bool | None]
 ) -> Task[Verdict | None]:
-    """`coarse` remembers the ops whose real gradient was too coarse, which saves a second try."""
+    """`needs_random` remembers the signatures whose real gradient proved too little, which saves
+    the next such call a second try. It holds None while the first is under way."""
     indices = call.differentiable
     surveyed = yield [*surveys(call), *map(_signs_of, incoming_of(call, flow))]
     scales = dict(zip(indices, map(scale_from, surveyed), strict=False))
     is_generic = all(map(_is_generic, surveyed[len(indices) :]))
-    dtype = call.coarsest_dtype
-    is_coarse = coarse.get((call.callee.name, dtype), torch.finfo(dtype).bits < 32)
-    for with_random in (False, True) if is_generic and not is_coarse else (True,):
+    if is_generic and needs_random.get(call.signature, False) is None:
+        yield []
+    expected = needs_random.setdefault(call.signature, None) if is_generic else True
+    if expected is None:
+        expected = torch.finfo(call.coarsest_dtype).bits < 32
+    for with_random in (True,) if expected else (False, True):
         if (asked := measured(call, guard, _measure, flow, scales, with_random)) is None:
             return None
         real, *random = yield asked
         gap, size, shares = _compare(real, indices)
-        coarse[call.callee.name, dtype] = gap > tolerances.DIRECT_FLOAT32 * size
-        if is_generic and (proof := _proof(call, gap, tolerances.DIRECT_FLOAT32 * size, shares)):
-            return proof
+        if is_generic:
+            proof = _proof(call, gap, tolerances.DIRECT_FLOAT32 * size, shares)
+            needs_random[call.signature] = proof is None
+            if proof is not None:
+                return proof
         # The real gradient is too coarse or too special to vouch for the formula by itself.
         if not gap <= rounding_tolerance(call) * size or _is_suspect(call):
             return None
@@ -127,12 +133,12 @@ def _measure(
     else:
         del ahead
     terms = [
-        in_memory(change.mul_(gradient.to_dense()))
+        sums_of_products(gradient, change)
         for change, gradient in zip(changes, incoming_of(replay.call, flow), strict=True)
         if gradient is not None
     ]
-    real = [*(term.sum() for term in terms), *(torch.dot(term, term) for term in terms)]
-    del changes, terms
+    real = [*(total for total, _ in terms), *(squares for _, squares in terms)]
+    del changes
     found = [packed([*shares(real_outgoing(replay, flow)), *real])]
     if with_random:
         reduced = [o.detach().double() for o in ahead.outputs if o.numel() < _REDUCED]

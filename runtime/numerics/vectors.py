@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -84,14 +84,30 @@ def projection(gradient: Tensor | None, direction: Tensor, *, masked: bool = Fal
     """The same, left on the device. `masked` ignores NaN and Inf where the direction is zero."""
     if gradient is None:
         return torch.zeros((), dtype=torch.float64, device=direction.device)
-    first, second = _aligned(gradient, direction)
-    if masked:
-        return torch.dot(first.double().masked_fill(second == 0, 0), second)
-    if first.dtype is torch.float64 or not first.is_cpu or first.numel() <= _CACHED_ELEMENTS:
-        return torch.dot(first.double(), second)
-    # Widened piece by piece, the copy stays in the cache and needs no new pages.
-    pairs = zip(first.split(_CACHED_ELEMENTS), second.split(_CACHED_ELEMENTS), strict=True)
-    return torch.stack([torch.dot(piece.double(), other) for piece, other in pairs]).sum()
+    return _total(
+        torch.dot(piece.masked_fill(other == 0, 0) if masked else piece, other)
+        for piece, other in _pieces(*_aligned(gradient, direction))
+    )
+
+
+def sums_of_products(gradient: Tensor, change: Tensor) -> tuple[Tensor, Tensor]:
+    """Of the elementwise products, and of their squares. `change` may be overwritten."""
+    terms = (other.mul_(piece) for piece, other in _pieces(*_aligned(gradient, change)))
+    sums, squares = zip(*((term.sum(), torch.dot(term, term)) for term in terms), strict=True)
+    return _total(sums), _total(squares)
+
+
+def _pieces(narrow: Tensor, wide: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """Widened piece by piece, the copy stays in the processor's cache and needs no new pages."""
+    if not narrow.is_cpu or narrow.numel() <= _CACHED_ELEMENTS:
+        return iter([(narrow.double(), wide)])
+    pieces = map(Tensor.double, narrow.split(_CACHED_ELEMENTS))
+    return zip(pieces, wide.split(_CACHED_ELEMENTS), strict=True)
+
+
+def _total(scalars: Iterable[Tensor]) -> Tensor:
+    first, *rest = scalars
+    return torch.stack([first, *rest]).sum() if rest else first
 
 
 def _aligned(gradient: Tensor, direction: Tensor) -> tuple[Tensor, Tensor]:

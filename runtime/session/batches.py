@@ -30,7 +30,7 @@ class Batches:
         self, precedents: Precedents, may_replay: Callable[[Call], bool], replaying: _Replaying
     ) -> None:
         self._precedents, self._may_replay, self._replaying = precedents, may_replay, replaying
-        self._coarse: dict[Hashable, bool] = {}
+        self._needs_random: dict[Hashable, bool | None] = {}
         self.proofs: dict[Call, Verdict | None] = {}
         """Of the current batch. None for a call that was tried, and needs the full check."""
 
@@ -59,7 +59,7 @@ class Batches:
             has_precedent = call.signature in seen or self._precedents.of(call) is not None
             seen.add(call.signature)
             if direct.is_routine(call, has_precedent=has_precedent):
-                tasks[call] = _or_none(direct.prove(call, flow, guard, self._coarse))
+                tasks[call] = _or_none(direct.prove(call, flow, guard, self._needs_random))
             elif first_call.applies(call):
                 tasks[call] = _or_none(first_call.prove(call, flow, guard))
         return tasks
