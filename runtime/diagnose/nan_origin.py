@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import math
 from collections.abc import Callable, Sequence
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 from torch.autograd.graph import Node
 
 from gradlint.runtime import internals
+from gradlint.runtime.numerics import readings
 from gradlint.runtime.record import ownership
 from gradlint.runtime.record.call import Call
 from gradlint.runtime.record.callee import Kind
@@ -59,13 +61,12 @@ def _broken_edges(executions: Sequence[Execution]) -> list[tuple[Execution, int]
         for slot, total in enumerate(execution.totals):
             if total is not None:
                 groups[total.device, total.dtype].append((execution, slot, total))
+    stacks = [torch.stack([total for *_, total in group]) for group in groups.values()]
     return [
         (execution, slot)
-        for group in groups.values()
-        for (execution, slot, _), is_finite in zip(
-            group, torch.stack([total for *_, total in group]).isfinite().tolist(), strict=True
-        )
-        if not is_finite
+        for group, totals in zip(groups.values(), readings.read(stacks), strict=True)
+        for (execution, slot, _), total in zip(group, totals, strict=True)
+        if not math.isfinite(total)
     ]
 
 

@@ -12,7 +12,7 @@ from gradlint.runtime.codes import (
     ineffective_clipping,
 )
 from gradlint.runtime.loop.history import Clip, Gradient, GradientHistory, OptimiserState, grad_of
-from gradlint.runtime.loop.norms import norms_of
+from gradlint.runtime.loop.norms import Norms
 from gradlint.runtime.loop.rule import LoopRule
 from gradlint.runtime.loop.wording import LoopFault
 from gradlint.runtime.sites import Line
@@ -40,19 +40,19 @@ class Clipping(LoopRule):
         gradients = [g for g in map(self.history.find, tensors) if g is not None and g.passes]
         if not bound < _NO_BOUND:
             return None
-        norms = [norm or 0.0 for norm in norms_of([grad_of(each) for each in gradients])]
-        norm, step = math.hypot(*norms), self.history.steps + 1
+        before, step = Norms([*map(grad_of, gradients)]), self.history.steps + 1
         if is_iterator and not tensors:
             what = "is given an iterator that is already spent, so it clips nothing"
             cure = "pass `model.parameters()` anew each time, or keep a list"
         elif not gradients:
             what, cure = "runs while {names} have no gradients, so it clips nothing", None
         elif all(gradient.is_spent for gradient in gradients):
+            norm = _total(before)
             what = f"runs after the step has applied the gradients of {{names}} (norm {norm:.3g})"
             cure = None
         else:
             self._effective.add(line)
-            return functools.partial(self._note, gradients, Clip(line, bound, norm, {}))
+            return functools.partial(self._note, line, bound, gradients, before)
         fault = LoopFault(
             ineffective_clipping.RULE, f"this clipping {what}", line, step, tensors, help=cure
         )
@@ -60,18 +60,20 @@ class Clipping(LoopRule):
         return None
 
     @staticmethod
-    def _note(gradients: Sequence[Gradient], clip: Clip) -> None:
-        for gradient, norm in zip(gradients, norms_of([*map(grad_of, gradients)]), strict=True):
-            gradient.clip, clip.norms_after[gradient] = clip, norm or 0.0
+    def _note(line: Line | None, bound: float, gradients: list[Gradient], before: Norms) -> None:
+        clip = Clip(line, bound, gradients, before, Norms([*map(grad_of, gradients)]))
+        for gradient in gradients:
+            gradient.clip = clip
 
     def after_step(self, state: OptimiserState, gradients: Sequence[Gradient]) -> None:
         self._clipped.update(each for each in gradients if each.clip)
         self._unclipped.update(each for each in gradients if not each.clip)
         for clip in {each.clip for each in gradients if each.clip}:
             own = [each for each in gradients if each.clip is clip]
-            clipped = math.hypot(*(clip.norms_after[each] for each in own))
+            after = dict(zip(clip.gradients, clip.after.read(), strict=True))
+            clipped = math.hypot(*(after[each] or 0.0 for each in own))
             applied = math.hypot(*(each.norm_after_step or 0.0 for each in own))
-            was_cut = math.hypot(*clip.norms_after.values()) < 0.99 * clip.norm_before
+            was_cut = _total(clip.after) < 0.99 * _total(clip.before)
             scale = clipped / applied if applied else 0.0
             if was_cut and scale >= _LEAST_LOSS_SCALE and clip.bound / scale < _LEAST_MEANT_BOUND:
                 fault = LoopFault(
@@ -95,3 +97,7 @@ class Clipping(LoopRule):
             is_missed = not never_clipped.isdisjoint(meant) and line not in self._effective
             if is_missed or (self._unclipped and not tensors):
                 yield fault
+
+
+def _total(norms: Norms) -> float:
+    return math.hypot(*(each or 0.0 for each in norms.read()))

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import Parameter
 from torch.optim import Optimizer
 
+from gradlint.runtime.loop.norms import Norms
 from gradlint.runtime.sites import Line
 
 _PASSES_KEPT = 256
@@ -121,8 +122,9 @@ class Gradient:
 class Clip:
     line: Line | None
     bound: float
-    norm_before: float
-    norms_after: dict[Gradient, float]
+    gradients: list[Gradient]
+    before: Norms
+    after: Norms
 
 
 class GradientHistory:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from gradlint.results.graph import GraphSummary
 from gradlint.runtime.loop.history import OptimiserState
-from gradlint.runtime.loop.norms import norms_of
+from gradlint.runtime.loop.norms import Norms
 from gradlint.runtime.record.memory import storage_of
 
 _SAMPLE = 4096
@@ -27,11 +27,13 @@ class Sizes:
             plain = [each for each in state.tensors if storage_of(each) is not None]
             self._before[state] = [(each, _sample(each).clone()) for each in plain if each.numel()]
 
-    def after_step(self, state: OptimiserState) -> None:
-        if (before := self._before.pop(state, None)) is None:
-            return
-        rows = [(leaf.grad, _sample(leaf) - old, old) for leaf, old in before]
-        norms = iter(norms_of([tensor for row in rows for tensor in row]))
+    def measure(self, state: OptimiserState) -> Norms:
+        """Once its step is over: what `after_step` is to be given."""
+        rows = [(leaf.grad, _sample(leaf) - old, old) for leaf, old in self._before.get(state, ())]
+        return Norms([tensor for row in rows for tensor in row])
+
+    def after_step(self, state: OptimiserState, measured: Norms) -> None:
+        before, norms = self._before.pop(state, ()), iter(measured.read())
         layers: dict[str, list[list[float]]] = collections.defaultdict(list)
         for leaf, _ in before:
             name = self._name_of(leaf)

@@ -25,7 +25,7 @@ from gradlint.runtime.loop.foreign import Foreign
 from gradlint.runtime.loop.growth import Growth
 from gradlint.runtime.loop.history import Gradient, GradientHistory, OptimiserState, Pass, grad_of
 from gradlint.runtime.loop.lost import Lost
-from gradlint.runtime.loop.norms import norms_of
+from gradlint.runtime.loop.norms import Norms, norms_of
 from gradlint.runtime.loop.not_updated import NotUpdated
 from gradlint.runtime.loop.rule import LoopRule
 from gradlint.runtime.loop.sizes import Sizes
@@ -227,7 +227,10 @@ class GradientTracker:
             gradients = self._stepping.pop(state)
         state.steps, state.is_stepping = state.steps + 1, False
         self.history.steps += 1
-        for gradient, norm in zip(gradients, norms_of([*map(grad_of, gradients)]), strict=True):
+        sizes, clips = self.sizes.measure(state), {each.clip for each in gradients if each.clip}
+        waiting = [sizes, *(norms for clip in clips for norms in (clip.before, clip.after))]
+        norms = Norms([*map(grad_of, gradients)]).read(*waiting)
+        for gradient, norm in zip(gradients, norms, strict=True):
             gradient.steps, gradient.norm_after_step = gradient.steps + 1, norm
         if not (gradients or internals.in_backward()) and state.found_nothing:
             # An optimiser that needs no gradient moves the weights; weight decay does so too.
@@ -235,5 +238,5 @@ class GradientTracker:
             state.idle_steps += is_still or any(g.was_cleared for g in self.history.held_by(state))
         for rule in self._rules:
             rule.after_step(state, gradients)
-        self.sizes.after_step(state)
+        self.sizes.after_step(state, sizes)
         return state

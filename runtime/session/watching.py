@@ -69,7 +69,7 @@ class FinitenessWatch:
             self._check(state.tensors)
         state.steps += 1
         self._results.updates = max(self._results.updates, state.steps)
-        self._tracker.sizes.after_step(state)
+        self._tracker.sizes.after_step(state, self._tracker.sizes.measure(state))
 
     def _check(self, leaves: list[Tensor]) -> None:
         gradients = [gradient for leaf in leaves if (gradient := leaf.grad) is not None]
