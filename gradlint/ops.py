@@ -13,6 +13,7 @@ KEEP_VALUES = frozenset({"requires_grad_", "detach_", "share_memory_"})
 """Spelt as in-place ops, though they write no element."""
 WRITING_COLLECTIVES = frozenset(
     """all_reduce broadcast reduce recv irecv all_gather all_gather_into_tensor reduce_scatter
-    reduce_scatter_tensor all_to_all_single scatter""".split()
+    reduce_scatter_tensor all_to_all_single scatter all_gather_single reduce_scatter_single
+    all_to_all""".split()
 )
 """In `torch.distributed`, these write their first argument."""

@@ -674,3 +674,51 @@ def traced_lines(function: Any) -> set[tuple[str, int]]:
 def module_call_slot() -> tuple[type, str]:
     """The method through which every module runs its hooks and its forward."""
     return torch.nn.Module, "_call_impl"
+
+
+# Process groups and DDP
+
+_COLLECTIVE_METHODS = {
+    "all_reduce": "allreduce allreduce_coalesced",
+    "broadcast": "broadcast",
+    "all_gather": "allgather _allgather_base all_gather_single",
+    "gather": "gather",
+    "reduce_scatter": "reduce_scatter _reduce_scatter_base reduce_scatter_single",
+    "all_to_all": "alltoall alltoall_base all_to_all_single",
+}
+
+
+def collective_methods() -> dict[str, str]:
+    """The methods of `ProcessGroup` that this torch has, with the collective that each runs."""
+    return {
+        method: name
+        for name, methods in _COLLECTIVE_METHODS.items()
+        for method in methods.split()
+        if hasattr(_torch.distributed.ProcessGroup, method)
+    }
+
+
+def ranks_of(group: object) -> tuple[int, ...]:
+    """None for a group that was made past `torch.distributed`."""
+    return tuple(_torch.distributed.distributed_c10d._world.pg_group_ranks.get(group, ()))
+
+
+def job() -> object:
+    """Equal for the processes that met through one store."""
+    store = _torch.distributed.distributed_c10d._get_default_store()
+    while isinstance(store, _torch.distributed.PrefixStore):
+        store = store.underlying_store
+    return getattr(store, "path", None) or getattr(store, "port", None)
+
+
+def ddp_ready_slot() -> tuple[type, str]:
+    """The method that a DDP calls once it knows its module and its group."""
+    return torch.nn.parallel.DistributedDataParallel, "_ddp_init_helper"
+
+
+def ddp_forward_slot() -> tuple[type, str]:
+    return torch.nn.parallel.DistributedDataParallel, "_post_forward"
+
+
+def has_communication_hook(ddp: object) -> bool:
+    return bool(getattr(ddp, "_comm_hooks", None))

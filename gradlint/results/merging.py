@@ -9,6 +9,7 @@ from typing import Any
 
 from gradlint.findings import Finding, in_source_order
 from gradlint.report import Report
+from gradlint.results.across_ranks import findings_across_ranks
 from gradlint.results.evidence import to_json
 from gradlint.results.expectations import expectations_to_json
 from gradlint.results.process import Key, Results
@@ -25,6 +26,10 @@ def merge(processes: Sequence[Results]) -> Report:
         total.absorb(results)
         for key in results.provisional | results.findings:
             ranks[key] |= set() if results.rank is None else {results.rank}
+    for finding, group in findings_across_ranks(processes):
+        key = (finding.code, finding.path, finding.line)
+        total.add(key, finding, 0)
+        ranks[key].update(group)
     findings = [
         _with_spread(finding, total.occurrences[key], ranks[key])
         for key, finding in total.findings.items()

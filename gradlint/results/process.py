@@ -9,6 +9,7 @@ from gradlint.findings import Finding
 from gradlint.results.evidence import Entries, note_entry
 from gradlint.results.expectations import Answers, Expectation, note_answer
 from gradlint.results.graph import GraphSummary, Place
+from gradlint.results.ranks import RankRecord
 from gradlint.results.status import Status
 
 Key = tuple[object, ...]
@@ -50,6 +51,8 @@ class Results:
     """Errors in the tracer's bookkeeping, which were kept from the program."""
     graph: GraphSummary = field(default_factory=GraphSummary)
     rank: int | None = None
+    jobs: dict[tuple[object, int], RankRecord] = field(default_factory=dict)
+    """By job and rank."""
     torch_version: str | None = None
 
     def count(self, place: Place, status: Status, nodes: int, reason: str) -> None:

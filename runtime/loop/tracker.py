@@ -41,6 +41,7 @@ _LOOKING = frozenset(
     "norm vector_norm linalg_vector_norm _foreach_norm isfinite isnan isinf".split()
 )
 _HOOKS = frozenset({"register_hook", "retain_grad", "BackwardHookFunction"})
+_COPYING = frozenset({"copy_", "_foreach_copy_", "data=", "__setitem__"})
 _CLEARING = frozenset({"zero_", "_foreach_zero_"})
 
 
@@ -57,7 +58,7 @@ class GradientTracker:
         self.clipping = Clipping(history)
         self.sizes = Sizes(graph, self.name_of)
         self.thread = _Activity()
-        self._rules: list[LoopRule] = [
+        self.rules: list[LoopRule] = [
             AppliedTwice(history),
             Foreign(history),
             Lost(history),
@@ -67,6 +68,7 @@ class GradientTracker:
             Growth(history),
             Broadcast(history),
         ]
+        self.on_copy: Callable[[Sequence[Tensor]], None] = lambda written: None
         self._sites, self._lineages = sites, lineages
         self._names: dict[int, str] = {}
         self._stepping: dict[OptimiserState, list[Gradient]] = {}
@@ -79,14 +81,14 @@ class GradientTracker:
 
     @property
     def is_suspicious(self) -> bool:
-        return any(rule.is_suspicious for rule in self._rules)
+        return any(rule.is_suspicious for rule in self.rules)
 
     @property
     def is_stepping(self) -> bool:
         return bool(self._stepping)
 
     def findings(self, *, may_go_on: bool) -> Iterator[tuple[RuntimeRule, Finding]]:
-        for rule in self._rules:
+        for rule in self.rules:
             for fault in rule.faults(may_go_on=may_go_on):
                 yield fault.rule, fault.finding(self.name_of)
 
@@ -105,6 +107,8 @@ class GradientTracker:
         self.history.has_hooks |= name in _HOOKS
         if name == "copy_" and written and isinstance(written[0], Parameter):
             self.history.loaded.add(id(written[0]))
+        if name in _COPYING:
+            self.on_copy(written or tensors[:1])
         if not self._in_memory or name in _ALIASING:
             return
         for tensor in tensors:
@@ -179,7 +183,7 @@ class GradientTracker:
         # Hooks may have taken every gradient already.
         source.is_used |= not leaves or bool(self._stepped_in_pass)
         history.passes.append(source)
-        for rule in self._rules:
+        for rule in self.rules:
             rule.after_pass(source, watch)
         self._stepped_in_pass.clear()
         for state in self._stepping:
@@ -209,7 +213,7 @@ class GradientTracker:
         # The program may have put gradients there by hand.
         by_hand = () if gradients else norms_of([t.grad for t in state.tensors if t.is_leaf])
         state.found_nothing = not gradients and all(norm == 0 for norm in by_hand)
-        for rule in self._rules:
+        for rule in self.rules:
             rule.before_step(state, gradients)
         for gradient in gradients:
             for source in gradient.passes:
@@ -236,7 +240,7 @@ class GradientTracker:
             # An optimiser that needs no gradient moves the weights; weight decay does so too.
             is_still = state.versions == [*map(internals.version_of, state.tensors)]
             state.idle_steps += is_still or any(g.was_cleared for g in self.history.held_by(state))
-        for rule in self._rules:
+        for rule in self.rules:
             rule.after_step(state, gradients)
         self.sizes.after_step(state, sizes)
         return state

@@ -14,6 +14,7 @@ from gradlint.runtime import internals
 from gradlint.runtime.record import ownership
 from gradlint.runtime.record.call import Call
 from gradlint.runtime.record.callee import Callee, Kind
+from gradlint.runtime.record.copies import CopyFollower
 from gradlint.runtime.record.lineage import (
     NO_LINEAGE,
     UNOWNED_KEY,
@@ -48,6 +49,7 @@ def _lineage_of_node(node: Node) -> Lineage | None:
 class Cutter:
     def __init__(self, sites: SiteFinder) -> None:
         self.lineages = Lineages(_lineage_of_node)
+        self.copies = CopyFollower()
         self.disabled_at: Line | None = None
         """The `with` or decorator that last turned gradients off."""
         self.is_sampling = False
@@ -88,6 +90,7 @@ class Cutter:
         captured: Sequence[Tensor],
     ) -> None:
         """`captured` are the parameters that foreign code read without being passed them."""
+        self.copies.after(callee, tensors, results, call, self.lineages.of)
         lineage = joined(read)
         if captured:
             lineage = joined([lineage, self._of_captured(callee, captured, call)])

@@ -20,6 +20,7 @@ from gradlint.runtime.record.recorder import Recorder
 from gradlint.runtime.record.watch import Watch
 from gradlint.runtime.session import training
 from gradlint.runtime.session.diagnosis import Diagnosis
+from gradlint.runtime.session.replication import Replication
 from gradlint.runtime.session.review import Reviewer
 from gradlint.runtime.session.watching import FinitenessWatch
 
@@ -44,10 +45,14 @@ class LoopSession:
         self.tracker = GradientTracker(
             recorder.sites, recorder.cutter.lineages, lambda: results.graph
         )
+        self._replication = Replication(
+            results, monitor, recorder, reviewer.declarations, self.tracker
+        )
 
     def install(self, patches: Patches) -> None:
         training.intercept_construction(patches, self._recorder, self.tracker, self._on_built)
         training.intercept_clipping(patches, self._recorder, self.tracker)
+        self._replication.install(patches)
         training.on_steps(patches, self._before_step, self._after_step)
 
     def install_watch(self, patches: Patches) -> None:
