@@ -56,8 +56,6 @@ class Copy:
 class Step:
     copies: dict[ParameterKey, Copy]
     ties: set[tuple[Tie, Group]]
-    is_averaged_later: bool = False
-    """The program has since brought the weights together, as local SGD does."""
 
 
 @dataclass
@@ -75,5 +73,7 @@ class RankRecord:
 
     steps: dict[tuple[int, int], Step] = field(default_factory=dict)
     """By optimiser and step."""
+    averages_weights: bool = False
+    """Between steps, as local SGD does."""
     crossings: dict[Hashable, Crossing] = field(default_factory=dict)
     """Under keys that the ranks of the collective's group share."""

@@ -42,7 +42,7 @@ class _Comparison:
     """Of one step, among the ranks of one group."""
 
     def __init__(self, records: Sequence[RankRecord], group: Group, at: tuple[int, int]) -> None:
-        self._records, self._group, self._at = records, group, at
+        self._records, self._group = records, group
         self._steps = [record.steps[at] for record in records]
         self._ties = {tie for step in self._steps for tie, among in step.ties if among == group}
         # What differed when training began is a shard, whatever has drifted since.
@@ -52,7 +52,7 @@ class _Comparison:
         self._shards = {key for key in keys if not _start_equal(_copies(starts, key))}
 
     def drifting(self) -> Iterator[tuple[ParameterKey, Finding]]:
-        if any(step.is_averaged_later for step in self._steps):
+        if any(record.averages_weights for record in self._records):
             return
         own = self._steps[0].copies
         largest = max((each.gradient.norm for each in own.values() if each.gradient), default=0)
@@ -72,13 +72,15 @@ class _Comparison:
                 yield key, findings[0]
 
     def _meet_again(self, key: ParameterKey) -> bool:
-        records, (optimiser, number) = self._records, self._at
-        later = [at for at in records[0].steps if at[0] == optimiser and at[1] > number]
-        return any(
-            _start_equal(_copies([record.steps[at] for record in records], key))
-            for at in later
-            if all(at in record.steps for record in records)
-        )
+        """Copies that ever return to one value are being kept together."""
+        records, were_apart = self._records, False
+        for at in sorted(set.intersection(*(set(record.steps) for record in records))):
+            copies = _copies([record.steps[at] for record in records], key)
+            for weights in ({each.before for each in copies}, {each.after for each in copies}):
+                if were_apart and len(weights) == 1 and None not in weights:
+                    return True
+                were_apart |= len(weights) > 1
+        return False
 
     def _is_replica(self, key: ParameterKey, copy: Copy) -> bool:
         """Shards, too, may start equal: from one seed, or as zeros or ones."""

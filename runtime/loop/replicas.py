@@ -77,13 +77,13 @@ class Replicas(LoopRule):
         self._synced: dict[Wrapper, Pass] = {}
         self._numbers: dict[OptimiserState, int] = {}
         self._open: dict[OptimiserState, Step] = {}
-        self._unaveraged: list[Step] = []
+        self._is_averaging = False
         self._is_after_step = self._has_spoken_since_step = self._has_unsynced_step = False
 
     @property
     def is_suspicious(self) -> bool:
         """Local SGD may yet average the weights."""
-        return self._has_unsynced_step and bool(self._unaveraged)
+        return self._has_unsynced_step and not self._is_averaging
 
     def saw_collective(self, collective: Collective) -> None:
         pattern, tensors = collective.pattern, collective.inputs
@@ -99,12 +99,10 @@ class Replicas(LoopRule):
 
     def saw_copy(self, written: Sequence[Tensor]) -> None:
         """Into the weights, between a collective and the next backward, it is an averaging."""
-        if self._has_spoken_since_step and self._unaveraged:
+        if self._has_spoken_since_step and not self._is_averaging and (record := self._record()):
             leaves = (each.leaf() for each in self.history.gradients.values())
             if _share_memory(written, [each for each in leaves if each is not None]):
-                for step in self._unaveraged:
-                    step.is_averaged_later = True
-                self._unaveraged.clear()
+                self._is_averaging = record.averages_weights = True
                 self.on_averaging()
 
     def _holds_gradients(self, tensors: Sequence[Tensor]) -> bool:
@@ -178,7 +176,6 @@ class Replicas(LoopRule):
             for tensor, weight in zip(tensors, checksums.digests_of(tensors), strict=True):
                 if (copy := step.copies.get(self._key_of(tensor))) is not None:
                     copy.after = weight
-            self._unaveraged.append(step)
 
     def _key_of(self, parameter: Tensor) -> ParameterKey:
         return self._name_of(parameter), self._lineages.made_as.get(id(parameter), -1)

@@ -16,10 +16,12 @@ from gradlint.runtime.record.call import Call
 from gradlint.runtime.record.callee import Callee
 from gradlint.runtime.record.lineage import Lineage
 
+MAKE_A_LEAF = frozenset({"requires_grad_", "requires_grad="})
 _JOINING = frozenset(
     """cat concat concatenate stack vstack hstack setitem copy index_copy index_put index_add
-    scatter slice_scatter select_scatter masked_scatter where add iadd radd""".split()
+    scatter slice_scatter select_scatter masked_scatter where""".split()
 )
+_SUMS = frozenset({"add", "iadd", "radd"})
 _ONLY_SHAPE = ("new_", "type_as", "view_as", "expand_as", "reshape_as")
 
 
@@ -52,6 +54,9 @@ class CopyFollower:
                 if (base := internals.base_of(tensor)) is not None:
                     self._of[base] = copies
 
+    def follows(self, tensor: Tensor) -> bool:
+        return tensor in self._of
+
     def forget(self) -> None:
         self._of.clear()
 
@@ -69,7 +74,7 @@ class CopyFollower:
         read = frozenset[Copies]().union(*(self._of.get(each, ()) for each in tensors))
         if not read or name.endswith("_like") or name.startswith(_ONLY_SHAPE):
             return
-        if name in ("requires_grad_", "requires_grad=") or callee.is_custom:
+        if name in MAKE_A_LEAF or callee.is_custom:
             for copies in read:
                 copies.is_rejoined = True
         if name in ("detach", "detach_", "data") or not torch.is_grad_enabled():
@@ -83,11 +88,17 @@ class CopyFollower:
             if name.strip("_") in _JOINING:
                 kin = [each for each in live if lineage_of(each).live & copies.parameters]
                 _note_join(copies, kin, results[0])
+            elif name.strip("_") in _SUMS:  # As in `copies + (own - own.detach())`.
+                copies.is_rejoined |= any(_is_straight_through(lineage_of(t)) for t in live)
         if not live:
             self.mark(results, read)
         else:
             for each in results:
                 self._of.pop(each, None)
+
+
+def _is_straight_through(lineage: Lineage) -> bool:
+    return bool(lineage.live & lineage.lost)
 
 
 def _note_join(copies: Copies, kin: Sequence[Tensor], result: Tensor) -> None:

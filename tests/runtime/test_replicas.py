@@ -22,6 +22,11 @@ def expected(names):
             yield number, *marker.groups()
 
 
+def as_marked(finding):
+    detail = "note" if finding["severity"] == "note" else finding["evidence"].get("cause", "")
+    return finding["line"], finding["code"], detail
+
+
 FOUR = ["bypass", "data_parallel_within_pairs", "spliced_but_not_scaled", "spliced_and_scaled"]
 
 
@@ -30,15 +35,7 @@ def test_each_scenario_gets_its_finding_and_no_other(world, names, run_trace):
     target = ("train.py", str(world), "fork", *names)
     run = run_trace(SOURCE, "--steps", "all", target=target, env={"GLOO_SOCKET_IFNAME": "lo"})
     assert (run.summary["program_status"], run.summary["tracer_errors"]) == (0, {}), run.stderr
-    found = [
-        (
-            f["line"],
-            f["code"],
-            "note" if f["severity"] == "note" else f["evidence"].get("cause", ""),
-        )
-        for f in run.findings
-    ]
-    assert found == list(expected(names))
+    assert [*map(as_marked, run.findings)] == [*expected(names)]
     assert all(f["evidence"]["ranks"] == list(range(world)) for f in run.findings)
 
 
