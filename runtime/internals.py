@@ -455,8 +455,16 @@ def transform_slots() -> dict[str, tuple[Any, str]]:
     return {
         "vmap": (_torch._functorch.apis, "vmap_impl"),
         "grad": (eager, "grad_and_value_impl"),
+        "vjp": (eager, "_vjp_with_argnums"),
         "jvp": (eager, "_jvp_with_argnums"),
     }
+
+
+def map_batched(in_dims: Any, args: Any, change: Callable[[Tensor, int], Tensor]) -> Any:
+    """Changes the arguments that `vmap` would batch."""
+    _, dims, leaves, spec = _torch._functorch.vmap._process_batched_inputs(in_dims, args, change)
+    pairs = zip(leaves, dims, strict=True)
+    return spec.unflatten([leaf if dim is None else change(leaf, dim) for leaf, dim in pairs])
 
 
 def transformed_apply_slot() -> tuple[Any, str]:
@@ -638,6 +646,29 @@ def never_compiled(function: _Function) -> _Function:
     strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
     frames.set_code_exec_strategy(function.__code__, strategy)
     return function
+
+
+def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
+    """The module inside the wrapper that `torch.compile` returns."""
+    is_wrapper = type(module).__name__ == "OptimizedModule"
+    return module.get_submodule("_orig_mod") if is_wrapper else module
+
+
+def is_checkpoint_in_graph(target: object) -> bool:
+    return getattr(target, "__name__", "") == "tag_activation_checkpoint"
+
+
+def is_applied_in_graph(target: object) -> bool:
+    return getattr(target, "__name__", "") == "autograd_function_apply"
+
+
+def is_opaque_in_graph(target: object) -> bool:
+    return is_applied_in_graph(target) or "functorch" in str(getattr(target, "__module__", ""))
+
+
+def traced_value(variable: Any) -> Any:
+    """A constant, a proxy for a node, or a container of these. It raises for other objects."""
+    return variable.as_python_constant() if variable.is_python_constant() else variable.as_proxy()
 
 
 def apply_of(function: Any) -> Callable[..., Any]:

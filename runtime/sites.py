@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import functools
 import inspect
@@ -9,8 +10,10 @@ import itertools
 import os
 import sys
 import sysconfig
+import threading
 import traceback
 import weakref
+from collections.abc import Iterator
 from dataclasses import dataclass
 from types import CodeType, FrameType, TracebackType
 from typing import NamedTuple
@@ -78,6 +81,12 @@ def line_at(code: CodeType, offset: int, number: int | None) -> Line:
     return _lines[key]
 
 
+@functools.cache
+def line_of_source(path: str, number: int) -> Line:
+    """For a line that is known only from a compiler's notes."""
+    return Line(compile("", path, "exec"), -1, number)
+
+
 class Site(NamedTuple):
     line: Line | None
     """The innermost line of the user's own code or, failing that, of an installed package."""
@@ -98,6 +107,18 @@ class SiteFinder:
     def __init__(self) -> None:
         self._paths: weakref.WeakKeyDictionary[torch.nn.Module, dict[int, str]]
         self._paths = weakref.WeakKeyDictionary()
+        self._pretended: dict[int, Site] = {}
+
+    @contextlib.contextmanager
+    def pretending(self, site: Site) -> Iterator[None]:
+        """For this thread's calls that gradlint makes on the program's behalf."""
+        thread = threading.get_ident()
+        earlier, self._pretended[thread] = self._pretended.get(thread), site
+        try:
+            yield
+        finally:
+            del self._pretended[thread]
+            self._pretended |= {thread: earlier} if earlier else {}
 
     @property
     def models(self) -> list[torch.nn.Module]:
@@ -118,7 +139,7 @@ class SiteFinder:
     def switching_line(self) -> Line | None:
         """The `with` or the decorator that is switching a mode, such as `no_grad`."""
         for frame, _ in traceback.walk_stack(sys._getframe(1)):
-            if origin_of(frame.f_code.co_filename) is not Origin.PLUMBING:
+            if self._pretended or origin_of(frame.f_code.co_filename) is not Origin.PLUMBING:
                 break
             if frame.f_code.co_name == "decorate_context":
                 code = getattr(inspect.unwrap(frame.f_locals["func"]), "__code__", None)
@@ -127,6 +148,8 @@ class SiteFinder:
         return self.current().line
 
     def current(self) -> Site:
+        if self._pretended and (site := self._pretended.get(threading.get_ident())):
+            return site
         user = inner = checkpoint = None
         innermost_call = outermost_call = None
         in_checkpoint = False
@@ -152,6 +175,7 @@ class SiteFinder:
         return Site(user or inner, inner, checkpoint, module)
 
     def _path(self, model: torch.nn.Module, module: torch.nn.Module) -> str:
+        model, module = internals.uncompiled(model), internals.uncompiled(module)
         if model not in self._paths:
             prefix = type(model).__name__
             self._paths[model] = {id(m): path for path, m in model.named_modules(prefix=prefix)}

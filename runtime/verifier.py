@@ -121,6 +121,21 @@ class Verifier:
         except (MemoryError, torch.OutOfMemoryError):
             return Verdict.of(not_asked(TOO_LITTLE_MEMORY))
 
+    def verify_order(self, call: Call, order: int) -> Verdict:
+        """Only its third derivative, or a higher one."""
+        intent, reason = self.intents(call.callee), call.obstacle
+        try:
+            if reason is None:
+                with leaving_no_trace(call):
+                    replay, is_faithful = next(replays_of(call, self.on_run))
+                    inquiry = Inquiry(replay, is_faithful, None, intent, None, True, self.verify)
+                    return self._inquire(inquiry, [second_order.check_of(order)])
+        except (ReplayRefused, ValuesLost, Irreproducible) as error:
+            reason = str(error)
+        except (MemoryError, torch.OutOfMemoryError):
+            reason = TOO_LITTLE_MEMORY
+        return Verdict.of(not_asked(reason))
+
     def verify_rules(self, call: Call, use: Use) -> Verdict:
         """Only its domains and its `jvp` and `vmap` rules, for it may have no backward."""
         intent, reason = self.intents(call.callee), call.obstacle

@@ -7,12 +7,14 @@ from collections.abc import Iterator, Sequence
 
 from gradlint.results.evidence import FORMULA, JVP, VMAP, Answer
 from gradlint.results.status import Status
+from gradlint.runtime.checks.compilation import against_eager
 from gradlint.runtime.checks.inquiry import Check, Inquiry
 from gradlint.runtime.explain import mismatch, zeros
 from gradlint.runtime.numerics.formula import judge_throughout
 from gradlint.runtime.numerics.judgement import Agreement
 from gradlint.runtime.record.callee import Kind
 from gradlint.runtime.replay.interior import functions_inside
+from gradlint.runtime.replay.replay import Replay
 from gradlint.runtime.verdict import (
     Evidence,
     Verdict,
@@ -25,18 +27,37 @@ _DIFFERS = (
     "it differs from finite differences as a whole, as any stop-gradient inside would; "
     "trace it as eager code to check it op by op"
 )
+_BESIDE_TWIN = (
+    "its ops were checked one by one, but as a whole it differs from finite differences, as any "
+    "stop-gradient inside would; call it without the transform to check the rest"
+)
+_OTHER_OUTPUTS = (
+    "its ops were checked one by one, but eager code gives other outputs, so the compiler's "
+    "gradient has no yardstick; if it draws random numbers, set "
+    "`torch._inductor.config.fallback_random = True`"
+)
 
 
 def _ask(inquiry: Inquiry) -> Sequence[Evidence]:
-    replay, precedent = inquiry.replay, inquiry.precedent
+    replay, precedent, call = inquiry.replay, inquiry.precedent, inquiry.call
+    compared = against_eager(replay, inquiry.flow) if call.callee.is_pure else None
+    if compared is not None and (call.has_twin or any(each.fails for each in compared)):
+        return compared
     if precedent is not None and precedent.status is Status.SURROGATE:
         return [excused(precedent.reason)]
+    if call.callee.is_pure and not inquiry.is_faithful:
+        # It draws other numbers than eager code, so only its own differences can vouch for it.
+        if call.callee.exact is None:
+            return [undecided(_OTHER_OUTPUTS, is_final=True)]
+        replay = Replay(call, None, replay.on_run)
     judgements = judge_throughout(replay)
     results = {judgement.result for judgement in judgements}
     if results == {Agreement.BOTH_ZERO}:
         return [zeros.evidence_of(replay)]
     if results <= {Agreement.AGREES, Agreement.BOTH_ZERO}:
         return mismatch.interpret(replay, judgements, inquiry.intent)
+    if call.has_twin:
+        return [undecided(_OTHER_OUTPUTS if call.callee.is_pure else _BESIDE_TWIN, is_final=True)]
     inside = list(_of_functions_inside(inquiry))
     is_explained = any(each.fails or each.answer is Answer.EXCUSED for each in inside)
     return inside if is_explained else [*inside, undecided(_DIFFERS, is_final=True)]

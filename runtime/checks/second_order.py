@@ -1,4 +1,4 @@
-"""Is the derivative of backward right?"""
+"""Is the derivative of backward right, and are those of its backwards in turn?"""
 
 from __future__ import annotations
 
@@ -12,13 +12,13 @@ from gradlint.runtime.codes import (
     incorrect_second_derivative,
 )
 from gradlint.runtime.explain.approximation import gap_of, has_stopping_rule, is_negligible
-from gradlint.runtime.explain.wording import percent
+from gradlint.runtime.explain.wording import derivative, percent
 from gradlint.runtime.numerics import tolerances
 from gradlint.runtime.numerics.formula import check_formula
 from gradlint.runtime.numerics.judgement import Agreement, Judgement
 from gradlint.runtime.record.call import Call
 from gradlint.runtime.record.callee import Kind
-from gradlint.runtime.replay.backward import Backward
+from gradlint.runtime.replay.backward import Backward, HigherBackward
 from gradlint.runtime.verdict import (
     SECOND_DERIVATIVE,
     Evidence,
@@ -30,7 +30,7 @@ from gradlint.runtime.verdict import (
 
 
 def _ask(inquiry: Inquiry) -> Iterator[Evidence]:
-    call, backward = inquiry.call, Backward(inquiry.replay, with_incoming=True)
+    backward = Backward(inquiry.replay, with_incoming=True)
     if is_once := backward.refuses_differentiation():
         if not (inquiry.flow and inquiry.flow.creates_graph):
             yield undecided(
@@ -38,6 +38,23 @@ def _ask(inquiry: Inquiry) -> Iterator[Evidence]:
             )
             return
         backward = Backward(inquiry.replay, with_incoming=False)
+    yield from _judge(inquiry, backward, 2, is_once)
+
+
+def check_of(order: int) -> Check:
+    """For the third derivative, or a higher one."""
+
+    def ask(inquiry: Inquiry) -> Iterator[Evidence]:
+        backward = Backward(inquiry.replay, with_incoming=True)
+        for _ in range(order - 2):
+            backward = HigherBackward(backward)
+        return _judge(inquiry, backward, order, False)
+
+    return Check(SECOND_DERIVATIVE, ask)
+
+
+def _judge(inquiry: Inquiry, backward: Backward, order: int, is_once: bool) -> Iterator[Evidence]:
+    call = inquiry.call
     for judgement in check_formula(backward, thorough=call.callee.is_custom):
         if judgement.doubt:
             yield undecided(judgement.doubt)
@@ -47,7 +64,7 @@ def _ask(inquiry: Inquiry) -> Iterator[Evidence]:
             assert judgement.comparison is not None
             yield held(resolution=judgement.comparison.relative_gap)
         else:
-            yield failed(_fault(call, judgement, is_once))
+            yield failed(_fault(call, judgement, order, is_once))
             return
 
 
@@ -55,18 +72,18 @@ def _iterates(inquiry: Inquiry, judgement: Judgement) -> bool:
     return gap_of(judgement) <= tolerances.SOLVER and has_stopping_rule(inquiry.replay)
 
 
-def _fault(call: Call, judgement: Judgement, is_once: bool) -> Fault:
+def _fault(call: Call, judgement: Judgement, order: int, is_once: bool) -> Fault:
     comparison, (index,) = judgement.comparison, judgement.indices
     assert comparison is not None
     name = f"`{call.input_name(index)}`" if index >= 0 else "the incoming gradient"
     gap = comparison.relative_gap
     problem = f"is off by {percent(gap)}" if any(comparison.claimed) else "is dropped"
-    message = f"the second derivative with respect to {name} {problem}"
+    message = f"the {derivative(order)} with respect to {name} {problem}"
     if is_once:
         message += ": backward is `once_differentiable`, yet runs under `create_graph=True`"
     if call.callee.is_from_torch:
         message += f" in PyTorch's `{call.callee.name}` (torch {torch.__version__})"
-    evidence = {"input": name.strip("`"), "relative_gap": gap}
+    evidence = {"input": name.strip("`"), "relative_gap": gap, "order": order}
     return Fault(incorrect_second_derivative.RULE, message, evidence)
 
 

@@ -52,6 +52,11 @@ def number(value: float) -> str:
     )
 
 
+def derivative(order: int) -> str:
+    ordinal = {2: "second", 3: "third", 4: "fourth"}.get(order, f"{order}th")
+    return f"{ordinal} derivative"
+
+
 def percent(share: float) -> str:
     return f"{100 * share:.3g}%"
 

@@ -1,34 +1,39 @@
-"""`torch.compile`: dynamo must never see the tracer, and each compiled graph is one call."""
+"""`torch.compile`: dynamo must never see the tracer, and each graph is one call with a twin."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import sys
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from types import FrameType, ModuleType
 from typing import Any
 
 import torch
+from torch.fx import Proxy
 
 from gradlint.launch.import_hooks import when_imported
 from gradlint.runtime import internals
 from gradlint.runtime.hooks.patches import Patches
 from gradlint.runtime.record.callee import Callee, Kind, torch_callee
 from gradlint.runtime.record.recorder import Recorder
+from gradlint.runtime.trees import replace_leaves, tensors_in
+from gradlint.runtime.twins import graphs
+from gradlint.runtime.twins.pairing import Twins
 
 _FUNCTIONS = "gradlint_functions"
-_recorders: list[Recorder] = []
-"""Dynamo caches compiled graphs beyond any one trace, so they look their recorder up."""
+_traces: list[Twins] = []
+"""Dynamo caches compiled graphs beyond any one trace, so they look the present one up."""
 
 
-def intercept_compilation(patches: Patches, recorder: Recorder) -> None:
+def intercept_compilation(patches: Patches, twins: Twins) -> None:
     def patch(_: ModuleType) -> None:
-        _hide_from_frames(patches, recorder)
+        _hide_from_frames(patches, twins.recorder)
         _record_graphs(patches)
 
-    _recorders.append(recorder)
-    patches.callback(_recorders.remove, recorder)
+    _traces.append(twins)
+    patches.callback(_traces.remove, twins)
     patches.callback(when_imported(internals.DYNAMO, patch))
 
 
@@ -65,21 +70,38 @@ def _record_graphs(patches: Patches) -> None:
     compile_graph = getattr(owner, name)
     trace_apply = getattr(*internals.traced_apply_slot())
 
-    def trace_and_note(variable: Any, translator: Any, *args: Any, **kwargs: Any) -> Any:
-        result = trace_apply(variable, translator, *args, **kwargs)
+    def trace_and_note(variable: Any, translator: Any, args: Any, kwargs: Any) -> Any:
+        result = trace_apply(variable, translator, args, kwargs)
+        # Without the note, the graph only has no twin.
+        with contextlib.suppress(Exception):
+            _note_application(variable.fn_cls, args, result)
         # On the graph that is being built, so that an abandoned attempt takes its notes along.
         vars(translator.output).setdefault(_FUNCTIONS, set()).add(variable.fn_cls)
         return result
 
     @functools.wraps(compile_graph)
     def compile_and_wrap(output: Any, graph: Any, *args: Any, **kwargs: Any) -> Any:
+        captured = graphs.copy_of(graph)
         compiled = compile_graph(output, graph, *args, **kwargs)
         if not callable(compiled):
             return compiled
-        return _RecordedGraph(graph, compiled, _custom_in(graph, vars(output).get(_FUNCTIONS, ())))
+        return _RecordedGraph(
+            captured, compiled, _custom_in(captured, vars(output).get(_FUNCTIONS, ()))
+        )
 
     patches.set(*internals.traced_apply_slot(), trace_and_note)
     patches.set(owner, name, compile_and_wrap)
+
+
+def _note_application(function: type, args: Sequence[Any], result: Any) -> None:
+    """So that the twin applies the user's own class, and not the stand-in that dynamo traced."""
+    results: list[Any] = []
+    replace_leaves(internals.traced_value(result), Proxy, lambda each: results.append(each.node))
+    (node,) = {source for each in results for source in each.all_input_nodes}
+    given = tuple(map(internals.traced_value, args))
+    if internals.is_applied_in_graph(node.target):
+        named = replace_leaves(given, Proxy, lambda each: graphs.NodeName(each.node.name))
+        node.meta[graphs.APPLIES] = (function, named, [each.name for each in results])
 
 
 def _custom_in(graph: Any, functions: Iterable[type]) -> tuple[Callee, ...]:
@@ -95,7 +117,7 @@ class _RecordedGraph:
     def __init__(
         self, graph: Any, compiled: Callable[..., Any], applies: tuple[Callee, ...]
     ) -> None:
-        self._compiled = compiled
+        self._graph, self._compiled, self._functions = graph, compiled, graphs.functions_in(graph)
         # It may be a CUDA graph, which owns its outputs' memory: a replay would overwrite them.
         exact = None if torch.cuda.is_initialized() else compiled
         self._callee = Callee(
@@ -103,6 +125,12 @@ class _RecordedGraph:
         )
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not _recorders:
+        if not _traces:
             return self._compiled(*args, **kwargs)
-        return _recorders[-1].observe(self._callee, args, kwargs, run=self._compiled)
+        twins, graph, twin = _traces[-1], self._graph, None
+        if torch.is_grad_enabled() and any(each.requires_grad for each in tensors_in(args)):
+            plain = functools.partial(graphs.run_eagerly, graph, twins.recorder.sites)
+            twin = twins.run(self._callee, plain, args, kwargs, self._functions)
+        result = twins.recorder.observe(self._callee, args, kwargs, run=self._compiled)
+        twins.pair(twin, result, shares_lineage=True)
+        return result

@@ -32,8 +32,8 @@ def intercept_functions(patches: Patches, recorder: Recorder) -> None:
         original = internals.native_apply(function)
         compiler = internals.set_compiler(None)
         try:
+            args = with_private_copies(args)
             if recorder.is_paused:
-                args = with_private_copies(args)
                 interior.note_application(function, args)
             if internals.transforms_active():
                 return original(*args, **kwargs)

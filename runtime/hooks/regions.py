@@ -1,4 +1,7 @@
-"""`torch.func` transforms and TorchScript: the outermost call is recorded as one."""
+"""`torch.func` transforms and TorchScript: the outermost call is recorded as one.
+
+A transform that batches or differentiates in reverse also gets a twin.
+"""
 
 from __future__ import annotations
 
@@ -14,33 +17,76 @@ from gradlint.runtime import internals
 from gradlint.runtime.hooks.patches import Patches
 from gradlint.runtime.record.callee import Callee, Kind
 from gradlint.runtime.record.recorder import Recorder
+from gradlint.runtime.twins.pairing import Twins
+from gradlint.runtime.twins.transforms import differentiated, on_first_sample
+from gradlint.runtime.twins.twin import Twin
+
+_Function = Callable[..., Any]
 
 
-def intercept_transforms(patches: Patches, recorder: Recorder) -> None:
-    def recorded(label: str, function: Callable[..., Any]) -> Callable[..., Any]:
+def intercept_transforms(patches: Patches, twins: Twins) -> None:
+    recorder = twins.recorder
+
+    def recorded(label: str, function: _Function, plain: _Function | None) -> _Function:
         callee = Callee(f"torch.func.{label}", Kind.REGION, function)
+        is_batch = plain is on_first_sample
 
         @functools.wraps(function)
         def call(*args: Any, **kwargs: Any) -> Any:
             if torch.compiler.is_compiling() or not recorder.is_listening():
                 return function(*args, **kwargs)
-            return recorder.observe(callee, args, kwargs)
+            twin = None
+            if plain is not None and (torch.is_grad_enabled() or not is_batch):
+                twin = twins.run(callee, plain, args, kwargs, [plain])
+            with twins.beside(twin):
+                if label == "vjp":  # It returns a closure, which no replay could follow.
+                    output, pull_back, *aux = function(*args, **kwargs)
+                    return (output, unwatched(pull_back, twin) if twin else pull_back, *aux)
+                result = recorder.observe(callee, args, kwargs)
+            if label in ("vmap", "grad"):
+                twins.pair(twin, result, shares_lineage=is_batch)
+            if twin is not None:
+                twins.note_result(twin, result)
+            return result
 
         return call
 
-    def recording_results(label: str, transform: Callable[..., Any]) -> Callable[..., Any]:
+    def unwatched(pull_back: _Function, twin: Twin) -> _Function:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            with recorder.paused():
+                gradients = pull_back(*args, **kwargs)
+            if recorder.is_listening():
+                twins.note_result(twin, gradients)
+            return gradients
+
+        return call
+
+    def recording_results(label: str, transform: _Function) -> _Function:
         @functools.wraps(transform)
-        def make(*args: Any, **kwargs: Any) -> Any:
-            made = transform(*args, **kwargs)
-            return made if torch.compiler.is_compiling() else recorded(label, made)
+        def make(func: _Function, argnums: Any = 0, *args: Any, **kwargs: Any) -> Any:
+            made = transform(func, argnums, *args, **kwargs)
+            if torch.compiler.is_compiling():
+                return made
+            has_aux = kwargs.get("has_aux", False)
+            plain = functools.partial(_of_arguments, func, argnums, has_aux)
+            return recorded(label, made, None if label == "jacfwd" else plain)
 
         return make
 
+    plain: dict[str, _Function] = {"vmap": on_first_sample, "grad": differentiated, "vjp": _of_vjp}
     for label, (owner, name) in internals.transform_slots().items():
-        patches.set(owner, name, recorded(label, getattr(owner, name)))
+        patches.set(owner, name, recorded(label, getattr(owner, name), plain.get(label)))
     # These are several transforms in a row, and the first one's result is a closure.
     for label in ("jacrev", "jacfwd", "hessian"):
         patches.set(torch.func, label, recording_results(label, getattr(torch.func, label)))
+
+
+def _of_arguments(function: _Function, argnums: Any, has_aux: bool, *args: Any) -> Any:
+    return differentiated(function, argnums, has_aux, args, {})
+
+
+def _of_vjp(function: _Function, *args: Any, argnums: Any = None, has_aux: bool = False) -> Any:
+    return differentiated(function, argnums, has_aux, args, {})
 
 
 def intercept_scripts(patches: Patches, recorder: Recorder) -> None:

@@ -28,7 +28,7 @@ def dead_terms(roots: Iterable[Node | None]) -> Iterator[tuple[Call, Lineage]]:
     while pending:
         node = pending.pop()
         owner = ownership.owner_of(node)
-        if node is None or owner is None or owner.is_second_order or node in seen_nodes:
+        if node is None or owner is None or owner.is_derived or node in seen_nodes:
             continue
         seen_nodes.add(node)
         call, name = owner.call, owner.call.callee.short_name.strip("_")

@@ -88,6 +88,8 @@ class Call:
     """Of a custom call: see `kind_of`."""
     obstacle: str | None = None
     """Why the call cannot be replayed."""
+    has_twin: bool = False
+    """An eager run beside it has its ops checked one by one."""
     is_released: bool = False
     was_counted: bool = False
     has_second_order_nodes: bool = False

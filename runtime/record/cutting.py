@@ -40,7 +40,7 @@ def _lineage_of_node(node: Node) -> Lineage | None:
         return None
     owner = ownership.owner_of(node)
     # A gradient depends on all that its incoming gradient did, so those nodes are walked.
-    if owner is not None and not owner.is_second_order:
+    if owner is not None and not owner.is_derived:
         return owner.call.lineage
     lineage: Lineage | None = internals.metadata_of(node).get(UNOWNED_KEY)
     return lineage

@@ -30,8 +30,13 @@ class Ownership:
     """The call's input that each of the node's edges leads to."""
     to_outputs: dict[int, int] = field(default_factory=dict)
     """The edges that lead to one of the call's own outputs, because it feeds another."""
-    is_second_order: bool = False
-    """The node was made by the call's backward, under `create_graph`."""
+    order: int = 1
+    """Of the derivative that the node computes. Under `create_graph`, each makes the next."""
+
+    @property
+    def is_derived(self) -> bool:
+        """The node was made by a backward, and not by the call itself."""
+        return self.order > 1
 
 
 def owner_of(node: Node | None) -> Ownership | None:
@@ -55,11 +60,15 @@ def why_passed_over(node: Node) -> str | None:
     return reason
 
 
+def mark_as_scaffolding(node: Node) -> None:
+    internals.metadata_of(node)[_SCAFFOLDING] = True
+
+
 @contextlib.contextmanager
 def as_scaffolding(nodes: Sequence[Node]) -> Iterator[None]:
     """Nodes that only feed the call under test, and are neither checked nor counted."""
     for node in nodes:
-        internals.metadata_of(node)[_SCAFFOLDING] = True
+        mark_as_scaffolding(node)
     try:
         yield
     finally:
@@ -135,14 +144,14 @@ def _cached_cast_of(call: Call, node: Node) -> Edge:
     return (None, 0)
 
 
-def claim_second_order(call: Call, gradients: Iterable[Tensor | None], since: int) -> None:
-    """Give the call the nodes that its backward has just made."""
+def claim_derived(maker: Ownership, gradients: Iterable[Tensor | None], since: int) -> None:
+    """Give a call the nodes that one of its own has just made."""
     pending = [gradient.grad_fn for gradient in gradients if gradient is not None]
     while pending:
         node = pending.pop()
         if node is not None and is_new(node, since):
-            internals.metadata_of(node)[_KEY] = Ownership(call, is_second_order=True)
-            call.has_second_order_nodes = True
+            internals.metadata_of(node)[_KEY] = Ownership(maker.call, order=maker.order + 1)
+            maker.call.has_second_order_nodes = True
             pending += [following for following, _ in node.next_functions]
 
 

@@ -37,7 +37,9 @@ class Flow:
     is_kept: bool
     """Whether the gradients are kept, because the call is going to be replayed."""
     nodes: int = 0
-    second_order_nodes: int = 0
+    derived_nodes: collections.Counter[int] = field(default_factory=collections.Counter)
+    """By the order of their derivative, from the second on."""
+    derives_further: bool = False
     incoming: dict[int, Snapshot] = field(default_factory=dict)
     internal: dict[int, list[Snapshot]] = field(default_factory=_lists)
     """The part of an output's incoming gradient that came from the call's other outputs."""
@@ -83,6 +85,8 @@ class Watch:
         self.flows: dict[Call, Flow] = {}
         self.executions: list[Execution] = []
         self.unowned: list[str] = []
+        self.sums: list[str] = []
+        """The engine's own additions under `create_graph`, that were seen to be right."""
         self.running: list[tuple[Node, Ownership | None]] = []
         """The nodes that have begun and not returned. After an error, the last one raised it."""
         self._recorder = recorder
@@ -139,6 +143,15 @@ class Watch:
             if owner is not None and owner.call in self.flows:
                 self.flows[owner.call].is_unfinished = True
 
+    def abandon(self) -> None:
+        """After an error that is to be passed over: the nodes that did not run count as skipped."""
+        self.mark_unfinished()
+        done = {execution.node for execution in self.executions}
+        for node in self._watched - done:
+            if (owner := ownership.owner_of(node)) and owner.call not in self.flows:
+                self.flows[owner.call] = Flow(is_kept=True, nodes=1, is_unfinished=True)
+        self.running.clear()
+
     def others_waiting_for(self, gradient: Tensor) -> int | None:
         """How many nodes besides the current one will read it; None if it is no gradient."""
         storage = storage_of(gradient)
@@ -165,7 +178,7 @@ class Watch:
                 thread.entered,
                 thread.is_recomputing,
             )
-            call = owner.call if owner and not owner.is_second_order else None
+            call = owner.call if owner and not owner.is_derived else None
             # A checkpoint's recomputation is recorded; what any other backward runs is not.
             is_container = call is not None and call.callee.kind is Kind.CHECKPOINT
             thread.is_recomputing = is_container
@@ -186,8 +199,9 @@ class Watch:
             # Those nodes send gradient into the middle of the call, past its outputs.
             self.flows[call].is_mixed = call.has_second_order_nodes and not call.callee.is_custom
         flow = self.flows[call]
-        if owner.is_second_order:
-            flow.second_order_nodes += 1
+        if owner.is_derived:
+            flow.derived_nodes[owner.order] += 1
+            flow.derives_further |= create_graph
             return
         flow.nodes += 1
         flow.creates_graph |= create_graph
@@ -223,13 +237,14 @@ class Watch:
                     gradient, bool(receiver and not internals.is_accumulator(receiver))
                 )
             if owner is None:
-                self.unowned.append(node.name())
+                is_sum = _passes_sum_on(node, outgoing, incoming)
+                (self.sums if is_sum else self.unowned).append(node.name())
                 return
             flow = self.flows[owner.call]
             if not is_noted:
                 self._sent(owner, outgoing, incoming)
-            if flow.creates_graph and not owner.is_second_order:
-                ownership.claim_second_order(owner.call, outgoing, first_node)
+            if flow.derives_further if owner.is_derived else flow.creates_graph:
+                ownership.claim_derived(owner, outgoing, first_node)
 
     def _sent(self, owner: Ownership | None, outgoing: _NodeGradients, _: object) -> None:
         if owner is None:
@@ -274,6 +289,19 @@ class Watch:
         if owner is not None and owner.call.callee.kind is Kind.CHECKPOINT:
             tensors = [output for output in outputs if isinstance(output, Tensor)]
             self.flows[owner.call].recomputed = [tensor.detach() for tensor in tensors]
+
+
+def _passes_sum_on(node: Node, outgoing: _NodeGradients, incoming: _NodeGradients) -> bool:
+    """Whether it added gradients, and gave each the very tensor that it got."""
+    if node.name() != "AddBackward0" or any(
+        g is not None and g is not incoming[0] for g in outgoing
+    ):
+        return False
+    sources = [each for each, _ in node.next_functions if each is not None]
+    return any(
+        owner.is_derived if (owner := ownership.owner_of(each)) else each.name() == node.name()
+        for each in sources
+    )
 
 
 def _total(gradient: Tensor | None) -> Tensor | None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -45,19 +47,8 @@ class Backward(Differentiable):
 
     def vjp(self, cotangent: Tensor) -> Gradients:
         run, gradients, leaves = self._evaluate({})
-        cotangents = unflatten(cotangent, gradients)
-        used = [n for n, gradient in enumerate(gradients) if gradient.requires_grad]
-        if not used:
-            return dict.fromkeys(leaves)
-        with run.guarded("backward"):
-            returned = internals.vjp(
-                [gradients[n] for n in used],
-                [cotangents[n] for n in used],
-                list(leaves.values()),
-                retain_graph=False,
-                create_graph=False,
-            )
-        return self._replay.pulled_back(dict(zip(leaves, returned, strict=True)), self.points)
+        found = _vjp(run, gradients, unflatten(cotangent, gradients), leaves, create_graph=False)
+        return self._replay.pulled_back(found, self.points)
 
     def output_sizes(self) -> list[int]:
         return [real_size(point) for point in self._replay.points.values()]
@@ -72,3 +63,51 @@ class Backward(Differentiable):
         except ReplayError:
             return False
         return any(g.grad_fn and g.grad_fn.name().endswith("Error") for g in gradients)
+
+
+class HigherBackward(Backward):
+    """The backward of a backward. Its own incoming gradients get the next negative indices."""
+
+    def __init__(self, lower: Backward) -> None:
+        Differentiable.__init__(self)
+        self._lower, self._replay, self.precision = lower, lower._replay, lower.precision
+        gradients, first = lower._evaluate({})[1], min(lower.points) - 1
+        vector = random_vector(sum(lower.output_sizes()), gradients[0].device, seed=40 - first)
+        self._incoming = {first - n: each for n, each in enumerate(unflatten(vector, gradients))}
+        self.points = lower.points | self._incoming
+
+    def _evaluate(self, moved: Points) -> tuple[Run, list[Tensor], dict[int, Tensor]]:
+        run, gradients, leaves = self._lower._evaluate(
+            {index: value for index, value in moved.items() if index not in self._incoming}
+        )
+        incoming = {i: moved.get(i, v).clone().requires_grad_() for i, v in self._incoming.items()}
+        found = _vjp(run, gradients, list(incoming.values()), leaves, create_graph=True)
+        filled = [
+            torch.zeros_like(point) if (gradient := found[index]) is None else gradient
+            for index, point in self._lower.points.items()
+        ]
+        return run, filled, leaves | incoming
+
+    def output_sizes(self) -> list[int]:
+        return [real_size(point) for point in self._lower.points.values()]
+
+
+def _vjp(
+    run: Run,
+    outputs: Sequence[Tensor],
+    cotangents: Sequence[Tensor],
+    leaves: dict[int, Tensor],
+    *,
+    create_graph: bool,
+) -> Gradients:
+    if not (used := [n for n, output in enumerate(outputs) if output.requires_grad]):
+        return dict.fromkeys(leaves)
+    with run.guarded("backward"):
+        returned = internals.vjp(
+            [outputs[n] for n in used],
+            [cotangents[n] for n in used],
+            list(leaves.values()),
+            retain_graph=create_graph,
+            create_graph=create_graph,
+        )
+    return dict(zip(leaves, returned, strict=True))

@@ -10,6 +10,7 @@ from gradlint.results.graph import Place
 from gradlint.results.process import Results
 from gradlint.results.status import Status
 from gradlint.runtime.checks.real_step import NOT_FINITE
+from gradlint.runtime.explain.wording import derivative
 from gradlint.runtime.record.call import Call
 from gradlint.runtime.record.watch import Flow
 from gradlint.runtime.session.graph_summary import place_of, place_of_unowned
@@ -31,6 +32,10 @@ class NodeCounter:
         for name, nodes in collections.Counter(names).items():
             self._results.count(place_of_unowned(name), Status.SKIPPED, nodes, f"{name}: {reason}")
 
+    def count_sums(self, names: Iterable[str]) -> None:
+        for name in names:
+            self._results.count(place_of_unowned(name), Status.VERIFIED, 1, "")
+
     def count(self, call: Call, flow: Flow, verdict: Verdict) -> None:
         if call in self._selection.capped and verdict.status is not Status.FAILED:
             self._results.capped[name_of(call.callee)] += bool(flow.nodes)
@@ -40,18 +45,20 @@ class NodeCounter:
             self._results.repeated += flow.nodes
         elif flow.nodes:
             self._count_first_order(call, flow, verdict)
-        if (status := call.second_order_status) is None:
-            self._results.repeated += flow.second_order_nodes
-        else:
-            is_decided = status in (Status.VERIFIED, Status.FAILED)
-            reason = (
-                f"{call.callee.name}: its second derivative was not decided; "
-                "try `torch.autograd.gradgradcheck` on it"
-            )
-            place = place_of(call, is_second_order=True)
-            self._results.count(
-                place, status, flow.second_order_nodes, "" if is_decided else reason
-            )
+        if nodes := flow.derived_nodes.get(2):
+            self.count_derived(call, 2, nodes, call.second_order_status)
+
+    def count_derived(self, call: Call, order: int, nodes: int, status: Status | None) -> None:
+        """None stands for a repeat."""
+        if status is None:
+            self._results.repeated += nodes
+            return
+        reason = (
+            f"{call.callee.name}: its {derivative(order)} was not decided; "
+            "try `torch.autograd.gradgradcheck` on it"
+        )
+        is_decided = status in (Status.VERIFIED, Status.FAILED)
+        self._results.count(place_of(call, order), status, nodes, "" if is_decided else reason)
 
     def end_step(self) -> None:
         self._selection.end_step()

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -37,6 +39,9 @@ class Diagnosis:
         self._finder = UntrainedFinder(self._lineages)
         self._has_loss_scaler = False
         self._may_go_on = False
+        self._real: Watch | None = None
+        self._hosts: dict[Call, Call] | None = None
+        self._explained: weakref.WeakSet[Call] = weakref.WeakSet()
         recorder.cutter.on_update = self._reconsider
 
     def note_loss_scaling(self) -> None:
@@ -72,16 +77,35 @@ class Diagnosis:
         born = nan_origin.origins(watch.executions)
         if self._recorder.is_narrow:
             born = [call for call in born if not nan_origin.is_given_non_finite(call)]
+        if self._hosts is not None:
+            born = [call for call in born if call in self._hosts]
+        born = [call for call in born if call not in self._explained]
         if not born or not all(s is None or s.to_dense().isfinite().all() for s in seeds):
             return {}
-        is_scaled = self._has_loss_scaler or nan_origin.is_loss_scaled(watch.executions)
+        is_scaled = self._has_loss_scaler or nan_origin.is_loss_scaled(
+            (self._real or watch).executions
+        )
         faults = {c: explain_origin(c, watch.flows.get(c), is_loss_scaled=is_scaled) for c in born}
+        if self._hosts is not None:
+            self._explained.update(self._hosts[call] for call in born if faults[call])
         how = {} if fills_grad else {non_finite_gradient.RETURNED: True}
         return {
             call: dataclasses.replace(fault, evidence={**fault.evidence, **how})
             for call, fault in faults.items()
             if fault is not None
         }
+
+    @contextlib.contextmanager
+    def of_twins(self, real: Watch, hosts: Mapping[Call, Call | None]) -> Iterator[None]:
+        """A twin's op takes the blame for a NaN that the real pass traces to the call around it."""
+        with self._recorder.bookkeeping():
+            born = nan_origin.origins(real.executions)
+            self._hosts = {call: host for call, host in hosts.items() if host and host in born}
+        self._real = real
+        try:
+            yield
+        finally:
+            self._hosts = self._real = None
 
     def _of_error(self, watch: Watch, roots: Sequence[Any], error: Exception) -> dict[Call, Fault]:
         watch.mark_unfinished()

@@ -12,6 +12,7 @@ from torch.nn import Module
 
 from gradlint.results.graph import GraphSummary, Place
 from gradlint.runtime import internals
+from gradlint.runtime.explain.wording import derivative
 from gradlint.runtime.record.call import Call
 from gradlint.runtime.record.watch import Execution
 
@@ -19,9 +20,9 @@ Leaves = dict[int, tuple[Tensor, Place]]
 """By id, each leaf that was sent a gradient, and the first place to send it one."""
 
 
-def place_of(call: Call, *, is_second_order: bool = False) -> Place:
+def place_of(call: Call, order: int = 1) -> Place:
     line = call.site.inner
-    op = call.callee.name + " (second derivative)" * is_second_order
+    op = call.callee.name + f" ({derivative(order)})" * (order > 1)
     return (call.site.module, op, line.path if line else "", line.number if line else 0)
 
 
@@ -58,7 +59,7 @@ def summarise_graph(
 def _place_of_node(execution: Execution) -> Place:
     if execution.owner is None:
         return place_of_unowned(execution.node.name())
-    return place_of(execution.owner.call, is_second_order=execution.owner.is_second_order)
+    return place_of(execution.owner.call, execution.owner.order)
 
 
 def _measure(graph: GraphSummary, models: Sequence[Module], leaves: Leaves) -> None:

@@ -32,7 +32,7 @@ class LeftOut:
                 return False
             elif not owner.call.callee.is_third_party:
                 nodes.append(node)
-            elif not owner.is_second_order:
+            elif not owner.is_derived:
                 reasons[owner.call] = reason
         with self._lock:
             self.count(nodes)

@@ -49,6 +49,7 @@ from gradlint.runtime.verdict import (
     Verdict,
     failed,
     not_asked,
+    status_of,
 )
 from gradlint.runtime.verifier import Verifier
 
@@ -201,6 +202,23 @@ class Reviewer:
             message = f"forward keeps its output as `ctx.{call.output_on_ctx}`, a reference cycle"
             self.report(Fault(output_kept_alive.RULE, message, {"phase": "forward"}), call, flow)
         self.counter.count(call, flow, verdict)
+        for order, nodes in sorted(flow.derived_nodes.items()):
+            if order > 2:
+                self.counter.count_derived(call, order, nodes, self._status_of_order(call, order))
+
+    def _status_of_order(self, call: Call, order: int) -> Status | None:
+        """None if an earlier step has dealt with it."""
+        if not self.selection.takes_order(call, order):
+            return None
+        below = call.second_order_status or Status.VERIFIED
+        if below is not Status.VERIFIED or not self.may_replay(call.callee, call.site):
+            return Status.SURROGATE if below is Status.SURROGATE else Status.SKIPPED
+        with self._replaying(call) as on_run:
+            verdict = Verifier(self.declarations.intent_of, on_run).verify_order(call, order)
+            for fault in verdict.faults:
+                self.report(fault, call)
+            return status_of(verdict.evidence)[0]
+        return Status.SKIPPED
 
     def _report_for_now(self, call: Call, verdict: Verdict) -> None:
         """So that a crash in a later replay does not lose the finding."""

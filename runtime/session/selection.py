@@ -103,6 +103,11 @@ class ReplaySelection:
     def settle(self, call: Call, creates_graph: bool) -> None:
         self._settling.add(key_of(call, creates_graph))
 
+    def takes_order(self, call: Call, order: int) -> bool:
+        """Whether no earlier step has had this higher derivative of such a call."""
+        self._settling.add(key := (call.signature, "order", order))
+        return key not in self._settled
+
     def end_step(self) -> None:
         self._settled |= self._settling
         self._settling.clear()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import threading
 import time
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
@@ -33,6 +34,7 @@ from gradlint.runtime.numerics import vectors
 from gradlint.runtime.record import ownership
 from gradlint.runtime.record.call import Call
 from gradlint.runtime.record.callee import Callee
+from gradlint.runtime.record.obstacles import ReplayRefused
 from gradlint.runtime.record.recorder import Recorder, is_capturing
 from gradlint.runtime.record.scope import OpaqueCall
 from gradlint.runtime.record.watch import Watch
@@ -45,6 +47,7 @@ from gradlint.runtime.session.left_out import LeftOut
 from gradlint.runtime.session.loop import LoopSession
 from gradlint.runtime.session.review import Reviewer
 from gradlint.runtime.session.transformed_calls import TransformedCalls
+from gradlint.runtime.twins.pairing import Twins
 
 _CAPTURED = (
     "it ran while a CUDA graph was being captured; trace the warm-up steps, or a run without graphs"
@@ -94,6 +97,7 @@ class Tracer:
         self._recorder.is_off = options.start_step > 1
         self._diagnosis = Diagnosis(self._recorder, self._reviewer)
         self._transformed = TransformedCalls(self._recorder, self._reviewer)
+        self._twins = Twins(self._recorder, self._count_step)
         self._leaks = LeakChecker(options, results, monitor, self._recorder)
         # The leak checker and `--watch` follow every op.
         self._may_narrow = not (results.expectations or options.watch)
@@ -163,8 +167,8 @@ class Tracer:
         eager.intercept_storage_resizing(patches, recorder)
         variables.intercept_variables(patches, recorder)
         eager.leave_gradcheck_alone(patches, recorder)
-        compiled.intercept_compilation(patches, recorder)
-        regions.intercept_transforms(patches, recorder)
+        compiled.intercept_compilation(patches, self._twins)
+        regions.intercept_transforms(patches, self._twins)
         regions.intercept_scripts(patches, recorder)
         extensions.intercept_extensions(patches, recorder.wake)
         if recorder.is_narrow or self._options.budget_ends_recording:
@@ -196,6 +200,8 @@ class Tracer:
             return self._stand_aside(request, lambda: run(*args, **kwargs))
         if (watch := self._watch) is not None:
             return self._run_watched(watch, request, lambda: run(*args, **kwargs))
+        if self._twins.is_in_twin:
+            return self._run_in_twin(request, lambda: run(*args, **kwargs))
         if recorder.is_narrow and self._left_out.count_if_idle(request.roots):
             return self._run_idle(lambda: run(*args, **kwargs))
         watch = Watch(recorder, self._reviewer.selection.wants)
@@ -209,15 +215,61 @@ class Tracer:
         except Exception as error:
             self._finish(watch, request, error)
             raise
+        self._run_twins(run, watch, request)
         self._finish(watch, request, None)
         with self._reviewing:
             self._loop.go_on()
         return result
 
+    def _run_twins(self, run: Callable[..., Any], real: Watch, request: _Request) -> None:
+        """One pass for all the twins whose real calls this one has reached."""
+        if not (due := self._twins.take_due()):
+            return
+        watch, hosts = (
+            Watch(self._recorder, self._reviewer.selection.wants),
+            dict[Call, Call | None](),
+        )
+
+        def run_watched(*args: Any) -> Any:
+            return self._run_watched(watch, _Request(*args), lambda: run(*args))
+
+        with self._twins.inside():
+            with self._watching(watch):
+                for twin in due:
+                    try:
+                        twin.backward(run_watched, keep_graph=request.keep_graph)
+                    except (Exception, ReplayRefused):  # Eager code may refuse more.
+                        watch.abandon()
+                    host = hosts.get(twin.call, twin.call) if twin.call else None
+                    hosts |= dict.fromkeys(watch.flows.keys() - hosts.keys(), host)
+                    due += self._twins.take_due()
+            roots = [output for twin in due for output in twin.losses]
+            with self._diagnosis.of_twins(real, hosts):
+                self._finish(
+                    watch, dataclasses.replace(request, tensors=roots, grad_tensors=()), None
+                )
+
+    def _run_in_twin(self, request: _Request, run: Callable[[], Any]) -> Any:
+        """A pass by which a twin does what its transform does."""
+        watch = Watch(self._recorder, self._reviewer.selection.wants)
+        if request.accumulate_grad:
+            raise ReplayRefused("it calls backward")
+        with self._watching(watch):
+            result = self._run_watched(watch, request, run)
+        self._twins.note_pass()
+        self._finish(watch, request, None)
+        return result
+
+    def _count_step(self) -> None:
+        with self._reviewing:
+            self._results.steps += 1
+            self._monitor.changed()
+            self._loop.go_on()
+
     def _run_inside(self, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """A backward inside a Function, a region or a transform is part of that one call."""
         recorder, scope = self._recorder, self._recorder.thread.scope
-        if not recorder.is_narrow:
+        if not (recorder.is_narrow or self._twins.is_beside_twin):
             self._note_unwatched(args, kwargs)
         self._hosts.append(scope.call if scope else None)
         try:
@@ -294,7 +346,8 @@ class Tracer:
         with recorder.bookkeeping():
             if not recorder.is_narrow:
                 recorder.adopt_stale_views([t for t in request.tensors if isinstance(t, Tensor)])
-                self._diagnosis.note_losses(request.tensors, is_outermost=not watch.running)
+                if not self._twins.is_in_twin:
+                    self._diagnosis.note_losses(request.tensors, is_outermost=not watch.running)
             watch.note_recomputation(request.tensors)
             partial = bool(request.inputs)
             watch.attach(request.roots, create_graph=request.create_graph, partial=partial)
@@ -337,12 +390,14 @@ class Tracer:
             blamed = self._diagnosis.of_pass(
                 watch, request.tensors, request.grad_tensors, error, fills_grad=fills_grad
             )
+            fills_grad &= not self._twins.is_in_twin
             self._summarise_graph(watch, fills_grad=fills_grad)
             if self._recorder.is_narrow:
                 self._left_out.count(each.node for each in watch.executions if not each.owner)
                 unrecorded.note_watched(self._results, (e for e in watch.executions if e.owner))
             else:
                 self._reviewer.counter.count_unowned(watch.unowned)
+                self._reviewer.counter.count_sums(watch.sums)
                 unrecorded.note_watched(self._results, watch.executions)
                 if fills_grad:
                     with self._recorder.bookkeeping():

@@ -30,7 +30,9 @@ def note_watched(results: Results, executions: Iterable[Execution]) -> None:
         if owner is None:
             for name in _names(_applied_by(execution.node)):
                 results.unrecorded[name, None] = _UNSEEN
-        elif (host := owner.call).callee.kind is Kind.REGION and not owner.is_second_order:
+        elif (host := owner.call).callee.kind is Kind.REGION and not (
+            owner.is_derived or host.has_twin
+        ):
             for name in _names([*host.callee.applies, *_applied_by(execution.node)]):
                 reason = f"it ran inside {host.callee.name}, which was not decided; {_ALONE}"
                 results.unrecorded[name, place_of(host)] = reason

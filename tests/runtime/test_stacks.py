@@ -104,7 +104,7 @@ def test_a_right_function_is_verified(name, device, trace_call):
 def test_a_stop_gradient_inside_a_compiled_graph_is_no_alarm(trace_call):
     rounded = torch.compile(lambda x: x + (x.round() - x).detach(), backend="aot_eager")
     report = trace_call(rounded, torch.randn(5))
-    assert (report.findings, report.summary["inconclusive"]) == ([], 1)
+    assert (report.findings, report.summary["reasons"]) == ([], [])
 
 
 def test_a_graph_compiled_before_the_trace_is_still_checked(trace_call):
@@ -215,5 +215,5 @@ def test_a_cpp_extension_is_checked(tmp_path, trace_call):
 
 def test_a_region_that_no_perturbation_reaches_is_not_verified(trace_call):
     report = trace_call(torch.func.vmap(lambda x: x * 0), torch.randn(3, 4))
-    assert (report.findings, report.summary["verified"]) == ([], 0)
+    assert (report.findings, report.summary["inconclusive"] > 0) == ([], True)
     assert "no change to its inputs" in report.summary["reasons"][0]["reason"]

@@ -103,12 +103,12 @@ def compiled(function):
         (lambda x: x + Sealed.apply(x.detach()), {}, set()),
         (Recomputed.apply, {}, {"Cube"}),
         (torch.vmap(cube), {}, set()),
-        (torch.vmap(cube_and_stop), {}, {"Cube"}),
+        (torch.vmap(cube_and_stop), {}, set()),
         (torch.vmap(lambda x: x * x.detach()), {}, set()),
-        (lambda x: x * torch.func.grad(lambda y: cube(y).sum())(x.detach()), {}, {"Cube"}),
+        (lambda x: x * torch.func.grad(lambda y: cube(y).sum())(x.detach()), {}, set()),
         (compiled(cube), {}, set()),
-        (compiled(cube_and_stop), {}, {"Cube"}),
-        (compiled(lambda x: twice(x) * x.detach()), {}, {"undecided::twice"}),
+        (compiled(cube_and_stop), {}, set()),
+        (compiled(lambda x: twice(x) * x.detach()), {}, set()),
     ],
 )
 def test_which_functions_count_as_undecided(call, options, expected):

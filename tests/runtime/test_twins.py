@@ -1,0 +1,217 @@
+"""Compiled and transformed code gets the findings of eager code, and keeps its own results."""
+
+import linecache
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import gradlint
+
+
+class Sine(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x, gain):
+        return x.sin()
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.save_for_backward(inputs[0])
+        ctx.gain = inputs[1]
+
+    @staticmethod
+    def backward(ctx, grad):
+        return ctx.gain * grad * ctx.saved_tensors[0].cos(), None
+
+
+class Net(nn.Module):
+    def __init__(self, body):
+        super().__init__()
+        self.stem, self.branch, self.body = nn.Linear(4, 4), nn.Linear(4, 4), body
+        self.norm = nn.Sequential(nn.BatchNorm1d(4), nn.Dropout(0.3))
+
+    def forward(self, x):
+        return self.body(self, self.norm(self.stem(x))).square().mean()
+
+
+def healthy(net, x):
+    return Sine.apply(net.branch(x), 1.0) + (x.round() - x).detach()
+
+
+def checkpointed(net, x):
+    return checkpoint(net.branch, x, use_reentrant=False)
+
+
+def detached(net, x):
+    return x + net.branch(x).detach()
+
+
+def detached_after_a_break(net, x):
+    y = net.branch(x)
+    torch._dynamo.graph_break()
+    return x + y.detach()
+
+
+def without_grad(net, x):
+    with torch.no_grad():
+        y = net.branch(x)
+    return x + y
+
+
+def nan_in_backward(net, x):
+    y = net.branch(x)
+    root = y.sqrt()
+    return torch.where(y > 0, root, x)
+
+
+def nan_in_forward(net, x):
+    y = net.branch(x).log()
+    return y.tanh() * x
+
+
+def wrong_function(net, x):
+    return Sine.apply(net.branch(x), 1.5)
+
+
+def compiled(net):
+    torch.compiler.reset()
+    return torch.compile(net, backend="aot_eager")
+
+
+def train(body, wrap):
+    torch.manual_seed(0)
+    net = Net(body)
+    optimiser, run = torch.optim.SGD(net.parameters(), 0.1), wrap(net)
+    run(torch.randn(6, 4)).backward()
+    optimiser.step()
+    return [*net.state_dict().values(), torch.get_rng_state()]
+
+
+def findings(body, wrap):
+    with gradlint.trace() as report:
+        train(body, wrap)
+    return [(f.code, f.line, f.subject, f.evidence.get("module")) for f in report.findings]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        detached,
+        detached_after_a_break,
+        without_grad,
+        nan_in_backward,
+        nan_in_forward,
+        wrong_function,
+    ],
+)
+def test_compiled_code_gets_the_eager_findings(body):
+    eager = findings(body, lambda net: net)
+    assert eager
+    assert findings(body, compiled) == eager
+
+
+@pytest.mark.parametrize(
+    ("body", "wrap"),
+    [
+        (healthy, compiled),
+        (checkpointed, compiled),
+        (healthy, lambda net: lambda x: checkpoint(compiled(net), x, use_reentrant=False)),
+    ],
+)
+def test_the_results_stay_those_of_the_compiled_code(body, wrap):
+    with gradlint.trace() as report:
+        traced = train(body, wrap)
+    assert all(map(torch.equal, traced, train(body, wrap)))
+    assert (report.findings, report.summary["reasons"]) == ([], [])
+    assert report.summary["verified"] > 8
+
+
+@pytest.mark.parametrize(("gain", "codes"), [(1.0, []), (1.02, ["GL525"])])
+def test_a_compilers_fault_beside_dropout_and_a_stop_gradient(gain, codes):
+    def backend(graph, inputs):
+        def run(*args):
+            return [y.detach() + gain * (y - y.detach()) for y in graph(*args)]
+
+        return run
+
+    torch.compiler.reset()
+    with gradlint.trace() as report:
+        train(healthy, lambda net: torch.compile(net, backend=backend))
+    assert [each.code for each in report.findings] == codes
+
+
+def test_a_graph_that_writes_to_a_weight_does_so_once():
+    def clamped(net, x):
+        with torch.no_grad():
+            net.branch.weight.mul_(0.5)
+        return net.branch(x)
+
+    with gradlint.trace():
+        traced = train(clamped, compiled)
+    assert all(map(torch.equal, traced, train(clamped, compiled)))
+
+
+TRANSFORMS = {
+    "grad": lambda f, x: torch.func.grad(f)(x),
+    "per sample": lambda f, x: torch.vmap(torch.func.grad(f))(x),
+    "vjp": lambda f, x: torch.func.vjp(f, x)[1](torch.ones(())),
+    "jacrev": lambda f, x: torch.func.jacrev(f)(x),
+}
+
+
+@pytest.mark.parametrize("name", TRANSFORMS)
+@pytest.mark.parametrize(("gain", "codes"), [(1.0, []), (1.5, ["GL501"])])
+def test_a_transform_with_no_backward_is_checked(name, gain, codes):
+    calls = []
+
+    def loss(x):
+        calls.append(x.shape)
+        return Sine.apply(x, gain).square().sum()
+
+    with gradlint.trace() as report:
+        TRANSFORMS[name](loss, torch.randn(3, 4))
+    assert [each.code for each in report.findings] == codes
+    assert (report.summary["steps"], len(calls), report.summary["verified"] >= 2) == (1, 1, True)
+
+
+def test_a_nan_inside_a_transform_is_placed():
+    def loss(x):
+        norms = x.square().sum(-1).sqrt()
+        return norms.mean()
+
+    with gradlint.trace() as report:
+        torch.func.grad(loss)(torch.zeros(3, 4))
+    (finding,) = report.findings
+    assert finding.code == "GL517"
+    assert "sqrt" in linecache.getline(__file__, finding.line)
+
+
+@pytest.mark.parametrize(("gain", "codes"), [(1.0, []), (1.5, ["GL511"])])
+def test_the_third_derivative(gain, codes):
+    def function(forward, slope):
+        class Function(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, x):
+                ctx.save_for_backward(x)
+                return forward(x)
+
+            @staticmethod
+            def backward(ctx, grad):
+                return grad * slope(*ctx.saved_tensors)
+
+        return Function.apply
+
+    second = function(lambda x: -x.sin(), lambda x: -gain * x.cos())
+    sine = function(torch.sin, function(torch.cos, second))
+    with gradlint.trace() as report:
+        x = torch.randn(5, requires_grad=True)
+        y = sine(x).tanh()
+        for _ in range(2):
+            (y,) = torch.autograd.grad(y.sum(), x, create_graph=True)
+        y.sum().backward()
+    assert [each.code for each in report.findings] == codes
+    assert all("third derivative" in each.message for each in report.findings)
+    assert report.summary["reasons"] == []
