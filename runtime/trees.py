@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -45,14 +46,17 @@ def replace_leaves(tree: Any, kind: type, replace: Callable[[Any], Any]) -> Any:
     """Replace every `kind` in the tree. A container without any keeps its identity."""
     if isinstance(tree, kind):
         return replace(tree)
-    if isinstance(tree, dict):
+    if isinstance(tree, dict) and tree:
         values = tuple(tree.values())
         replaced = replace_leaves(values, kind, replace)
         return tree if replaced is values else dict(zip(tree, replaced, strict=True))
     if not isinstance(tree, (tuple, list)) or _is_plain_data(tree):
         return tree
-    items = [replace_leaves(item, kind, replace) for item in tree]
-    if all(new is old for new, old in zip(items, tree, strict=True)):
+    items, visited = list(tree), (kind, tuple, list, dict)
+    for position, item in enumerate(items):
+        if isinstance(item, visited):
+            items[position] = replace_leaves(item, kind, replace)
+    if all(map(operator.is_, items, tree)):
         return tree
     return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
 
