@@ -62,7 +62,7 @@ def norm(tensor: Tensor) -> float:
 def in_memory(tensor: Tensor) -> Tensor:
     """As a vector in memory order, which is a view of any dense tensor."""
     if tensor.is_contiguous():
-        return tensor.view(-1)
+        return tensor.flatten()
     return tensor.permute(_in_memory_order(tensor)).reshape(-1)
 
 
@@ -121,7 +121,7 @@ def _aligned(gradient: Tensor, direction: Tensor) -> tuple[Tensor, Tensor]:
         # Walking both in the direction's memory order saves a copy of a transposed tensor.
         order = _in_memory_order(direction)
         gradient, direction = gradient.permute(order), direction.permute(order)
-    return gradient.reshape(-1), direction.reshape(-1).double()
+    return gradient.flatten(), direction.flatten().double()
 
 
 @functools.cache
@@ -136,9 +136,9 @@ def release_pools() -> None:
     _pool.cache_clear()
 
 
-def _pool_window(device: torch.device, seed: int) -> Tensor:
+def _pool_window(device: torch.device, seed: int, size: int = _POOL_SIZE) -> Tensor:
     start = (seed * 100_003 + seed * seed * 7_919) % _POOL_SIZE
-    return _pool(device)[start : start + _POOL_SIZE]
+    return _pool(device)[start : start + size]
 
 
 def random_vector(size: int, device: torch.device, seed: int) -> Tensor:
@@ -150,19 +150,15 @@ def random_vector(size: int, device: torch.device, seed: int) -> Tensor:
 
 def random_like(tensor: Tensor, seed: int) -> Tensor:
     """In the tensor's own memory order. It may be a view of the pool, so it must not be written."""
-    order, size = _in_memory_order(tensor), tensor.numel()
-    is_small = size <= _POOL_SIZE
-    vector = (
-        _pool_window(tensor.device, seed)[:size]
-        if is_small
-        else random_vector(size, tensor.device, seed)
-    )
-    return _shaped(vector, tensor, order)
+    if (size := tensor.numel()) <= _POOL_SIZE:
+        return _shaped(_pool_window(tensor.device, seed, size), tensor)
+    return _shaped(random_vector(size, tensor.device, seed), tensor)
 
 
-def _shaped(vector: Tensor, like: Tensor, order: list[int]) -> Tensor:
+def _shaped(vector: Tensor, like: Tensor) -> Tensor:
     if like.is_contiguous():
-        return vector.view(like.shape)
+        return vector.view_as(like)
+    order = _in_memory_order(like)
     shape = [like.shape[dimension] for dimension in order]
     return vector.view(shape).permute([order.index(d) for d in range(like.dim())])
 
@@ -188,18 +184,19 @@ class Scale(NamedTuple):
 
 
 def survey(point: Tensor) -> Tensor:
-    """A sample of a real tensor, and then its extremes: what `scale_from` is to be given."""
+    """What `scale_from` is to be given of a real tensor: all of a small one, and of any other a
+    sample, padded with zeros, and then the extremes."""
     vector = in_memory(point)
-    if not vector.numel():
-        return vector.new_zeros(2, dtype=torch.float64)
+    if vector.numel() < 2 * _SAMPLE:
+        return sample_of(vector)
     extremes = torch.aminmax(vector if vector.itemsize > 1 else vector.float())
-    return torch.cat([sample_of(vector), torch.stack(extremes)])
+    sample = sample_of(vector)
+    return torch.cat([sample, sample.new_zeros(2 * _SAMPLE - len(sample)), torch.stack(extremes)])
 
 
-def scale_from(surveyed: Sequence[float]) -> Scale:
-    *sample, least, most = surveyed
-    may_have_masks = not -tolerances.MASK < least <= most < tolerances.MASK
-    sizes = map(abs, filter(None, sample))
+def scale_from(surveyed: list[float]) -> Scale:
+    may_have_masks = not math.hypot(*surveyed) < tolerances.MASK
+    sizes = map(abs, filter(None, surveyed[: 2 * _SAMPLE]))
     ordered = sorted(filter(lambda size: size > 0, sizes) if may_have_masks else sizes)
     return Scale(min(ordered[(len(ordered) - 1) // 2], 1.0) if ordered else 1.0, may_have_masks)
 
@@ -212,24 +209,25 @@ def random_direction(
     None asks for the tensor's typical magnitude. Masks of -inf or -1e9 are left where they are.
     Given its `scale`, nothing is read from the device.
     """
-    order = _in_memory_order(point)
-    values = as_real(point if point.is_contiguous() else point.permute(order))
+    is_plain = point.dtype is torch.float64 and not point.requires_grad
+    values = in_memory(point) if is_plain else as_real(point.permute(_in_memory_order(point)))
     scale = scale or scale_from(survey(values).tolist())
     direction = values.abs()
     if scale.may_have_masks:
         is_mask = ~(direction < torch.where(direction.min() < 1e2, tolerances.MASK, torch.inf))
-    _scatter(direction, scale.typical if floor is None else floor, _pool_window(point.device, seed))
+    _scatter(direction, scale.typical if floor is None else floor, seed)
     if scale.may_have_masks:
         direction.masked_fill_(is_mask, 0)
     if point.is_complex():
         direction = torch.view_as_complex(direction.view(-1, 2))
-    return _shaped(direction, point, order)
+    return _shaped(direction, point)
 
 
-def _scatter(sizes: Tensor, floor: float, window: Tensor) -> None:
-    """Makes them `(sizes + floor) * window`, with the window repeated, in one pass."""
+def _scatter(sizes: Tensor, floor: float, seed: int) -> None:
+    """Multiplies `sizes + floor` by a random vector, in place and in one pass."""
     rest = sizes.numel() % _POOL_SIZE
     if whole := sizes.numel() - rest:
         rows, sizes = sizes[:whole].view(-1, _POOL_SIZE), sizes[whole:]
+        window = _pool_window(sizes.device, seed)
         torch.addcmul(window * floor, rows, window, out=rows)
-    sizes.add_(floor).mul_(window[:rest])
+    sizes.add_(floor).mul_(_pool_window(sizes.device, seed, rest))
