@@ -623,6 +623,11 @@ def is_compile_wrapper(frame: FrameType) -> bool:
     return frame.f_code.co_name == "compile_wrapper"
 
 
+def excluded_in(frame: FrameType) -> object:
+    """The function under `torch.compiler.disable`, if this is the frame of its wrapper."""
+    return frame.f_locals.get("fn") if frame.f_code.co_name == "_fn" else None
+
+
 def traced_apply_slot() -> tuple[Any, str]:
     """Where dynamo meets a custom Function, whose class is then the variable's `fn_cls`."""
     return importlib.import_module(

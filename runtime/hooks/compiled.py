@@ -18,6 +18,7 @@ from gradlint.runtime import internals
 from gradlint.runtime.hooks.patches import Patches
 from gradlint.runtime.record.callee import Callee, Kind, torch_callee
 from gradlint.runtime.record.recorder import Recorder
+from gradlint.runtime.sites import Origin, origin_of
 from gradlint.runtime.trees import replace_leaves, tensors_in
 from gradlint.runtime.twins import graphs
 from gradlint.runtime.twins.pairing import Twins
@@ -38,9 +39,9 @@ def intercept_compilation(patches: Patches, twins: Twins) -> None:
 
 
 class _Entered(threading.local):
-    frame: FrameType | None = None
-    """The outermost compiled function that this thread is in."""
-    modes: list[Any]
+    def __init__(self) -> None:
+        self.frames: list[tuple[FrameType, list[Any]]] = []
+        """Compiled and excluded functions in turn, each with the modes that were on before it."""
 
 
 def _hide_from_frames(patches: Patches, recorder: Recorder) -> None:
@@ -49,20 +50,26 @@ def _hide_from_frames(patches: Patches, recorder: Recorder) -> None:
 
     @internals.never_compiled
     def switch_and_hide(callback: object) -> Any:
-        # A compiled function calls the switch twice: on its way in, and on its way out.
-        caller = sys._getframe(1)
-        if caller is entered.frame:
-            entered.frame = None
-            internals.swap_modes(lambda _: entered.modes)
-        elif (
-            entered.frame is None and callback is not None and internals.is_compile_wrapper(caller)
-        ):
-            recorder.wake()
-            entered.modes = internals.swap_modes(lambda s: [m for m in s if m is not recorder])
-            entered.frame = caller
+        # Such a function calls the switch twice: on its way in, and on its way out.
+        caller, frames = sys._getframe(1), entered.frames
+        if frames and caller is frames[-1][0]:
+            modes = frames.pop()[1]
+            internals.swap_modes(lambda _: modes)
+        elif len(frames) % 2 == 0:
+            if callback is not None and internals.is_compile_wrapper(caller):
+                recorder.wake()
+                modes = internals.swap_modes(lambda on: [m for m in on if m is not recorder])
+                frames.append((caller, modes))
+        elif recorder in frames[-1][1] and _is_programs(internals.excluded_in(caller)):
+            frames.append((caller, internals.swap_modes(lambda on: [*on, recorder])))
         return switch(callback)
 
     patches.set(owner, name, switch_and_hide)
+
+
+def _is_programs(function: object) -> bool:
+    code = getattr(function, "__code__", None)
+    return code is not None and origin_of(code.co_filename) in (Origin.USER, Origin.PACKAGE)
 
 
 def _record_graphs(patches: Patches) -> None:

@@ -55,6 +55,15 @@ def detached_after_a_break(net, x):
     return x + y.detach()
 
 
+@torch.compiler.disable
+def through_numpy(y):
+    return torch.from_numpy(y.detach().numpy())
+
+
+def cut_in_excluded_code(net, x):
+    return x + through_numpy(net.branch(x))
+
+
 def without_grad(net, x):
     with torch.no_grad():
         y = net.branch(x)
@@ -101,6 +110,7 @@ def findings(body, wrap):
     [
         detached,
         detached_after_a_break,
+        cut_in_excluded_code,
         without_grad,
         nan_in_backward,
         nan_in_forward,
