@@ -1,6 +1,8 @@
 """The cost of `gradlint.trace()` on a small GPT, and how it grows at ten times the size.
 
-Usage: python benchmarks/trace_cost.py
+Usage: python benchmarks/trace_cost.py [depth]
+
+`depth` times unrolled recurrences of 5,000 and 50,000 nodes instead.
 """
 
 import contextlib
@@ -13,6 +15,9 @@ import torch
 from torch import nn
 
 import gradlint
+
+RECURRENCES = {"LSTMCell": 15, "separate ops": 6}
+"""The nodes of one time step."""
 
 
 def gpt(layers, width):
@@ -43,6 +48,35 @@ def measure(layers, width, steps, how):
     print(time.process_time() - started, peak, report.summary["nodes"] if report else 0)
 
 
+def measure_recurrence(kind, nodes):
+    """Prints CPU seconds and nodes, for a graph whose tensors are too small to cost anything."""
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    cell, layer = nn.LSTMCell(4, 32), nn.Linear(32, 32)
+
+    def step(nodes):
+        h = c = torch.zeros(8, 32)
+        for x in torch.randn(nodes // RECURRENCES[kind], 8, 4):
+            h, c = cell(x, (h, c)) if kind == "LSTMCell" else (0.5 * layer(h).tanh() + 0.5 * h, c)
+        h.square().sum().backward()
+
+    with gradlint.trace():  # Imports the tracer.
+        step(30)
+    started = time.process_time()
+    with gradlint.trace() as report:
+        step(nodes)
+    print(time.process_time() - started, report.summary["verified"])
+
+
+def growth_with_depth():
+    for kind in RECURRENCES:
+        (short, few), (long, many) = (run(kind, nodes) for nodes in (5_000, 50_000))
+        print(
+            f"{kind}: {many:.0f} verified nodes take {long / short:.1f}x the time of {few:.0f}, "
+            f"and {1e3 * long / many:.2f} ms each"
+        )
+
+
 def run(*arguments):
     """In a process of its own, since peak memory cannot be reset."""
     command = [sys.executable, __file__, *map(str, arguments)]
@@ -67,7 +101,11 @@ def main():
 
 
 if __name__ == "__main__":
-    if sys.argv[1:]:
+    if sys.argv[1:] == ["depth"]:
+        growth_with_depth()
+    elif len(sys.argv) == 3:
+        measure_recurrence(sys.argv[1], int(sys.argv[2]))
+    elif sys.argv[1:]:
         measure(*map(int, sys.argv[1:4]), sys.argv[4])
     else:
         main()

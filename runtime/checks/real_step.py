@@ -40,7 +40,7 @@ _UNEXPLAINED = (
     "changes between its forward and its backward"
 )
 _COMPRESSED = "saved-tensor hooks changed its real gradient by over 5%; trace it without them"
-_ROUNDED_AWAY = "its formula is right, but rounding dominated its real gradient; run it in float32"
+_ROUNDED_AWAY = "its formula is right, but rounding dominated its real gradient; use a wider dtype"
 
 
 def _ask(inquiry: Inquiry) -> Iterator[Evidence]:

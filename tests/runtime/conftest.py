@@ -67,7 +67,8 @@ def trace_call():
             result = call(*leaves)
             outputs = result if isinstance(result, tuple) else (result,)
             outputs = [output for output in outputs if output.requires_grad]
-            torch.autograd.backward(outputs, [torch.randn_like(output) for output in outputs])
+            incoming = [torch.randn_like(each, device="cpu").to(each.device) for each in outputs]
+            torch.autograd.backward(outputs, incoming)
         return report
 
     return trace

@@ -60,7 +60,8 @@ HEALTHY = {
 
 @pytest.mark.parametrize("name", HEALTHY)
 def test_is_verified(name, device, trace_call):
-    report = trace_call(HEALTHY[name], torch.randn(4, 4, device=device))
+    # The same numbers on every device: some saturate a softmax until rounding is all that is left.
+    report = trace_call(HEALTHY[name], torch.randn(4, 4).to(device))
     assert report.failing() == []
     assert report.summary["reasons"] == []
     assert report.summary["verified"] == report.summary["nodes"] > 0
