@@ -35,8 +35,9 @@ def packed(scalars: Sequence[Tensor]) -> Tensor:
     """As one vector. A call may mix a scalar on the CPU with tensors on a device."""
     if not scalars:
         return torch.empty(0, device="cpu")
-    device = next((each.device for each in scalars if not each.is_cpu), None)
-    return torch.stack([each.to(device) for each in scalars] if device else list(scalars))
+    away = [each for each in scalars if not each.is_cpu]
+    is_mixed = 0 < len(away) < len(scalars)
+    return torch.stack([each.to(away[0].device) for each in scalars] if is_mixed else [*scalars])
 
 
 def run_together(tasks: Mapping[_Key, Task[_Result]]) -> dict[_Key, _Result]:

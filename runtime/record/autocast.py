@@ -23,8 +23,14 @@ class Autocast:
             }
         )
 
+    def applied(self, *, enabled: bool) -> contextlib.AbstractContextManager[None]:
+        is_wanted = enabled and any(self.dtypes.values())
+        if is_wanted or any(map(torch.is_autocast_enabled, self.dtypes)):
+            return self._switched(enabled=enabled)
+        return contextlib.nullcontext()
+
     @contextlib.contextmanager
-    def applied(self, *, enabled: bool) -> Iterator[None]:
+    def _switched(self, *, enabled: bool) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             for kind, dtype in self.dtypes.items():
                 wanted = enabled and dtype is not None

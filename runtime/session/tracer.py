@@ -39,7 +39,7 @@ from gradlint.runtime.record.recorder import Recorder, is_capturing
 from gradlint.runtime.record.scope import OpaqueCall
 from gradlint.runtime.record.watch import Watch
 from gradlint.runtime.replay.isolation import neutral_settings
-from gradlint.runtime.session import SUPPORTED, unrecorded
+from gradlint.runtime.session import SUPPORTED, collector, unrecorded
 from gradlint.runtime.session.cap import CallCap
 from gradlint.runtime.session.diagnosis import Diagnosis
 from gradlint.runtime.session.graph_summary import place_of_unowned, summarise_graph
@@ -204,6 +204,11 @@ class Tracer:
             return self._run_in_twin(request, lambda: run(*args, **kwargs))
         if recorder.is_narrow and self._left_out.count_if_idle(request.roots):
             return self._run_idle(lambda: run(*args, **kwargs))
+        with collector.sparing(request.roots):
+            return self._run_pass(run, request, args, kwargs)
+
+    def _run_pass(self, run: Callable[..., Any], request: _Request, args: Any, kwargs: Any) -> Any:
+        recorder = self._recorder
         watch = Watch(recorder, self._reviewer.selection.wants)
         with recorder.bookkeeping():
             self._results.steps += 1

@@ -1,6 +1,7 @@
 """Built-in calls are checked in batches: few reads of the device, and no fault lost among them."""
 
 import functools
+import gc
 import runpy
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import torch
 
 import gradlint
 from gradlint.runtime.numerics.vectors import random_direction
+from gradlint.runtime.session import collector
 
 TRAFFIC = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "device_traffic.py"))
 
@@ -69,3 +71,20 @@ def test_a_direction_moves_every_element_but_a_mask(mask):
     assert (direction == 0).nonzero().tolist() == [[3, 5]]
     ratios = (direction.abs() / (point.abs() + 0.25))[direction != 0]
     assert 0.499 < ratios.min() < ratios.max() < 1.501
+
+
+@pytest.mark.parametrize("is_large", [False, True])
+def test_the_collector_gets_its_settings_back(is_large, monkeypatch):
+    monkeypatch.setattr(collector, "_LARGE_GRAPH", 1 if is_large else 100)
+    before, during = gc.get_threshold(), []
+
+    def hook(gradient):
+        during.append(gc.get_threshold())
+        raise KeyError
+
+    with gradlint.trace(), pytest.raises(KeyError):
+        y = torch.randn(3, requires_grad=True).sin()
+        y.register_hook(hook)
+        y.sum().backward()
+    assert gc.get_threshold() == before
+    assert (during != [before]) == (is_large and before[2] > 0)
