@@ -756,5 +756,13 @@ def ddp_forward_slot() -> tuple[type, str]:
     return torch.nn.parallel.DistributedDataParallel, "_post_forward"
 
 
+def nothing_compiled_in(function: _Function) -> _Function:
+    """Neither it nor what it calls, though dynamo be running the frames around it."""
+    frames = _torch._C._dynamo.eval_frame
+    strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    frames.set_code_exec_strategy(function.__code__, strategy)
+    return function
+
+
 def has_communication_hook(ddp: object) -> bool:
     return bool(getattr(ddp, "_comm_hooks", None))

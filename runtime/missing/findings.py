@@ -33,6 +33,7 @@ _CURES = {
     How.NO_GRAPH: "pass `create_graph=True`",
     How.ASSIGNED: "pass the computed weight to a functional op, or use `functional_call`",
     How.DISCRETE: _SMOOTH,
+    How.COLLECTIVE: "use the differentiable collective of `torch.distributed.nn.functional`",
     How.FLAT: _SMOOTH,
     How.NO_DERIVATIVE: "express it with differentiable ops, or write a custom Function",
     How.CHECKPOINT: "pass `use_reentrant=False`, or make an input require a gradient",

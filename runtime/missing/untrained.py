@@ -17,7 +17,8 @@ from gradlint.runtime.record.lineage import NO_LINEAGE, Cut, How, Lineage, Linea
 from gradlint.runtime.record.optimisers import optimisers_alive
 from gradlint.runtime.sites import Line
 
-_DELIBERATE = (How.DETACH, How.NO_GRAD, How.SAMPLE)
+_DELIBERATE = (How.DETACH, How.NO_GRAD, How.SAMPLE, How.COLLECTIVE)
+"""What a collective costs depends on the other ranks, and has a rule of its own."""
 
 
 @dataclass

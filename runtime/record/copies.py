@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from gradlint import ops
 from gradlint.runtime import internals
+from gradlint.runtime.record import effects
 from gradlint.runtime.record.call import Call
 from gradlint.runtime.record.callee import Callee
 from gradlint.runtime.record.lineage import Lineage
 
-MAKE_A_LEAF = frozenset({"requires_grad_", "requires_grad="})
+_MAKE_A_LEAF = frozenset({"requires_grad_", "requires_grad="})
 _JOINING = frozenset(
     """cat concat concatenate stack vstack hstack setitem copy index_copy index_put index_add
     scatter slice_scatter select_scatter masked_scatter where""".split()
@@ -54,9 +54,6 @@ class CopyFollower:
                 if (base := internals.base_of(tensor)) is not None:
                     self._of[base] = copies
 
-    def follows(self, tensor: Tensor) -> bool:
-        return tensor in self._of
-
     def forget(self) -> None:
         self._of.clear()
 
@@ -68,13 +65,13 @@ class CopyFollower:
         call: Call | None,
         lineage_of: Callable[[Tensor], Lineage],
     ) -> None:
-        if not self._of or callee.short_name in ops.WRITING_COLLECTIVES:
+        if not self._of or effects.is_writing_collective(callee):
             return
         name = callee.short_name
         read = frozenset[Copies]().union(*(self._of.get(each, ()) for each in tensors))
         if not read or name.endswith("_like") or name.startswith(_ONLY_SHAPE):
             return
-        if name in MAKE_A_LEAF or callee.is_custom:
+        if name in _MAKE_A_LEAF or callee.is_custom:
             for copies in read:
                 copies.is_rejoined = True
         if name in ("detach", "detach_", "data") or not torch.is_grad_enabled():

@@ -11,10 +11,10 @@ from torch.autograd.graph import Node
 
 from gradlint import ops
 from gradlint.runtime import internals
-from gradlint.runtime.record import ownership
+from gradlint.runtime.record import effects, ownership
 from gradlint.runtime.record.call import Call
 from gradlint.runtime.record.callee import Callee, Kind
-from gradlint.runtime.record.copies import MAKE_A_LEAF, CopyFollower
+from gradlint.runtime.record.copies import CopyFollower
 from gradlint.runtime.record.lineage import (
     NO_LINEAGE,
     UNOWNED_KEY,
@@ -92,9 +92,6 @@ class Cutter:
         """`captured` are the parameters that foreign code read without being passed them."""
         self.copies.after(callee, tensors, results, call, self.lineages.of)
         lineage = joined(read)
-        if callee.short_name in MAKE_A_LEAF and self.copies.follows(tensors[0]):
-            # Its gradient will be sent back by hand, so the collective's cut is meant.
-            self.lineages.mark(tensors, self._cut(lineage, How.DETACH, callee, ()))
         if captured:
             lineage = joined([lineage, self._of_captured(callee, captured, call)])
         if callee.short_name == "register_hook" and (at := ownership.owner_of(tensors[0].grad_fn)):
@@ -195,6 +192,8 @@ class Cutter:
             return How.DATA
         if name in _REWRAPS:
             return How.REWRAP
+        if effects.is_writing_collective(callee):
+            return How.COLLECTIVE
         is_continuous = result.is_floating_point() or result.is_complex()
         return How.NO_DERIVATIVE if is_continuous else How.DISCRETE
 

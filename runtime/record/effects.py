@@ -20,6 +20,13 @@ _WRITE_FIRST = frozenset(
 )
 
 
+def is_writing_collective(callee: Callee) -> bool:
+    # `torch.scatter` is a namesake of one.
+    return callee.short_name in ops.WRITING_COLLECTIVES and "distributed" in str(
+        getattr(callee.run, "__module__", "")
+    )
+
+
 def written_by(callee: Callee, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
     if callee.kind not in (Kind.BUILTIN, Kind.OPERATOR):
         return []
@@ -28,10 +35,6 @@ def written_by(callee: Callee, args: Sequence[Any], kwargs: Mapping[str, Any]) -
         given = dict(zip(callee.parameter_names, args, strict=False)) | dict(kwargs)
         return tensors_in([given.get(a.name) for a in schema.arguments if a.is_write])
     in_place = name.endswith("_") and not name.endswith("__") and name not in ops.KEEP_VALUES
-    # `torch.scatter` is a namesake of a collective.
-    is_collective = name in ops.WRITING_COLLECTIVES and "distributed" in str(
-        getattr(callee.run, "__module__", "")
-    )
-    if in_place or is_collective or name in _WRITE_FIRST or kwargs.get("inplace"):
+    if in_place or is_writing_collective(callee) or name in _WRITE_FIRST or kwargs.get("inplace"):
         return tensors_in(args[0] if args else next(iter(kwargs.values()), None))
     return tensors_in(kwargs["out"]) if "out" in kwargs else []

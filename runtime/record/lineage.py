@@ -60,6 +60,7 @@ class How(enum.Enum):
     ASSIGNED = "only the values are copied into this parameter"
     DISCRETE = "`{op}` gives a discrete result"
     NO_DERIVATIVE = "`{op}` has no derivative"
+    COLLECTIVE = "`{op}` returns copies without a graph"
     FLAT = "the derivative of `{op}` is zero"
     CHECKPOINT = "no input of this reentrant checkpoint requires a gradient"
     NESTED = "autograd does not see the tensors inside a container passed to `{op}`"

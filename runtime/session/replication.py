@@ -76,13 +76,18 @@ class Replication:
     def _precede(self, patches: Patches, owner: type, name: str, tell: Callable[..., None]) -> None:
         run, recorder = getattr(owner, name), self._recorder
 
-        @internals.never_compiled
-        def tell_and_run(*args: Any, **kwargs: Any) -> Any:
-            is_idle = torch.compiler.is_compiling() or recorder.thread.is_paused
-            if not (is_idle or recorder.is_narrow or internals.is_being_traced() or is_capturing()):
+        @internals.nothing_compiled_in
+        def tell_if_listening(*args: Any) -> None:
+            is_idle = recorder.thread.is_paused or recorder.is_narrow
+            if not (is_idle or internals.is_being_traced() or is_capturing()):
                 recorder.finish_postponed()
                 with recorder.bookkeeping():
                     tell(*args)
+
+        @internals.never_compiled
+        def tell_and_run(*args: Any, **kwargs: Any) -> Any:
+            if not torch.compiler.is_compiling():
+                tell_if_listening(*args)
             try:
                 return run(*args, **kwargs)
             except BaseException as error:
