@@ -623,9 +623,38 @@ def is_compile_wrapper(frame: FrameType) -> bool:
     return frame.f_code.co_name == "compile_wrapper"
 
 
-def excluded_in(frame: FrameType) -> object:
-    """The function under `torch.compiler.disable`, if this is the frame of its wrapper."""
-    return frame.f_locals.get("fn") if frame.f_code.co_name == "_fn" else None
+def frame_converter_slot() -> tuple[Any, str]:
+    """The method through which dynamo compiles a frame."""
+    return importlib.import_module("torch._dynamo.convert_frame").CatchErrorsWrapper, "__call__"
+
+
+def mode_guard_slot() -> tuple[Any, str]:
+    """The method that ties compiled code to the function modes that were on."""
+    return importlib.import_module("torch._dynamo.guards").GuardBuilder, "TORCH_FUNCTION_STATE"
+
+
+def mode_guard_ignoring(kind: type) -> Callable[[Any, Any], None]:
+    @functools.wraps(getattr(*mode_guard_slot()))
+    def build(builder: Any, guard: Any) -> None:
+        manager = builder.check_fn_manager
+        expected = [type(mode) for mode in manager.torch_function_mode_stack]
+
+        def holds(_: object = None) -> bool:
+            modes = map(
+                _torch._C._get_function_stack_at, range(_torch._C._len_torch_function_stack())
+            )
+            return [type(mode) for mode in modes if type(mode) is not kind] == expected
+
+        manager.torch_function_mode_stack_check_fn = never_compiled(holds, nor_its_callees=True)
+        add = functools.partial(
+            builder.guard_manager.root.add_lambda_guard, holds, ["the same modes"]
+        )
+        try:
+            add(guard.user_stack)
+        except TypeError:  # Older torch keeps no stack with a guard.
+            add()
+
+    return build
 
 
 def traced_apply_slot() -> tuple[Any, str]:
@@ -646,9 +675,10 @@ with contextlib.suppress(AttributeError):
     set_compiler = _torch._C._dynamo.eval_frame.set_eval_frame
 
 
-def never_compiled(function: _Function) -> _Function:
+def never_compiled(function: _Function, *, nor_its_callees: bool = False) -> _Function:
     frames = _torch._C._dynamo.eval_frame
-    strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+    skip, default = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
+    strategy = frames._FrameExecStrategy(skip, skip if nor_its_callees else default)
     frames.set_code_exec_strategy(function.__code__, strategy)
     return function
 

@@ -5,9 +5,8 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
-import threading
 from collections.abc import Callable, Iterable, Sequence
-from types import FrameType, ModuleType
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -18,7 +17,6 @@ from gradlint.runtime import internals
 from gradlint.runtime.hooks.patches import Patches
 from gradlint.runtime.record.callee import Callee, Kind, torch_callee
 from gradlint.runtime.record.recorder import Recorder
-from gradlint.runtime.sites import Origin, origin_of
 from gradlint.runtime.trees import replace_leaves, tensors_in
 from gradlint.runtime.twins import graphs
 from gradlint.runtime.twins.pairing import Twins
@@ -30,7 +28,7 @@ _traces: list[Twins] = []
 
 def intercept_compilation(patches: Patches, twins: Twins) -> None:
     def patch(_: ModuleType) -> None:
-        _hide_from_frames(patches, twins.recorder)
+        _hide_from_dynamo(patches, twins.recorder)
         _record_graphs(patches)
 
     _traces.append(twins)
@@ -38,38 +36,26 @@ def intercept_compilation(patches: Patches, twins: Twins) -> None:
     patches.callback(when_imported(internals.DYNAMO, patch))
 
 
-class _Entered(threading.local):
-    def __init__(self) -> None:
-        self.frames: list[tuple[FrameType, list[Any]]] = []
-        """Compiled and excluded functions in turn, each with the modes that were on before it."""
-
-
-def _hide_from_frames(patches: Patches, recorder: Recorder) -> None:
-    owner, name = internals.frame_switch_slot()
-    switch, entered = getattr(owner, name), _Entered()
+def _hide_from_dynamo(patches: Patches, recorder: Recorder) -> None:
+    """The recorder stays on for what dynamo leaves to Python, but is not traced or guarded."""
+    switch = getattr(*internals.frame_switch_slot())
+    convert = getattr(*internals.frame_converter_slot())
 
     @internals.never_compiled
-    def switch_and_hide(callback: object) -> Any:
-        # Such a function calls the switch twice: on its way in, and on its way out.
-        caller, frames = sys._getframe(1), entered.frames
-        if frames and caller is frames[-1][0]:
-            modes = frames.pop()[1]
-            internals.swap_modes(lambda _: modes)
-        elif len(frames) % 2 == 0:
-            if callback is not None and internals.is_compile_wrapper(caller):
-                recorder.wake()
-                modes = internals.swap_modes(lambda on: [m for m in on if m is not recorder])
-                frames.append((caller, modes))
-        elif recorder in frames[-1][1] and _is_programs(internals.excluded_in(caller)):
-            frames.append((caller, internals.swap_modes(lambda on: [*on, recorder])))
+    def wake_and_switch(callback: object) -> Any:
+        if callback is not None and internals.is_compile_wrapper(sys._getframe(1)):
+            recorder.wake()
         return switch(callback)
 
-    patches.set(owner, name, switch_and_hide)
+    @functools.wraps(convert)
+    def convert_unseen(*args: Any, **kwargs: Any) -> Any:
+        with internals.without_mode(recorder):
+            return convert(*args, **kwargs)
 
-
-def _is_programs(function: object) -> bool:
-    code = getattr(function, "__code__", None)
-    return code is not None and origin_of(code.co_filename) in (Origin.USER, Origin.PACKAGE)
+    internals.never_compiled(Recorder.__torch_function__, nor_its_callees=True)
+    patches.set(*internals.frame_switch_slot(), wake_and_switch)
+    patches.set(*internals.frame_converter_slot(), convert_unseen)
+    patches.set(*internals.mode_guard_slot(), internals.mode_guard_ignoring(Recorder))
 
 
 def _record_graphs(patches: Patches) -> None:
@@ -138,6 +124,7 @@ class _RecordedGraph:
         if torch.is_grad_enabled() and any(each.requires_grad for each in tensors_in(args)):
             plain = functools.partial(graphs.run_eagerly, graph, twins.recorder.sites)
             twin = twins.run(self._callee, plain, args, kwargs, self._functions)
-        result = twins.recorder.observe(self._callee, args, kwargs, run=self._compiled)
+        with internals.without_mode(twins.recorder):
+            result = twins.recorder.observe(self._callee, args, kwargs, run=self._compiled)
         twins.pair(twin, result, shares_lineage=True)
         return result

@@ -64,6 +64,17 @@ def cut_in_excluded_code(net, x):
     return x + through_numpy(net.branch(x))
 
 
+def through_a_number(net, x):
+    return x * net.branch(x).mean().item()
+
+
+def detached_in_a_loop_that_breaks(net, x):
+    for _ in range(2):
+        x = x + net.branch(x).detach()
+        print(end="")
+    return x
+
+
 def without_grad(net, x):
     with torch.no_grad():
         y = net.branch(x)
@@ -111,6 +122,8 @@ def findings(body, wrap):
         detached,
         detached_after_a_break,
         cut_in_excluded_code,
+        through_a_number,
+        detached_in_a_loop_that_breaks,
         without_grad,
         nan_in_backward,
         nan_in_forward,
