@@ -111,11 +111,13 @@ class UntrainedFinder:
         return any(not mask & ~self._lineages.updated_by_hand for mask in self._untrained_masks)
 
     def _untrained(self) -> int:
-        flat = any(cut.how is How.FLAT for cut in self._lineages.cuts)
+        # Compiled code sends zeros, and not nothing, from the outputs that no loss uses.
+        flat = self._lineages.has_assigned or any(c.how is How.FLAT for c in self._lineages.cuts)
         untrained = 0
         for bit, parameter in self._lineages.parameters.items():
             # It may have got its gradient by hand, or by a way that the tracer cannot see.
-            if parameter.grad is not None and not (flat and not parameter.grad.to_dense().any()):
+            is_in_doubt = flat and not self.is_trained(bit)
+            if parameter.grad is not None and (not is_in_doubt or parameter.grad.to_dense().any()):
                 self._has_grad |= 1 << bit
             if parameter.requires_grad and not self.is_trained(bit):
                 untrained |= 1 << bit

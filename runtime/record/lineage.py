@@ -113,7 +113,7 @@ class Lineages:
         self._lineage_of_node = lineage_of_node
         self._bits: dict[int, int] = {}
         self._next_bit = 0
-        self._has_assigned = False
+        self.has_assigned = False
         self._cut_bits: dict[tuple[How, Line | None], int] = {}
         # By storage, so that views and rewraps that no mode is shown keep the lineage.
         self._of_storage: weakref.WeakKeyDictionary[torch.UntypedStorage, Lineage]
@@ -128,7 +128,7 @@ class Lineages:
         if isinstance(tensor, Parameter):
             return self._of_parameter(tensor)
         if (node := tensor.grad_fn) is not None:
-            if self._has_assigned and (own := internals.metadata_of(node).get(_OWN_KEY)):
+            if self.has_assigned and (own := internals.metadata_of(node).get(_OWN_KEY)):
                 return own.get(tensor.output_nr) or self.of_node(node)
             return self.of_node(node)
         storage = storage_of(tensor) if self._of_storage else None
@@ -136,7 +136,7 @@ class Lineages:
 
     def assign(self, result: Tensor, lineage: Lineage) -> None:
         """For one result of a call whose others have other lineages."""
-        self._has_assigned = True
+        self.has_assigned = True
         internals.metadata_of(result.grad_fn).setdefault(_OWN_KEY, {})[result.output_nr] = lineage
 
     def _of_parameter(self, parameter: Parameter) -> Lineage:

@@ -65,7 +65,8 @@ def cut_in_excluded_code(net, x):
 
 
 def through_a_number(net, x):
-    return x * net.branch(x).mean().item()
+    gain = net.branch(x).mean().item()
+    return x * gain
 
 
 def detached_in_a_loop_that_breaks(net, x):
