@@ -10,7 +10,7 @@ import math
 import re
 from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -796,3 +796,112 @@ def nothing_compiled_in(function: _Function) -> _Function:
 
 def has_communication_hook(ddp: object) -> bool:
     return bool(getattr(ddp, "_comm_hooks", None))
+
+
+# Calls that span ranks
+
+
+class Sharding(NamedTuple):
+    ranks: tuple[int, ...]
+    """Of the mesh, row by row."""
+    mesh: tuple[int, ...]
+    placements: tuple[int | str | None, ...]
+    """For each axis of the mesh: the sharded dimension, the pending reduction, or None."""
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+
+def default_store() -> Any:
+    return _torch.distributed.distributed_c10d._get_default_store()
+
+
+def gloo_group(store: Any, rank: int, size: int, timeout: object) -> Any:
+    """Unlike `new_group`, it is not counted among the program's groups."""
+    return _torch.distributed.ProcessGroupGloo(store, rank, size, timeout)
+
+
+def ranks_of(group: Any) -> tuple[int, ...]:
+    """Of a group as an operator is given it."""
+    c10d = _torch.distributed.distributed_c10d
+    if isinstance(group, str):
+        group = c10d._resolve_process_group(group)
+    elif isinstance(group, _torch.ScriptObject):
+        group = c10d.ProcessGroup.unbox(group)
+    return tuple(c10d.get_process_group_ranks(group))
+
+
+def reduction_of(reduction: Any) -> str:
+    if reduction is None or isinstance(reduction, str):
+        return (reduction or "").lower()
+    return str(_torch.distributed.ReduceOp.RedOpType(reduction.op()).name.lower())
+
+
+def named_arguments(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    return (
+        dict(zip((each.name for each in operator._schema.arguments), args, strict=False)) | kwargs
+    )
+
+
+def as_finished(operator: Any, written: Any) -> Any:
+    """What a c10d operator returns once its work is done."""
+    future: Any = torch.futures.Future()
+    future.set_result(written)
+    work = _torch._C._distributed_c10d._create_work_from_future(future).boxed()
+    return (None, work, (written, work))[len(operator._schema.returns)]
+
+
+def is_wait(operator: Any) -> bool:
+    """These functional collectives send nothing."""
+    return schema_of(operator).name.endswith(("::wait_tensor", "::_wrap_tensor_autograd"))
+
+
+def run_kernel(operator: Any, device: torch.device, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Run an operator past the dispatch modes, which stay on for what its kernel calls."""
+    key = _torch._C._dispatch_key_parse(_torch._C._dispatch_key_for_device(device.type))
+    return operator.redispatch(_torch._C.DispatchKeySet(key), *args, **kwargs)
+
+
+def is_dtensor(tensor: Tensor) -> bool:
+    return type(tensor).__name__ == "DTensor" and hasattr(tensor, "_local_tensor")
+
+
+def local_part(tensor: Any) -> Tensor:
+    """What a DTensor holds on this rank, or a collective's result once it has arrived."""
+    local: Any = tensor._local_tensor if is_dtensor(tensor) else tensor
+    if type(local).__name__ == "AsyncCollectiveTensor":
+        local = local.elem
+        with torch.no_grad():
+            _torch.ops._c10d_functional.wait_tensor(local)
+    plain: Tensor = local
+    return plain
+
+
+def sharding_of(tensor: Any) -> Sharding | None:
+    """None if the pieces of this DTensor are placed in an unusual way."""
+    spec, placements = tensor._spec, list[int | str | None]()
+    for each in spec.placements:
+        match type(each).__name__.lstrip("_"):
+            case "Shard":
+                placements.append(each.dim)
+            case "Replicate":
+                placements.append(None)
+            case "Partial" | "MaskPartial":
+                placements.append(each.reduce_op)
+            case _:
+                return None
+    is_usual = getattr(spec, "is_default_device_order", lambda _: True)
+    if not is_usual(getattr(spec, "shard_order", None)) or spec.mesh.get_coordinate() is None:
+        return None
+    mesh = spec.mesh.mesh
+    ranks = tuple(mesh.flatten().tolist())
+    return Sharding(ranks, tuple(mesh.shape), tuple(placements), tuple(spec.shape), spec.stride)
+
+
+def without_masked_rows(tensor: Any, local: Tensor) -> Tensor:
+    """A sharded embedding zeroes the rows of other ranks only when its result is reduced."""
+    for placement in tensor._spec.placements:
+        mask = getattr(placement, "mask_buffer", None)
+        if mask is not None and mask.data is not None:
+            local = local.detach().clone()
+            mask.apply_mask(local)
+    return local

@@ -44,6 +44,8 @@ class Input:
     differentiable: bool = False
     """Whether the call's nodes send it a gradient."""
     written: bool = False
+    is_weight: bool = False
+    """Of a custom call or a collective: it is a leaf, or only casts and views of leaves."""
     lineage: Lineage = NO_LINEAGE
     name: str | None = None
     """Its path in its module, for a parameter that is passed among `*args`."""

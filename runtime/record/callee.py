@@ -17,6 +17,12 @@ from gradlint.runtime.sites import Origin, origin_of
 
 TORCH_NAMESPACES = ("aten", "prims", "quantized", "_c10d_functional", "c10d")
 
+_COLLECTIVE_FUNCTIONS = (
+    "torch.distributed.nn.functional",
+    "torch.distributed._functional_collectives",
+)
+_PLACING = ("_FromTorchTensor", "_ToTorchTensor", "Redistribute")
+
 
 class Kind(enum.Enum):
     BUILTIN = "built-in op"
@@ -77,7 +83,18 @@ class Callee:
     def drives_other_ranks(self) -> bool:
         """The Functions of DDP and FSDP only look like identities: they run the communication."""
         module = str(getattr(self.definition, "__module__", ""))
-        return module.startswith(("torch.distributed", "torch.nn.parallel"))
+        is_plain = self.places_tensor or module in _COLLECTIVE_FUNCTIONS
+        return module.startswith(("torch.distributed", "torch.nn.parallel")) and not is_plain
+
+    @property
+    def places_tensor(self) -> bool:
+        """DTensor's `from_local`, `to_local` and `redistribute`."""
+        return self.name in _PLACING and self.is_from_torch
+
+    @functools.cached_property
+    def is_collective(self) -> bool:
+        module = str(getattr(self.run, "__module__", ""))
+        return "c10d" in self.name or module.startswith("torch.distributed")
 
     @functools.cached_property
     def parameter_names(self) -> list[str]:

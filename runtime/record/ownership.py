@@ -16,6 +16,10 @@ _KEY = "gradlint"
 _PASSED_OVER = "gradlint passed over"
 _SCAFFOLDING = "gradlint scaffolding"
 _HIDDEN_INPUT = "it uses a tensor that is not among its arguments; pass that tensor to it"
+_REARRANGING = tuple(
+    "ToCopy Clone View UnsafeView Reshape TBackward Transpose Permute Cat Stack Slice Split "
+    "Squeeze Unsqueeze ConstantPad Alias".split()
+)
 
 Edge = tuple[object, int]
 """A node and one of its inputs or, for a leaf, the tensor's id and zero."""
@@ -83,6 +87,14 @@ def is_scaffolding(node: Node) -> bool:
 def edge_of(tensor: Tensor) -> Edge:
     node = tensor.grad_fn
     return (id(tensor), 0) if node is None else (node, tensor.output_nr)
+
+
+def is_made_of_leaves(tensor: Tensor) -> bool:
+    """By nothing but casts, views and copies."""
+    for node in walk([tensor.grad_fn]):
+        if not (internals.is_accumulator(node) or node.name().startswith(_REARRANGING)):
+            return False
+    return True
 
 
 def _edge_to(node: Node, position: int) -> Edge:

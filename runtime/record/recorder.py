@@ -399,7 +399,7 @@ class Recorder(TorchFunctionMode):
 
     def before_writing(self, tensors: Sequence[Tensor], operation: str, *, certain: bool) -> None:
         for tensor in tensors:
-            if (storage := storage_of(tensor)) is not None:
+            if (storage := storage_of(internals.local_part(tensor))) is not None:
                 self.memory.before_write(storage, self.describe_write(operation, certain=certain))
 
     def describe_write(self, operation: str, *, certain: bool) -> Callable[[], StorageWrite]:

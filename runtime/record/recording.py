@@ -17,8 +17,15 @@ from gradlint.runtime.record.call import Call, Input, Slot
 from gradlint.runtime.record.callee import Callee, Kind
 from gradlint.runtime.record.memory import Memory, Snapshot, StorageWrite, address_of, storage_of
 from gradlint.runtime.record.objects import ObjectState
-from gradlint.runtime.record.obstacles import COMMUNICATES, CUDNN_DROPOUT, TOO_LITTLE_MEMORY
+from gradlint.runtime.record.obstacles import (
+    COMMUNICATES,
+    CUDNN_DROPOUT,
+    JOINT,
+    SHARDED,
+    TOO_LITTLE_MEMORY,
+)
 from gradlint.runtime.record.random_state import RandomState
+from gradlint.runtime.record.shards import Piece, snapshot_inside
 from gradlint.runtime.sites import NOWHERE, Site
 from gradlint.runtime.trees import replace_leaves, tensors_in
 
@@ -51,6 +58,8 @@ class Recording:
         objects = None
         if callee.drives_other_ranks:
             self._obstacle = COMMUNICATES
+        elif callee.is_collective and callee.name.startswith("_c10d_functional"):
+            self._obstacle = self._obstacle or JOINT
         elif cudnn.note_dropout(callee, args, self.tensors):
             self._obstacle = CUDNN_DROPOUT
         elif callee.runs_foreign_code and not callee.is_pure:
@@ -94,10 +103,15 @@ class Recording:
             self._inputs.append(describe_input(tensor, self._snapshot(tensor)))
             if self._callee.runs_foreign_code:
                 self._inputs[-1].address = address_of(tensor)
+            if self._callee.is_custom or self._callee.is_collective:
+                self._inputs[-1].is_weight = ownership.is_made_of_leaves(tensor)
         return self._indices[id(tensor)]
 
     def _snapshot(self, tensor: Tensor) -> Snapshot:
         if not internals.is_ordinary(tensor):
+            if (inside := snapshot_inside(self._memory, tensor)) is not None:
+                self._obstacle = self._obstacle or (SHARDED if isinstance(inside, Piece) else None)
+                return inside
             self._obstacle = f"{type(tensor).__name__} values cannot be copied; use plain tensors"
         elif self._memory.budget.allows(tensor.device, tensor.numel() * tensor.element_size()):
             return self._memory.snapshot(tensor)

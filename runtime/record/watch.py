@@ -22,6 +22,7 @@ from gradlint.runtime.record.memory import Snapshot, storage_of
 from gradlint.runtime.record.ownership import Ownership
 from gradlint.runtime.record.recorder import Recorder
 from gradlint.runtime.record.scope import OpaqueCall
+from gradlint.runtime.record.shards import snapshot_inside
 
 _NodeGradients = Sequence[Tensor | None]
 
@@ -278,8 +279,12 @@ class Watch:
         size = gradient.numel() * gradient.element_size() * (gradient.layout == torch.strided)
         memory = self._recorder.memory
         if not (internals.is_ordinary(gradient) and memory.budget.allows(gradient.device, size)):
-            flow.is_lost = True
-            return None
+            inside = snapshot_inside(self._recorder.memory, gradient)
+            if inside is None:
+                flow.is_lost = True
+            else:
+                inside.pinned = gradient
+            return inside
         flow.held.append(gradient)
         return memory.snapshot(gradient)
 

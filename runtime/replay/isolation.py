@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -13,12 +14,16 @@ import torch
 from gradlint.runtime import internals
 from gradlint.runtime.record import cudnn
 from gradlint.runtime.record.call import Call
+from gradlint.runtime.record.callee import TORCH_NAMESPACES
 from gradlint.runtime.record.obstacles import COMMUNICATES, ReplayRefused
 from gradlint.runtime.record.random_state import CPU, RandomState
 from gradlint.runtime.replay import draws
 from gradlint.runtime.replay.muting import muted
 from gradlint.runtime.threads import others_may_use
+from gradlint.runtime.trees import tensors_in
 
+_StandIn = Callable[[Any, Any, dict[str, Any]], Any]
+_stand_in = contextvars.ContextVar[_StandIn | None]("stand_in", default=None)
 _SETTERS = frozenset(
     "manual_seed set_rng_state fork_rng set_default_dtype use_deterministic_algorithms".split()
 )
@@ -82,15 +87,50 @@ def _safe_random_state(call: Call) -> RandomState:
     return random.privately(devices) if devices else random
 
 
+@contextlib.contextmanager
+def collectives_done_by(stand_in: _StandIn) -> Iterator[None]:
+    """It is shown every operator of this thread's replays, and returns NotImplemented for most."""
+    token = _stand_in.set(stand_in)
+    try:
+        yield
+    finally:
+        _stand_in.reset(token)
+
+
 def guarding_operators(call: Call) -> contextlib.AbstractContextManager[Any]:
     """For one run: no collective is sent, and no shared generator is drawn from."""
     is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-    if call.random.stand_ins or (is_distributed and call.callee.runs_foreign_code):
-        return internals.intercepting_operators(functools.partial(_guarded, call.random))
+    may_communicate = is_distributed and (
+        call.callee.runs_foreign_code or call.callee.is_collective
+    )
+    if call.random.stand_ins or may_communicate:
+        return _intercepting(call.random, may_communicate)
     return contextlib.nullcontext()
 
 
-def _guarded(random: RandomState, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _intercepting(
+    random: RandomState, may_communicate: bool
+) -> contextlib.AbstractContextManager[Any]:
+    return internals.intercepting_operators(functools.partial(_guarded, random, may_communicate))
+
+
+def _guarded(
+    random: RandomState, may_communicate: bool, operator: Any, args: Any, kwargs: dict[str, Any]
+) -> Any:
+    tensors = tensors_in((args, kwargs)) if may_communicate else []
+    if any(map(internals.is_dtensor, tensors)):
+        return NotImplemented  # DTensor goes first, and what it sends comes by here.
+    stand_in = _stand_in.get()
+    if stand_in is not None and (result := stand_in(operator, args, kwargs)) is not NotImplemented:
+        return result
     if internals.is_collective(operator):
+        if internals.is_wait(operator):
+            return args[0].view_as(args[0])
         raise ReplayRefused(COMMUNICATES)
+    is_custom = internals.schema_of(operator) and operator.namespace not in TORCH_NAMESPACES
+    if is_custom and tensors and all(map(internals.is_ordinary, tensors)):
+        # No mode would see the collectives in its kernel otherwise.
+        device = max((tensor.device for tensor in tensors), key=lambda device: device != CPU)
+        with _intercepting(random, may_communicate):
+            return internals.run_kernel(operator, device, args, kwargs)
     return draws.run_with(random.stand_ins, operator, args, kwargs)

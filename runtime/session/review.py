@@ -38,6 +38,7 @@ from gradlint.runtime.session.cap import CallCap
 from gradlint.runtime.session.counting import NodeCounter
 from gradlint.runtime.session.examples import example_of
 from gradlint.runtime.session.exploration import Exploration
+from gradlint.runtime.session.joint import JointReview
 from gradlint.runtime.session.precedents import Precedents
 from gradlint.runtime.session.reproducers import is_about, with_reproducer
 from gradlint.runtime.session.selection import OUT_OF_TIME, ReplaySelection, name_of
@@ -70,11 +71,20 @@ class Reviewer:
             self._precedents, lambda call: self.may_replay(call.callee, call.site), self._replaying
         )
         self._exploration = Exploration(options, self.declarations.intent_of)
+        self._joint = JointReview(
+            options.replay_timeout,
+            self.declarations.intent_of,
+            self._why_not_jointly,
+            self._replaying,
+        )
+        self._joint_verdicts: dict[Call, Verdict] = {}
         self._seconds_spent = 0.0
         self._provisional: dict[str, dict[tuple[object, ...], Finding]] = {}
 
     def review(self, watch: Watch, blamed: dict[Call, Fault], *, keeps_graph: bool) -> None:
         """`blamed` holds the calls that the real backward has already shown to be at fault."""
+        # First, while the ranks are still abreast.
+        self._joint_verdicts = self._joint.verdicts(watch.flows)
         # The largest replay comes last, when the other records have been freed.
         calls = sorted(watch.flows, key=lambda call: (not call.callee.is_custom, call.size))
         custom = [call for call in calls if call.callee.is_custom]
@@ -118,10 +128,10 @@ class Reviewer:
     def _verdict(self, call: Call, flow: Flow, blame: Fault | None) -> Verdict:
         if blame is not None:
             return Verdict.of(failed(blame), check=REAL_STEP)
-        if not (flow.is_kept and flow.nodes and self.selection.still_wants(call)):
-            return Verdict.of(not_asked(self.selection.why_not(call)))
-        if flow.is_unfinished:
-            return Verdict.of(not_asked("backward raised before it was done; mend that first"))
+        if call in self._joint_verdicts:
+            return self._joint_verdicts.pop(call)
+        if (reason := self._why_not(call, flow)) is not None:
+            return Verdict.of(not_asked(reason))
         budget = self._options.time_budget
         proof = self._batches.proofs.get(call)
         if proof is None and budget is not None and self._seconds_spent >= budget:
@@ -136,6 +146,16 @@ class Reviewer:
                 found = self._exploration.of(call, verdict, on_run, left)
                 return Verdict([*verdict.evidence, *found])
         return verdict
+
+    def _why_not(self, call: Call, flow: Flow) -> str | None:
+        if not (flow.is_kept and flow.nodes and self.selection.still_wants(call)):
+            return self.selection.why_not(call)
+        return "backward raised before it was done; mend that first" if flow.is_unfinished else None
+
+    def _why_not_jointly(self, call: Call, flow: Flow) -> str | None:
+        budget = self._options.time_budget
+        is_spent = budget is not None and self._seconds_spent >= budget
+        return self._why_not(call, flow) or (OUT_OF_TIME if is_spent else None)
 
     def _verify(self, call: Call, flow: Flow, intents: Callable[[Callee], Intent]) -> Verdict:
         precedent = self._precedents.of(call)
@@ -153,7 +173,7 @@ class Reviewer:
         return Verdict.of(not_asked("gradlint itself failed to check it; please report that"))
 
     @contextlib.contextmanager
-    def _replaying(self, call: Call) -> Iterator[Callable[[], float]]:
+    def _replaying(self, call: Call, wait: float = 0.0) -> Iterator[Callable[[], float]]:
         """Tells the monitor, spends the budget, and books a crash as the tracer's own error."""
         patience = self._options.replay_timeout + _PATIENCE_PER_REAL_SECOND * call.seconds
         line, started, spent = call.site.line, time.monotonic(), self._seconds_spent
@@ -162,7 +182,7 @@ class Reviewer:
         )
 
         def on_run() -> float:
-            self._monitor.expect_progress_within(patience)
+            self._monitor.expect_progress_within(patience + 2 * wait)
             return min(time.monotonic() + patience, self._options.deadline or math.inf)
 
         try:

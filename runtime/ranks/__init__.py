@@ -1,0 +1,1 @@
+"""Calls that span several ranks, which replay them together."""

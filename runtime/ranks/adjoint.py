@@ -1,0 +1,208 @@
+"""Is backward the derivative of forward, over all the ranks that the call communicates with?"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from dataclasses import dataclass, field
+
+import torch
+
+from gradlint.intent import Intent
+from gradlint.runtime.checks.domain import domains_met
+from gradlint.runtime.checks.real_step import NOT_FINITE
+from gradlint.runtime.numerics import tolerances
+from gradlint.runtime.numerics.closeness import is_finite, magnitude
+from gradlint.runtime.numerics.vectors import flatten
+from gradlint.runtime.ranks import wording
+from gradlint.runtime.ranks.conventions import Convention, Copies, Reading, Sides, worst_gap
+from gradlint.runtime.ranks.lockstep import Lockstep
+from gradlint.runtime.ranks.measuring import Experiment, Measured
+from gradlint.runtime.ranks.post import Abandoned
+from gradlint.runtime.record.call import Call
+from gradlint.runtime.record.watch import Flow
+from gradlint.runtime.replay.isolation import leaving_no_trace
+from gradlint.runtime.replay.precision import reproduces
+from gradlint.runtime.replay.replay import Replay
+from gradlint.runtime.verdict import Evidence, excused, failed, held, undecided
+
+_IRREPRODUCIBLE = (
+    "called again on all its ranks, it gives another output; pass it the state that it depends on"
+)
+_STALE = (
+    "called again on all its ranks, it gives another gradient; keep what backward reads on `ctx`"
+)
+_ONLY_REAL = "across ranks, it is right only for the incoming gradient of this step; check others"
+_COARSE = "its differences across ranks are too coarse to decide; let it accept float64"
+_NO_GRADIENT = "its incoming gradient is zero, so its convention is unknown; trace a later step"
+_QUANTISES = "it quantises, so it has no slope to compare; declare `# gradlint: surrogate`"
+_MESH = "its tensors are copies on only some of its ranks; give each axis a Function of its own"
+_UNEQUAL_LEAF = "it treats an input as replicated that differs between ranks; pass them the same"
+_ELSEWHERE = "it returns no gradient for a weight, which it may accumulate itself; return it"
+
+
+@dataclass
+class Outcome:
+    evidence: list[Evidence]
+    readings: list[tuple[int | None, Reading]] = field(default_factory=list)
+
+
+def verify_jointly(lockstep: Lockstep, call: Call, flow: Flow, intent: Intent) -> Outcome:
+    """Every rank of the team must call it, for its own part of the same call."""
+    with contextlib.ExitStack() as stack:
+
+        def prepare() -> None:
+            stack.enter_context(leaving_no_trace(call))
+            call.domains = domains_met(call, intent)
+
+        lockstep.each(prepare)
+        replay = _widest(lockstep, call)
+        if isinstance(replay, str):
+            return Outcome([undecided(replay)])
+        experiment = Experiment(lockstep, replay, flow)
+        real = [*experiment.real.cotangents, *experiment.real.gradients.values()]
+        if not lockstep.all(all(map(is_finite, real))):
+            return Outcome([undecided(NOT_FINITE)])
+        if not experiment.repeats_real_step(flow):
+            return Outcome([undecided(_STALE)])
+        judge = _Judge(lockstep, call, experiment, intent)
+        return Outcome([judge.of(name) for name in experiment.inputs], judge.readings)
+
+
+def _widest(lockstep: Lockstep, call: Call) -> Replay | str:
+    """The most precise replay that gives the real outputs on every rank, or why there is none."""
+    problem = _IRREPRODUCIBLE
+    precision = max(lockstep.team.gather(str(call.coarsest_dtype)), key=_epsilon_of)
+    coarsest = getattr(torch, precision.removeprefix("torch."))
+    for wide in (torch.float64, None):
+        try:
+            replay = lockstep.each(lambda wide=wide: Replay(call, wide, lockstep.on_run))  # type: ignore[misc]
+            replay.precision = wide or coarsest
+            run = lockstep.forward(replay)
+            if not lockstep.all(lockstep.each(lambda run=run: reproduces(call, run))):  # type: ignore[misc]
+                continue
+            if wide is None or not _is_narrow_inside(lockstep, replay):
+                lockstep.backward(replay, [torch.ones_like(output) for output in run.outputs])
+                return replay
+        except Abandoned as reason:
+            problem = str(reason)
+    return problem
+
+
+def _epsilon_of(dtype: str) -> float:
+    return float(torch.finfo(getattr(torch, dtype.removeprefix("torch."))).eps)
+
+
+def _is_narrow_inside(lockstep: Lockstep, replay: Replay) -> bool:
+    directions = {index: replay.direction(index, seed=6) for index in replay.points}
+    run = lockstep.forward(replay, replay.moved(directions, 2**-12))
+    values = flatten(run.outputs).nan_to_num(0, 0, 0)
+    fits = torch.equal(values.float().double(), values)
+    return lockstep.all(fits) and lockstep.any(bool(values.any()))
+
+
+class _Judge:
+    def __init__(self, lockstep: Lockstep, call: Call, experiment: Experiment, intent: Intent):
+        self.readings: list[tuple[int | None, Reading]] = []
+        self._lockstep, self._call, self._experiment = lockstep, call, experiment
+        self._scale = intent.scale or 1.0
+        self._allowed = max(intent.rtol or 0.0, tolerances.APPROXIMATE)
+
+    def of(self, name: str) -> Evidence:
+        experiment, lockstep = self._experiment, self._lockstep
+        index = experiment.indices.get(name)
+        item = None if index is None else self._call.inputs[index]
+        is_weight = lockstep.all(item is None or item.is_weight)
+        # A rank that only receives may pass an empty leaf, for the sake of having a node.
+        moves = is_weight or not (item is None or (item.is_leaf and not item.is_parameter))
+        found = {}
+        if is_replicated := experiment.inputs[name].is_equal:
+            found = experiment.measure(name, together=True, moves=True)
+        try:
+            found |= experiment.measure(name, together=False, moves=moves)
+        except Abandoned:
+            if not is_replicated:
+                raise
+        if fitting := {c: m for c, m in found.items() if self._fits([*m.real, *m.random])}:
+            return self._of_fitting(name, index, fitting, is_weight=is_weight)
+        # The mean of the ranks' losses is as good a goal as their sum, for a weight's own gradient.
+        mean = found.get(Convention(Copies.SEPARATE, False))
+        if is_weight and mean and self._fits([*mean.real, *mean.random], 1 / experiment.size):
+            return self._held(index, [mean])
+        if any(self._fits(each.real) for each in found.values()):
+            return undecided(_ONLY_REAL, index)
+        return self._of_mismatch(name, index, found, is_weight=is_weight)
+
+    def _fits(self, sides: list[Sides], factor: float = 1.0) -> bool:
+        return worst_gap(sides, self._scale * factor) <= self._allowed
+
+    def _held(self, index: int | None, fitting: list[Measured]) -> Evidence:
+        doubts = [s.doubt / s.scale for each in fitting for s in each.random if s.scale]
+        if doubts and min(doubts) > tolerances.DIRECT_RESOLUTION:
+            return undecided(_COARSE, index)
+        return held(index, self._allowed + min(doubts) if doubts else None)
+
+    def _of_fitting(
+        self, name: str, index: int | None, fitting: dict[Convention, Measured], *, is_weight: bool
+    ) -> Evidence:
+        experiment = self._experiment
+        evidence = self._held(index, list(fitting.values()))
+        if all(each.is_zero for each in experiment.cotangents.values()):
+            return evidence if experiment.size == 1 else undecided(_NO_GRADIENT, index)
+        if evidence.resolution is None or experiment.size == 1:
+            return evidence
+        is_copy = experiment.inputs[name].is_equal and not is_weight
+        has_equal_gradients = experiment.gradients[name].is_equal
+        has_copied_outputs = all(
+            each.is_zero or (each.is_equal and experiment.outputs[position].is_equal)
+            for position, each in experiment.cotangents.items()
+        )
+        counts_all = not any(each.counts_output_once for each in fitting)
+        ways = {each.copies for each in fitting}
+        reading = Reading(
+            name,
+            has_whole_input=is_copy and ways == {Copies.WHOLE},
+            has_whole_output=all(each.counts_output_once for each in fitting),
+            splits_input=is_copy and has_equal_gradients and ways == {Copies.PARTS},
+            sums_output=has_copied_outputs
+            and counts_all
+            and not (is_weight or experiment.inputs[name].is_equal),
+        )
+        self.readings.append((index, reading))
+        return evidence
+
+    def _of_mismatch(
+        self, name: str, index: int | None, found: dict[Convention, Measured], *, is_weight: bool
+    ) -> Evidence:
+        experiment, lockstep = self._experiment, self._lockstep
+        if lockstep.any(lockstep.has_rounded):
+            return undecided(_QUANTISES, index)
+        if experiment.alters_gradient(name):
+            return excused("backward clips or compresses the gradient that it sends", index)
+        claims = [] if index is None else [experiment.random.gradients[index]]
+        if is_weight and not lockstep.any(any(map(magnitude, claims))):
+            return undecided(_ELSEWHERE, index)
+        if any(
+            e.is_equal_in_part for e in (experiment.inputs[name], *experiment.cotangents.values())
+        ):
+            return undecided(_MESH, index)
+        for each in found.values():
+            widened = [dataclasses.replace(s, doubt=2 * s.doubt) for s in each.real]
+            if worst_gap(widened, self._scale) <= max(self._allowed, tolerances.SOLVER):
+                return undecided(_COARSE, index)
+        cause = self._cause(name, found)
+        if cause == "not replicated" and is_weight:
+            return undecided(_UNEQUAL_LEAF, index)
+        return failed(wording.wrong(cause, name, index, experiment.size))
+
+    def _cause(self, name: str, found: dict[Convention, Measured]) -> str:
+        experiment = self._experiment
+        for cause, factor in (("too small", 1 / experiment.size), ("too large", experiment.size)):
+            if any(self._fits([*m.real, *m.random], factor) for m in found.values()):
+                return cause
+        with contextlib.suppress(Abandoned):
+            if experiment.gradients[name].is_equal and not experiment.inputs[name].is_equal:
+                together = experiment.measure(name, together=True, moves=True)
+                if any(self._fits([*m.real, *m.random]) for m in together.values()):
+                    return "not replicated"
+        return "other" if self._lockstep.any(self._lockstep.backward_communicates) else "unsummed"

@@ -1,0 +1,191 @@
+"""Measures both sides of `<vjp(v), u> = <v, J u>` on all ranks, under each convention."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from gradlint.runtime.numerics import tolerances
+from gradlint.runtime.numerics.closeness import distance, magnitude, rounding_tolerance
+from gradlint.runtime.numerics.differentiable import Gradients
+from gradlint.runtime.numerics.vectors import (
+    as_real,
+    norm,
+    random_direction,
+    random_vector,
+    real_size,
+    shaped_like,
+)
+from gradlint.runtime.ranks.conventions import Convention, Copies, Sides
+from gradlint.runtime.ranks.lockstep import Lockstep
+from gradlint.runtime.ranks.replication import compare
+from gradlint.runtime.record.watch import Flow
+from gradlint.runtime.replay.flow import real_incoming, real_outgoing
+from gradlint.runtime.replay.replay import Replay
+
+_DIRECTIONS = 2
+
+
+class Probe(NamedTuple):
+    cotangents: list[Tensor | None]
+    gradients: Gradients
+
+
+class Measured(NamedTuple):
+    real: list[Sides]
+    """For the incoming gradient of the real step."""
+    random: list[Sides]
+
+
+class _Slopes(NamedTuple):
+    """Of one output."""
+
+    slope: Tensor
+    error: Tensor
+    bend: Tensor
+    rounding: Tensor
+
+
+class Experiment:
+    def __init__(self, lockstep: Lockstep, replay: Replay, flow: Flow) -> None:
+        self._lockstep, self._replay, call = lockstep, replay, replay.call
+        self.size = len(lockstep.team.ranks)
+        self._place = lockstep.team.ranks.index(lockstep.team.rank)
+        self.indices = {call.input_name(index): index for index in replay.points}
+        incoming, self._flowed, outputs = lockstep.each(
+            lambda: (
+                real_incoming(replay, flow),
+                real_outgoing(replay, flow),
+                [output.value() for output in call.outputs],
+            )
+        )
+        self._tolerance = max(lockstep.team.gather(rounding_tolerance(call)))
+        team, positions = lockstep.team, call.output_positions
+        self.inputs, self.gradients = (
+            compare(team, {name: of[i] for name, i in self.indices.items()}, self._tolerance)
+            for of in (replay.points, self._flowed)
+        )
+        self.outputs, self.cotangents = (
+            compare(team, dict(zip(positions, of, strict=True)), self._tolerance)
+            for of in (outputs, incoming)
+        )
+        self._copied = {
+            position
+            for position, likeness in self.cotangents.items()
+            if likeness.is_equal and self.outputs[position].is_equal
+        }
+        self._centre = [as_real(output) for output in lockstep.forward(replay).outputs]
+        self.real, self.random = self._probe(incoming), self._probe(self._drawn(incoming))
+
+    def _probe(self, cotangents: list[Tensor | None]) -> Probe:
+        return Probe(cotangents, self._lockstep.backward(self._replay, cotangents))
+
+    def _drawn(self, incoming: Sequence[Tensor | None]) -> list[Tensor | None]:
+        """Equal on all ranks where the real ones were, for backward may rely on that."""
+        drawn: list[Tensor | None] = []
+        for position, real in zip(self._replay.call.output_positions, incoming, strict=True):
+            own = 0 if self.cotangents[position].is_equal else 1 + self._place
+            seed = 200 + position * (self.size + 1) + own
+            if real is not None:
+                real = shaped_like(random_vector(real_size(real), real.device, seed), real)
+            drawn.append(real)
+        return drawn
+
+    def repeats_real_step(self, flow: Flow) -> bool:
+        """Whether the replay gives the gradients that flowed, which also pairs the right calls."""
+        again = self.real.gradients
+        flowed = {i: g for i, g in self._flowed.items() if g is not None or not flow.is_partial}
+        # Terms that cancel leave rounding errors that are large beside their sum.
+        sizes = [*map(magnitude, again.values()), *map(magnitude, self.real.cotangents)]
+        floor = tolerances.SMALL_GRADIENT * max(sizes)
+        allowed = tolerances.BETWEEN_RUNS * self._tolerance
+        return self._lockstep.all(
+            all(
+                distance(gradient, again[i]) <= allowed * max(magnitude(again[i]), floor)
+                for i, gradient in flowed.items()
+            )
+        )
+
+    def alters_gradient(self, name: str) -> bool:
+        """Whether backward reads its incoming gradient, and yet is not linear in it."""
+        gain = float(max(self._lockstep.total([sum(map(magnitude, self.real.cotangents))])[0], 1))
+        pairs = zip(self.real.cotangents, self.random.cotangents, strict=True)
+        both = self._probe([v if v is None or w is None else v + gain * w for v, w in pairs])
+        a, b, c = (self._claim(probe, name) for probe in (self.real, self.random, both))
+        gap, size, change = self._lockstep.total([norm(a + gain * b - c), norm(c), norm(a - c)])
+        return gap > tolerances.BETWEEN_RUNS * self._tolerance * size and change > 0
+
+    def _claim(self, probe: Probe, name: str) -> Tensor:
+        if (index := self.indices.get(name)) is None:
+            return torch.zeros(0, dtype=torch.float64)
+        gradient = probe.gradients[index]
+        return as_real(
+            torch.zeros_like(self._replay.points[index]) if gradient is None else gradient
+        )
+
+    def measure(self, name: str, *, together: bool, moves: bool) -> dict[Convention, Measured]:
+        """`together` moves the input alike on all ranks. `moves` is about this rank only."""
+        ways = [Copies.PARTS if together else Copies.SEPARATE]
+        ways += [Copies.WHOLE] * (together and self.gradients[name].is_equal)
+        counts = (False, True) if self._copied else (False,)
+        found = {Convention(way, once): Measured([], []) for way in ways for once in counts}
+        index = self.indices.get(name) if moves else None
+        for number in range(_DIRECTIONS):
+            seed = 1 + number + _DIRECTIONS * (0 if together else 1 + self._place)
+            directions = {}
+            if index is not None:
+                direction = random_direction(self._replay.points[index].contiguous(), seed, None)
+                directions[index] = self._replay.constrain(index, direction)
+            slopes = self._slopes(directions)
+            for at, probe in enumerate((self.real, self.random)):
+                claim = self._claim(probe, name)
+                terms = claim * (as_real(directions[index]) if index is not None else 0)
+                for convention, measured in found.items():
+                    measured[at].append(self._sides(convention, name, probe, terms, slopes))
+        return found
+
+    def _slopes(self, directions: dict[int, Tensor]) -> list[_Slopes]:
+        eps = torch.finfo(self._replay.precision).eps
+        step = eps ** (1 / 3)
+        ahead, behind, far_ahead, far_behind = (
+            self._lockstep.forward(self._replay, self._replay.moved(directions, n * step)).outputs
+            for n in (1, -1, 2, -2)
+        )
+        found = []
+        for centre, *moved in zip(self._centre, ahead, behind, far_ahead, far_behind, strict=True):
+            up, down, far_up, far_down = map(as_real, moved)
+            slope = (up - down) / (2 * step)
+            error = slope - (far_up - far_down) / (4 * step)
+            # At a kink the slopes on the two sides differ, however short the step is.
+            bend = (4 * (up + down) - (far_up + far_down) - 6 * centre) / (4 * step)
+            parts = (slope, error, bend, centre * eps / step)
+            found.append(_Slopes(*(part.nan_to_num(0, 0, 0) for part in parts)))
+        return found
+
+    def _sides(
+        self, convention: Convention, name: str, probe: Probe, terms: Tensor, slopes: list[_Slopes]
+    ) -> Sides:
+        share = 1 / self.size if convention.copies is Copies.WHOLE else 1.0
+        measured = bias = squares = noise = 0.0
+        positions = self._replay.call.output_positions
+        for position, cotangent, of in zip(positions, probe.cotangents, slopes, strict=True):
+            if cotangent is not None:
+                is_once = convention.counts_output_once and position in self._copied
+                v = as_real(cotangent) / (self.size if is_once else 1)
+                measured += float(v @ of.slope)
+                bias += abs(float(v @ of.error)) + abs(float(v @ of.bend))
+                squares += norm(v * of.slope) ** 2
+                noise += sum(norm(v * part) ** 2 for part in (of.error, of.bend, of.rounding))
+        claimed, own_squares = share * float(terms.sum()), (share * norm(terms)) ** 2
+        claimed, measured, bias, squares, own_squares, noise = self._lockstep.total(
+            [claimed, measured, bias, squares, own_squares, noise]
+        )
+        # The errors of copies add up, and do not average out.
+        scale = math.sqrt(self.size * max(squares, own_squares))
+        spread = self.gradients[name].spread + sum(v.spread for v in self.cotangents.values())
+        doubt = bias + math.sqrt(self.size * noise) + tolerances.BETWEEN_RUNS * spread * scale
+        return Sides(claimed, measured, scale, doubt)

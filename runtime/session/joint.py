@@ -1,0 +1,176 @@
+"""Agrees with the other ranks on which calls of a backward pass to check together, and in what order."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+
+from gradlint.intent import Intent
+from gradlint.results.status import Status
+from gradlint.results.undecided import PASSED_OVER
+from gradlint.runtime.ranks import wording
+from gradlint.runtime.ranks.adjoint import verify_jointly
+from gradlint.runtime.ranks.conventions import Reading, contradicts
+from gradlint.runtime.ranks.lockstep import Lockstep, ranks_reached
+from gradlint.runtime.ranks.post import Abandoned
+from gradlint.runtime.ranks.sharded import ranks_of_meshes, verify_gathered
+from gradlint.runtime.ranks.team import Ranks, Team, TeamLost, is_distributed, team_of
+from gradlint.runtime.record.call import Call
+from gradlint.runtime.record.callee import Callee
+from gradlint.runtime.record.obstacles import JOINT, SHARDED, TOO_LITTLE_MEMORY
+from gradlint.runtime.record.watch import Flow
+from gradlint.runtime.session.selection import name_of
+from gradlint.runtime.verdict import Verdict, excused, failed, not_asked
+from gradlint.runtime.verifier import Verifier
+
+_OnRun = Callable[[], float]
+_UNMATCHED = "it communicates, and its ranks did not call it equally often; call it on all of them"
+_ELSEWHERE = "another rank could not join its check: {}"
+_NOT_KEPT = "its gradients could not be kept for a check across ranks; use plain, unbatched ones"
+_CRASHED = "gradlint itself failed to check it; please report that"
+
+
+class _Offer(NamedTuple):
+    """What a rank tells the others of one call."""
+
+    name: str
+    obstacle: str | None
+    is_new: bool
+    intent: Intent
+
+
+@dataclass
+class JointReview:
+    seconds: float
+    """The longest wait for another rank."""
+    intents: Callable[[Callee], Intent]
+    why_not: Callable[[Call, Flow], str | None]
+    replaying: Callable[[Call, float], contextlib.AbstractContextManager[_OnRun]]
+    _communicating: set[str] = field(default_factory=set)
+    _verified: set[object] = field(default_factory=set)
+
+    def verdicts(self, flows: Mapping[Call, Flow]) -> dict[Call, Verdict]:
+        """On the calls that span ranks."""
+        if not is_distributed():
+            return {}
+        teams: dict[Ranks, list[Call]] = collections.defaultdict(list)
+        for call in sorted(flows, key=lambda call: call.number):
+            if flows[call].nodes and (ranks := self._ranks_of(call, flows[call])):
+                teams[ranks].append(call)
+                call.obstacle = call.obstacle or JOINT
+        verdicts: dict[Call, Verdict] = {}
+        # In one order on all ranks, so that no two teams wait for each other.
+        for ranks, calls in sorted(teams.items()):
+            team, reason = team_of(ranks, self.seconds), _CRASHED
+            try:
+                self._review(team, {call: flows[call] for call in calls}, verdicts)
+            except TeamLost as error:
+                reason = str(error)
+            verdicts |= {c: Verdict.of(not_asked(reason)) for c in calls if c not in verdicts}
+        return verdicts
+
+    def _ranks_of(self, call: Call, flow: Flow) -> Ranks | None:
+        if call.obstacle == SHARDED:
+            return ranks_of_meshes(call)
+        callee = call.callee
+        if not (call.obstacle == JOINT or (call.obstacle is None and callee.is_custom)):
+            return None
+        # A call that this rank will not check is announced all the same, to spare others the wait.
+        is_wanted = self.why_not(call, flow) is None or name_of(callee) in self._communicating
+        if not is_wanted or self.intents(callee).no_replay:
+            return None
+        ranks = None
+        with self.replaying(call, 0.0) as on_run:
+            ranks = ranks_reached(call, on_run)
+        self._communicating |= {name_of(callee)} if ranks else set()
+        return ranks
+
+    def _review(self, team: Team, flows: dict[Call, Flow], verdicts: dict[Call, Verdict]) -> None:
+        offers = [self._offer(call, flow) for call, flow in flows.items()]
+        schedules = [_by_name(each) for each in team.gather(offers)]
+        calls = collections.defaultdict(list)
+        for call, offer in zip(flows, offers, strict=True):
+            calls[offer.name].append(call)
+        readings: list[tuple[Call, int | None, Reading]] = []
+        for name in sorted(calls):
+            if any(len(each[name]) != len(calls[name]) for each in schedules):
+                verdicts |= dict.fromkeys(calls[name], Verdict.of(not_asked(_UNMATCHED)))
+                continue
+            for call, *all_offers in zip(calls[name], *(s[name] for s in schedules), strict=True):
+                own = all_offers[team.ranks.index(team.rank)]
+                if (verdict := _without_replay(own, all_offers)) is None:
+                    with self._in_step(team, call) as lockstep:
+                        verdict = self._verify(lockstep, call, flows[call], all_offers[0], readings)
+                if verdict is None:
+                    return
+                verdicts[call] = verdict
+                if verdict.status is Status.VERIFIED:
+                    self._verified.add(call.signature)
+        for call, index, reading in readings:
+            if contradicts(reading, [each for *_, each in readings]):
+                rest = [each for each in verdicts[call].evidence if each.index != index]
+                fault = wording.contradiction(reading, index, len(team.ranks))
+                verdicts[call] = Verdict.of(failed(fault), *rest)
+
+    def _offer(self, call: Call, flow: Flow) -> _Offer:
+        obstacle = self.why_not(call, flow) or (
+            _NOT_KEPT if flow.is_lost or flow.is_mixed else None
+        )
+        is_new = call.signature not in self._verified
+        return _Offer(name_of(call.callee), obstacle, is_new, self.intents(call.callee))
+
+    @contextlib.contextmanager
+    def _in_step(self, team: Team, call: Call) -> Iterator[Lockstep]:
+        """A rank that falls out of step hangs up, which the others learn at once."""
+        with self.replaying(call, self.seconds) as on_run:
+            team.on_exchange = on_run
+            try:
+                yield Lockstep(team, on_run)
+            except (MemoryError, torch.OutOfMemoryError):
+                team.hang_up()
+                raise TeamLost(TOO_LITTLE_MEMORY) from None
+            except BaseException:
+                team.hang_up()
+                raise
+            finally:
+                team.on_exchange = float
+
+    def _verify(
+        self,
+        lockstep: Lockstep,
+        call: Call,
+        flow: Flow,
+        offer: _Offer,
+        readings: list[tuple[Call, int | None, Reading]],
+    ) -> Verdict:
+        try:
+            if call.obstacle == SHARDED:
+                verifier = Verifier(self.intents, lockstep.on_run)
+                return verify_gathered(lockstep, call, flow, verifier.verify)
+            outcome = verify_jointly(lockstep, call, flow, offer.intent)
+        except (Abandoned, TeamLost) as reason:
+            return Verdict.of(not_asked(str(reason)))
+        readings += [(call, *each) for each in outcome.readings]
+        return Verdict.of(*outcome.evidence)
+
+
+def _by_name(offers: list[_Offer]) -> dict[str, list[_Offer]]:
+    named = collections.defaultdict(list)
+    for offer in offers:
+        named[offer.name].append(offer)
+    return named
+
+
+def _without_replay(own: _Offer, offers: list[_Offer]) -> Verdict | None:
+    if obstacles := [offer.obstacle for offer in offers if offer.obstacle]:
+        return Verdict.of(not_asked(own.obstacle or _ELSEWHERE.format(obstacles[0])))
+    if any(offer.intent.surrogate for offer in offers):
+        return Verdict.of(excused("a declared surrogate"))
+    if not any(offer.is_new for offer in offers):
+        return Verdict.of(not_asked(PASSED_OVER))
+    return None
