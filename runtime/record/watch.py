@@ -283,7 +283,7 @@ class Watch:
             if inside is None:
                 flow.is_lost = True
             else:
-                inside.pinned = gradient
+                flow.held.append(gradient)
             return inside
         flow.held.append(gradient)
         return memory.snapshot(gradient)
