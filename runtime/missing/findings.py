@@ -57,7 +57,9 @@ def missing_gradients(
     for model in models:
         ids = {id(each) for each in model.parameters()}
         for name, each in model.named_parameters() if ids & trained else ():
-            is_idle = each.requires_grad and each.grad is None and id(each) not in trained
+            # Under FSDP, a parameter is empty on the ranks that hold no shard of it.
+            is_trainable = each.requires_grad and each.numel() > 0
+            is_idle = is_trainable and each.grad is None and id(each) not in trained
             if is_idle and id(each) not in explained and not finder.shapes_a_loss(each):
                 idle.setdefault(lineages.made_at.get(id(each)), {})[name] = None
     for line, unused in idle.items():

@@ -43,7 +43,7 @@ class Collectives:
         """NotImplemented for an operator that is to run as it is."""
         tensors = tensors_in((args, kwargs))
         self.has_quantised |= any(t.is_floating_point() and t.element_size() == 1 for t in tensors)
-        # A ring posts its `irecv` before its `isend`, so a message is fetched when it is first read.
+        # A ring posts its `irecv` before its `isend`, so a message is fetched when first read.
         storages = {internals.storage_id_of(each) for each in tensors} if self._awaited else ()
         if any(internals.storage_id_of(buffer) in storages for buffer, *_ in self._awaited):
             self.finish()

@@ -67,7 +67,7 @@ class Reading:
 def contradicts(reading: Reading, others: Sequence[Reading]) -> bool:
     """Whether it counts every copy, where its counterparts count one.
 
-    A split that divides by the world size and a gather that multiplies by it make up for each other.
+    A split that divides by the world size makes up for a gather that multiplies by it.
     """
     if reading.sums_output and not any(each.splits_input for each in others):
         return any(each.has_whole_input for each in others)

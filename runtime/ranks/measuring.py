@@ -24,7 +24,7 @@ from gradlint.runtime.ranks.conventions import Convention, Copies, Sides
 from gradlint.runtime.ranks.lockstep import Lockstep
 from gradlint.runtime.ranks.replication import compare
 from gradlint.runtime.record.watch import Flow
-from gradlint.runtime.replay.flow import real_incoming, real_outgoing
+from gradlint.runtime.replay.flow import incoming_of, real_outgoing
 from gradlint.runtime.replay.replay import Replay
 
 _DIRECTIONS = 2
@@ -50,6 +50,17 @@ class _Slopes(NamedTuple):
     rounding: Tensor
 
 
+class _Sums(NamedTuple):
+    """What adds up over the ranks."""
+
+    claimed: float
+    measured: float
+    claimed_squares: float
+    measured_squares: float
+    bias: float
+    noise: float
+
+
 class Experiment:
     def __init__(self, lockstep: Lockstep, replay: Replay, flow: Flow) -> None:
         self._lockstep, self._replay, call = lockstep, replay, replay.call
@@ -58,7 +69,7 @@ class Experiment:
         self.indices = {call.input_name(index): index for index in replay.points}
         incoming, self._flowed, outputs = lockstep.each(
             lambda: (
-                real_incoming(replay, flow),
+                incoming_of(call, flow),
                 real_outgoing(replay, flow),
                 [output.value() for output in call.outputs],
             )
@@ -112,7 +123,7 @@ class Experiment:
 
     def alters_gradient(self, name: str) -> bool:
         """Whether backward reads its incoming gradient, and yet is not linear in it."""
-        gain = float(max(self._lockstep.total([sum(map(magnitude, self.real.cotangents))])[0], 1))
+        gain = max(*self._lockstep.team.gather(sum(map(magnitude, self.real.cotangents))), 1.0)
         pairs = zip(self.real.cotangents, self.random.cotangents, strict=True)
         both = self._probe([v if v is None or w is None else v + gain * w for v, w in pairs])
         a, b, c = (self._claim(probe, name) for probe in (self.real, self.random, both))
@@ -134,6 +145,7 @@ class Experiment:
         counts = (False, True) if self._copied else (False,)
         found = {Convention(way, once): Measured([], []) for way in ways for once in counts}
         index = self.indices.get(name) if moves else None
+        pending: list[tuple[list[Sides], _Sums]] = []
         for number in range(_DIRECTIONS):
             seed = 1 + number + _DIRECTIONS * (0 if together else 1 + self._place)
             directions = {}
@@ -145,7 +157,10 @@ class Experiment:
                 claim = self._claim(probe, name)
                 terms = claim * (as_real(directions[index]) if index is not None else 0)
                 for convention, measured in found.items():
-                    measured[at].append(self._sides(convention, name, probe, terms, slopes))
+                    pending.append((measured[at], self._sums(convention, probe, terms, slopes)))
+        gathered = self._lockstep.team.gather([sums for _, sums in pending])
+        for (sides, _), *of_ranks in zip(pending, *gathered, strict=True):
+            sides.append(self._sides(name, _Sums(*map(sum, zip(*of_ranks, strict=True)))))
         return found
 
     def _slopes(self, directions: dict[int, Tensor]) -> list[_Slopes]:
@@ -166,9 +181,9 @@ class Experiment:
             found.append(_Slopes(*(part.nan_to_num(0, 0, 0) for part in parts)))
         return found
 
-    def _sides(
-        self, convention: Convention, name: str, probe: Probe, terms: Tensor, slopes: list[_Slopes]
-    ) -> Sides:
+    def _sums(
+        self, convention: Convention, probe: Probe, terms: Tensor, slopes: list[_Slopes]
+    ) -> _Sums:
         share = 1 / self.size if convention.copies is Copies.WHOLE else 1.0
         measured = bias = squares = noise = 0.0
         positions = self._replay.call.output_positions
@@ -180,12 +195,13 @@ class Experiment:
                 bias += abs(float(v @ of.error)) + abs(float(v @ of.bend))
                 squares += norm(v * of.slope) ** 2
                 noise += sum(norm(v * part) ** 2 for part in (of.error, of.bend, of.rounding))
-        claimed, own_squares = share * float(terms.sum()), (share * norm(terms)) ** 2
-        claimed, measured, bias, squares, own_squares, noise = self._lockstep.total(
-            [claimed, measured, bias, squares, own_squares, noise]
-        )
+        claimed = share * terms
+        return _Sums(float(claimed.sum()), measured, norm(claimed) ** 2, squares, bias, noise)
+
+    def _sides(self, name: str, sums: _Sums) -> Sides:
         # The errors of copies add up, and do not average out.
-        scale = math.sqrt(self.size * max(squares, own_squares))
+        scale = math.sqrt(self.size * max(sums.claimed_squares, sums.measured_squares))
         spread = self.gradients[name].spread + sum(v.spread for v in self.cotangents.values())
-        doubt = bias + math.sqrt(self.size * noise) + tolerances.BETWEEN_RUNS * spread * scale
-        return Sides(claimed, measured, scale, doubt)
+        doubt = sums.bias + math.sqrt(self.size * sums.noise)
+        doubt += tolerances.BETWEEN_RUNS * spread * scale
+        return Sides(sums.claimed, sums.measured, scale, doubt)

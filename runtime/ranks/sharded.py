@@ -1,4 +1,4 @@
-"""Puts a DTensor op's pieces together, so that it can be checked as the plain op that it stands for."""
+"""Puts a DTensor op's pieces together, and checks it as the plain op that it stands for."""
 
 from __future__ import annotations
 

@@ -23,6 +23,7 @@ _Value = TypeVar("_Value")
 Ranks = tuple[int, ...]
 
 _POLL = 0.01
+_HEADER, _FRAME = 8, 4096
 _ABSENT = (
     "it communicates, and another rank did not join its check in time; "
     "trace every rank with the same options, or raise `--replay-timeout`"
@@ -101,11 +102,14 @@ class Team:
         return internals.gloo_group(store, place, len(self.ranks), timedelta(seconds=self.seconds))
 
     def _swap(self, group: Any, payloads: Mapping[int, bytes]) -> dict[int, bytearray]:
-        sizes = {rank: bytearray(8) for rank in payloads}
-        self._transfer(group, {r: len(p).to_bytes(8, "big") for r, p in payloads.items()}, sizes)
-        received = {rank: bytearray(int.from_bytes(size, "big")) for rank, size in sizes.items()}
-        self._transfer(group, payloads, received)
-        return received
+        """Most messages fit in a first frame of fixed size, which also gives their length."""
+        framed = {r: len(p).to_bytes(_HEADER, "big") + p for r, p in payloads.items()}
+        heads = {rank: bytearray(_FRAME) for rank in payloads}
+        self._transfer(group, {r: p[:_FRAME].ljust(_FRAME) for r, p in framed.items()}, heads)
+        ends = {r: _HEADER + int.from_bytes(head[:_HEADER], "big") for r, head in heads.items()}
+        tails = {rank: bytearray(max(end - _FRAME, 0)) for rank, end in ends.items()}
+        self._transfer(group, {r: p[_FRAME:] for r, p in framed.items()}, tails)
+        return {rank: (heads[rank] + tails[rank])[_HEADER:end] for rank, end in ends.items()}
 
     def _transfer(
         self, group: Any, sent: Mapping[int, bytes], buffers: Mapping[int, bytearray]
@@ -113,8 +117,8 @@ class Team:
         works = []
         for rank, payload in sent.items():
             place = self.ranks.index(rank)
-            works.append(group.recv([_over(buffers[rank])], place, 0))
-            works.append(group.send([_over(bytearray(payload))], place, 0))
+            works += [group.recv([_over(buffers[rank])], place, 0)] if buffers[rank] else []
+            works += [group.send([_over(bytearray(payload))], place, 0)] if payload else []
         deadline = time.monotonic() + self.seconds
         for work in works:
             work.wait(timedelta(seconds=max(deadline - time.monotonic(), _POLL)))

@@ -29,7 +29,7 @@ _CAUSES = {
     "other": (
         "is not the derivative of forward across the {size} ranks, under either the data-parallel "
         "or the tensor-parallel convention",
-        "send each gradient back the way that its value came: the same ranks, order, axis and group",
+        "send each gradient back the way that its value came: same ranks, order, axis and group",
     ),
 }
 

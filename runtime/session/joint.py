@@ -1,4 +1,4 @@
-"""Agrees with the other ranks on which calls of a backward pass to check together, and in what order."""
+"""Agrees with the other ranks on the calls to check together, and on their order."""
 
 from __future__ import annotations
 
