@@ -820,7 +820,7 @@ def gloo_group(store: Any, rank: int, size: int, timeout: object) -> Any:
     return _torch.distributed.ProcessGroupGloo(store, rank, size, timeout)
 
 
-def ranks_of(group: Any) -> tuple[int, ...]:
+def ranks_addressed(group: Any) -> tuple[int, ...]:
     """Of a group as an operator is given it."""
     c10d = _torch.distributed.distributed_c10d
     if isinstance(group, str):

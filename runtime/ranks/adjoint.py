@@ -35,7 +35,9 @@ _STALE = (
 _ONLY_REAL = "across ranks, it is right only for the incoming gradient of this step; check others"
 _COARSE = "its differences across ranks are too coarse to decide; let it accept float64"
 _NO_GRADIENT = "its incoming gradient is zero, so its convention is unknown; trace a later step"
-_QUANTISES = "it quantises, so it has no slope to compare; declare `# gradlint: surrogate`"
+_QUANTISES = (
+    "it quantises or selects, so it has no slope to compare; declare `# gradlint: surrogate`"
+)
 _MESH = "its tensors are copies on only some of its ranks; give each axis a Function of its own"
 _UNEQUAL_LEAF = "it treats an input as replicated that differs between ranks; pass them the same"
 _ELSEWHERE = "it returns no gradient for a weight, which it may accumulate itself; return it"
@@ -139,7 +141,8 @@ class _Judge:
     def _held(self, index: int | None, fitting: list[Measured]) -> Evidence:
         doubts = [s.doubt / s.scale for each in fitting for s in each.random if s.scale]
         if doubts and min(doubts) > tolerances.DIRECT_RESOLUTION:
-            return undecided(_COARSE, index)
+            has_rounded = self._lockstep.any(self._lockstep.has_rounded)
+            return undecided(_QUANTISES if has_rounded else _COARSE, index)
         return held(index, self._allowed + min(doubts) if doubts else None)
 
     def _of_fitting(
@@ -148,8 +151,8 @@ class _Judge:
         experiment = self._experiment
         evidence = self._held(index, list(fitting.values()))
         if all(each.is_zero for each in experiment.cotangents.values()):
-            return evidence if experiment.size == 1 else undecided(_NO_GRADIENT, index)
-        if evidence.resolution is None or experiment.size == 1:
+            return undecided(_NO_GRADIENT, index)
+        if evidence.resolution is None:
             return evidence
         is_copy = experiment.inputs[name].is_equal and not is_weight
         has_equal_gradients = experiment.gradients[name].is_equal
@@ -159,11 +162,13 @@ class _Judge:
         )
         counts_all = not any(each.counts_output_once for each in fitting)
         ways = {each.copies for each in fitting}
+        splits_input = is_copy and has_equal_gradients and ways == {Copies.PARTS}
         reading = Reading(
             name,
             has_whole_input=is_copy and ways == {Copies.WHOLE},
             has_whole_output=all(each.counts_output_once for each in fitting),
-            splits_input=is_copy and has_equal_gradients and ways == {Copies.PARTS},
+            splits_input=splits_input,
+            averages_copies=splits_input and all(e.is_equal for e in experiment.outputs.values()),
             sums_output=has_copied_outputs
             and counts_all
             and not (is_weight or experiment.inputs[name].is_equal),
@@ -175,7 +180,8 @@ class _Judge:
         self, name: str, index: int | None, found: dict[Convention, Measured], *, is_weight: bool
     ) -> Evidence:
         experiment, lockstep = self._experiment, self._lockstep
-        if lockstep.any(lockstep.has_rounded):
+        is_flat = not any(s.measured for each in found.values() for s in each.random)
+        if lockstep.any(lockstep.has_rounded) or is_flat:
             return undecided(_QUANTISES, index)
         if experiment.alters_gradient(name):
             return excused("backward clips or compresses the gradient that it sends", index)
@@ -205,4 +211,6 @@ class _Judge:
                 together = experiment.measure(name, together=True, moves=True)
                 if any(self._fits([*m.real, *m.random]) for m in together.values()):
                     return "not replicated"
-        return "other" if self._lockstep.any(self._lockstep.backward_communicates) else "unsummed"
+        has_parts = any(not (v.is_equal or v.is_zero) for v in experiment.cotangents.values())
+        is_local = not self._lockstep.any(self._lockstep.backward_communicates)
+        return "unsummed" if has_parts and is_local else "other"

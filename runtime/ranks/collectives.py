@@ -52,7 +52,7 @@ class Collectives:
         name, given = _name_of(operator), internals.named_arguments(operator, args, kwargs)
         if name == "check_for_nan":
             return None
-        ranks = internals.ranks_of(given.get("process_group", given.get("group_name")))
+        ranks = internals.ranks_addressed(given.get("process_group", given.get("group_name")))
         self.groups.add(ranks)
         group = _Group(self._post, ranks, name, internals.reduction_of(given.get("reduce_op")))
         if operator.namespace != "c10d":

@@ -60,6 +60,8 @@ class Reading:
     has_whole_output: bool
     splits_input: bool
     """It fits only if the ranks' equal gradients of an activation are parts, yet to be summed."""
+    averages_copies: bool
+    """The same, and forward only passes the copies on, so backward is there to sum."""
     sums_output: bool
     """It fits only if the ranks' equal incoming gradients are parts."""
 
@@ -72,5 +74,5 @@ def contradicts(reading: Reading, others: Sequence[Reading]) -> bool:
     if reading.sums_output and not any(each.splits_input for each in others):
         return any(each.has_whole_input for each in others)
     if reading.splits_input and not any(each.sums_output for each in others):
-        return any(each.has_whole_output for each in others)
+        return reading.averages_copies or any(each.has_whole_output for each in others)
     return False

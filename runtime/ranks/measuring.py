@@ -150,7 +150,10 @@ class Experiment:
             seed = 1 + number + _DIRECTIONS * (0 if together else 1 + self._place)
             directions = {}
             if index is not None:
-                direction = random_direction(self._replay.points[index].contiguous(), seed, None)
+                point = self._replay.points[index].contiguous()
+                if together and not self.inputs[name].is_equal:
+                    point = torch.ones_like(point)
+                direction = random_direction(point, seed, None)
                 directions[index] = self._replay.constrain(index, direction)
             slopes = self._slopes(directions)
             for at, probe in enumerate((self.real, self.random)):
@@ -201,7 +204,8 @@ class Experiment:
     def _sides(self, name: str, sums: _Sums) -> Sides:
         # The errors of copies add up, and do not average out.
         scale = math.sqrt(self.size * max(sums.claimed_squares, sums.measured_squares))
-        spread = self.gradients[name].spread + sum(v.spread for v in self.cotangents.values())
+        copies = (self.inputs[name], self.gradients[name], *self.cotangents.values())
+        spread = sum(each.spread for each in copies)
         doubt = sums.bias + math.sqrt(self.size * sums.noise)
         doubt += tolerances.BETWEEN_RUNS * spread * scale
         return Sides(sums.claimed, sums.measured, scale, doubt)

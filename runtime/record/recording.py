@@ -58,7 +58,7 @@ class Recording:
         objects = None
         if callee.drives_other_ranks:
             self._obstacle = COMMUNICATES
-        elif callee.is_collective and callee.name.startswith("_c10d_functional"):
+        elif callee.name.startswith("_c10d_functional") and not internals.is_wait(callee.run):
             self._obstacle = self._obstacle or JOINT
         elif cudnn.note_dropout(callee, args, self.tensors):
             self._obstacle = CUDNN_DROPOUT

@@ -32,6 +32,7 @@ _OnRun = Callable[[], float]
 _UNMATCHED = "it communicates, and its ranks did not call it equally often; call it on all of them"
 _ELSEWHERE = "another rank could not join its check: {}"
 _NOT_KEPT = "its gradients could not be kept for a check across ranks; use plain, unbatched ones"
+_ALONE = "it communicates in a group of one rank, which shows nothing; trace it on two or more"
 _CRASHED = "gradlint itself failed to check it; please report that"
 
 
@@ -87,6 +88,8 @@ class JointReview:
         ranks = None
         with self.replaying(call, 0.0) as on_run:
             ranks = ranks_reached(call, on_run)
+        if ranks is not None and len(ranks) == 1:
+            call.obstacle, ranks = _ALONE, None
         self._communicating |= {name_of(callee)} if ranks else set()
         return ranks
 
