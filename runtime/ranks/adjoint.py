@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 from dataclasses import dataclass, field
 
 import torch
@@ -23,7 +24,7 @@ from gradlint.runtime.record.call import Call
 from gradlint.runtime.record.watch import Flow
 from gradlint.runtime.replay.isolation import leaving_no_trace
 from gradlint.runtime.replay.precision import reproduces
-from gradlint.runtime.replay.replay import Replay
+from gradlint.runtime.replay.replay import Replay, Run
 from gradlint.runtime.verdict import Evidence, excused, failed, held, undecided
 
 _IRREPRODUCIBLE = (
@@ -35,9 +36,7 @@ _STALE = (
 _ONLY_REAL = "across ranks, it is right only for the incoming gradient of this step; check others"
 _COARSE = "its differences across ranks are too coarse to decide; let it accept float64"
 _NO_GRADIENT = "its incoming gradient is zero, so its convention is unknown; trace a later step"
-_QUANTISES = (
-    "it quantises or selects, so it has no slope to compare; declare `# gradlint: surrogate`"
-)
+_QUANTISES = "it quantises or selects, so it has no slope; declare `# gradlint: surrogate`"
 _MESH = "its tensors are copies on only some of its ranks; give each axis a Function of its own"
 _UNEQUAL_LEAF = "it treats an input as replicated that differs between ranks; pass them the same"
 _ELSEWHERE = "it returns no gradient for a weight, which it may accumulate itself; return it"
@@ -74,16 +73,14 @@ def verify_jointly(lockstep: Lockstep, call: Call, flow: Flow, intent: Intent) -
 def _widest(lockstep: Lockstep, call: Call) -> Replay | str:
     """The most precise replay that gives the real outputs on every rank, or why there is none."""
     problem = _IRREPRODUCIBLE
-    precision = max(lockstep.team.gather(str(call.coarsest_dtype)), key=_epsilon_of)
-    coarsest = getattr(torch, precision.removeprefix("torch."))
     for wide in (torch.float64, None):
         try:
-            replay = lockstep.each(lambda wide=wide: Replay(call, wide, lockstep.on_run))  # type: ignore[misc]
-            replay.precision = wide or coarsest
+            replay = lockstep.each(functools.partial(Replay, call, wide, lockstep.on_run))
             run = lockstep.forward(replay)
-            if not lockstep.all(lockstep.each(lambda run=run: reproduces(call, run))):  # type: ignore[misc]
+            if not lockstep.all(lockstep.each(functools.partial(reproduces, call, run))):
                 continue
-            if wide is None or not _is_narrow_inside(lockstep, replay):
+            if wide is None or not _is_narrow_inside(lockstep, replay, run):
+                # Backward may refuse a dtype that forward takes.
                 lockstep.backward(replay, [torch.ones_like(output) for output in run.outputs])
                 return replay
         except Abandoned as reason:
@@ -91,16 +88,12 @@ def _widest(lockstep: Lockstep, call: Call) -> Replay | str:
     return problem
 
 
-def _epsilon_of(dtype: str) -> float:
-    return float(torch.finfo(getattr(torch, dtype.removeprefix("torch."))).eps)
-
-
-def _is_narrow_inside(lockstep: Lockstep, replay: Replay) -> bool:
+def _is_narrow_inside(lockstep: Lockstep, replay: Replay, centre: Run) -> bool:
     directions = {index: replay.direction(index, seed=6) for index in replay.points}
     run = lockstep.forward(replay, replay.moved(directions, 2**-12))
     values = flatten(run.outputs).nan_to_num(0, 0, 0)
     fits = torch.equal(values.float().double(), values)
-    return lockstep.all(fits) and lockstep.any(bool(values.any()))
+    return lockstep.all(fits) and lockstep.any(not torch.equal(values, flatten(centre.outputs)))
 
 
 class _Judge:

@@ -75,6 +75,7 @@ class Experiment:
             )
         )
         self._tolerance = max(lockstep.team.gather(rounding_tolerance(call)))
+        self._eps = max(lockstep.team.gather(torch.finfo(replay.precision).eps))
         team, positions = lockstep.team, call.output_positions
         self.inputs, self.gradients = (
             compare(team, {name: of[i] for name, i in self.indices.items()}, self._tolerance)
@@ -167,8 +168,7 @@ class Experiment:
         return found
 
     def _slopes(self, directions: dict[int, Tensor]) -> list[_Slopes]:
-        eps = torch.finfo(self._replay.precision).eps
-        step = eps ** (1 / 3)
+        step = self._eps ** (1 / 3)
         ahead, behind, far_ahead, far_behind = (
             self._lockstep.forward(self._replay, self._replay.moved(directions, n * step)).outputs
             for n in (1, -1, 2, -2)
@@ -180,7 +180,7 @@ class Experiment:
             error = slope - (far_up - far_down) / (4 * step)
             # At a kink the slopes on the two sides differ, however short the step is.
             bend = (4 * (up + down) - (far_up + far_down) - 6 * centre) / (4 * step)
-            parts = (slope, error, bend, centre * eps / step)
+            parts = (slope, error, bend, centre * self._eps / step)
             found.append(_Slopes(*(part.nan_to_num(0, 0, 0) for part in parts)))
         return found
 
