@@ -811,8 +811,10 @@ class Sharding(NamedTuple):
     strides: tuple[int, ...]
 
 
-def default_store() -> Any:
-    return _torch.distributed.distributed_c10d._get_default_store()
+def store_under(prefix: str) -> Any:
+    """A part of the store through which the ranks found each other."""
+    c10d = _torch.distributed.distributed_c10d
+    return c10d.PrefixStore(prefix, c10d._get_default_store())
 
 
 def gloo_group(store: Any, rank: int, size: int, timeout: object) -> Any:
@@ -852,7 +854,7 @@ def as_finished(operator: Any, written: Any) -> Any:
 
 def is_wait(operator: Any) -> bool:
     """These functional collectives send nothing."""
-    return schema_of(operator).name.endswith(("::wait_tensor", "::_wrap_tensor_autograd"))
+    return str(schema_of(operator).name).endswith(("::wait_tensor", "::_wrap_tensor_autograd"))
 
 
 def run_kernel(operator: Any, device: torch.device, args: Any, kwargs: dict[str, Any]) -> Any:

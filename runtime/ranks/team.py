@@ -87,9 +87,9 @@ class Team:
         self._group, self._lost = None, self._lost or _ABSENT
 
     def _connect(self) -> Any:
-        store = dist.PrefixStore(f"gradlint/{self.ranks}", internals.default_store())
         # A store may outlive its process group.
-        store = dist.PrefixStore(str(store.add(f"visits/{self.rank}", 1)), store)
+        visit = internals.store_under("gradlint").add(f"{self.ranks}/visits/{self.rank}", 1)
+        store = internals.store_under(f"gradlint/{self.ranks}/{visit}")
         deadline = time.monotonic() + self.seconds
         if store.add("present", 1) == len(self.ranks):
             store.compare_set("decision", "", "meet")
