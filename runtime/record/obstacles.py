@@ -3,9 +3,7 @@
 TOO_LITTLE_MEMORY = (
     "too little memory was free to check it; use a smaller batch, or `--only` for a part"
 )
-COMMUNICATES = (
-    "it communicates with other ranks in a way that no replay can; trace it on one process"
-)
+COMMUNICATES = "it communicates in a way that cannot be replayed; trace it on one process"
 JOINT = "it communicates, and so is checked only with its other ranks; trace all of them"
 SHARDED = "its DTensors are checked only with their other ranks; trace all of them"
 CUDNN_DROPOUT = "a replay would disturb cuDNN's dropout state; trace it with `dropout=0`"
