@@ -56,6 +56,7 @@ class Copy:
 class Step:
     copies: dict[ParameterKey, Copy]
     ties: set[tuple[Tie, Group]]
+    looks_like_local_sgd: bool
 
 
 @dataclass
@@ -75,5 +76,7 @@ class RankRecord:
     """By optimiser and step."""
     averages_weights: bool = False
     """Between steps, as local SGD does."""
+    is_cut_short: bool = False
+    """The trace ended the program, which had more steps to run."""
     crossings: dict[Hashable, Crossing] = field(default_factory=dict)
     """Under keys that the ranks of the collective's group share."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 
-from gradlint.findings import Finding
+from gradlint.findings import Finding, Severity
 from gradlint.results.checksums import differ
 from gradlint.results.ranks import Copy, Group, ParameterKey, RankRecord, Step, Tie
 
@@ -42,7 +42,7 @@ class _Comparison:
     """Of one step, among the ranks of one group."""
 
     def __init__(self, records: Sequence[RankRecord], group: Group, at: tuple[int, int]) -> None:
-        self._records, self._group = records, group
+        self._records, self._group, self._at = records, group, at
         self._steps = [record.steps[at] for record in records]
         self._ties = {tie for step in self._steps for tie, among in step.ties if among == group}
         # What differed when training began is a shard, whatever has drifted since.
@@ -69,7 +69,13 @@ class _Comparison:
                 and self._is_replica(key, copy)
                 and not self._meet_again(key)
             ):
-                yield key, findings[0]
+                yield key, self._weighed(findings[0])
+
+    def _weighed(self, finding: Finding) -> Finding:
+        record, (own, number) = self._records[0], self._at
+        since = [step for (by, at), step in record.steps.items() if by == own and at >= number]
+        may_yet_average = record.is_cut_short and all(step.looks_like_local_sgd for step in since)
+        return dataclasses.replace(finding, severity=Severity.NOTE) if may_yet_average else finding
 
     def _meet_again(self, key: ParameterKey) -> bool:
         """Copies that ever return to one value are being kept together."""

@@ -152,10 +152,13 @@ class Replicas(LoopRule):
         weights = checksums.digests_of(tensors)
         sums = checksums.read_checksums([checksums.sums_of(each.grad) for each in tensors])
         wrappers = [wrapper_of(self._wrappers, each) for each in tensors]
-        drafts = {each: self._finding(state, each, gradients) for each in set(wrappers)}
-        self._has_unsynced_step |= any(each in self._unsynced for each in wrappers)
+        drafts = {each: self._finding(state, each) for each in set(wrappers)}
         ties = {tie for tie, seen in self._ties.items() if seen >= self._last_steps.get(state, 0)}
-        step = self._open[state] = Step({}, ties)
+        # With nothing to accumulate, `no_sync` is how local SGD is written.
+        causes = {self._unsynced[each][0] for each in wrappers if each and each in self._unsynced}
+        self._has_unsynced_step |= bool(causes)
+        is_lone = all(len(each.passes) == 1 for each in gradients)
+        step = self._open[state] = Step({}, ties, is_lone and causes == {Cause.NO_SYNC})
         for tensor, weight, gradient, wrapper in zip(tensors, weights, sums, wrappers, strict=True):
             key, known = self._key_of(tensor), self.history.find(tensor)
             step.copies[key] = Copy(
@@ -189,10 +192,8 @@ class Replicas(LoopRule):
             or any(id(parameter) in each.ignored for each in self._wrappers)
         )
 
-    def _finding(
-        self, state: OptimiserState, wrapper: Wrapper | None, gradients: Sequence[Gradient]
-    ) -> Finding | None:
-        cause, line, related, is_note = Cause.UNSUMMED, state.stepped_at, [], False
+    def _finding(self, state: OptimiserState, wrapper: Wrapper | None) -> Finding | None:
+        cause, line, related = Cause.UNSUMMED, state.stepped_at, []
         if wrapper is not None and wrapper in self._unsynced:
             cause, source, forward = self._unsynced[wrapper]
             line = source.line
@@ -201,9 +202,6 @@ class Replicas(LoopRule):
                 (wrapper.built_at, "DDP is built here"),
                 (state.stepped_at, "applied here"),
             ]
-            # With nothing to accumulate, `no_sync` is how local SGD is written.
-            is_lone = all(len(each.passes) == 1 for each in gradients)
-            is_note = cause is Cause.NO_SYNC and is_lone and wrapper not in self._synced
         elif wrapper is not None:
             if internals.has_communication_hook(wrapper.module()):
                 return None
@@ -218,7 +216,6 @@ class Replicas(LoopRule):
             related=related,
             evidence={"cause": cause.name.lower()},
             help=cure,
-            is_note=is_note,
         )
         return self._draft(fault)
 

@@ -75,6 +75,7 @@ class LoopSession:
         history = self.tracker.history
         self._recorder.cutter.lineages.forget_discarded(lambda each: history.find(each) is not None)
         may_go_on = is_cut_short or self._monitor.may_go_on(self._updates)
+        self._replication.note_ending(is_cut_short=may_go_on)
         self._diagnosis.judge_all_steps(may_go_on=may_go_on)
         self._reviewer.report_provisionally("loop", self.tracker.findings(may_go_on=may_go_on))
 

@@ -132,6 +132,10 @@ class Replication:
                 line = self._recorder.sites.current().line
                 wrapper.forwards[bool(ddp.require_backward_grad_sync)] = line
 
+    def note_ending(self, *, is_cut_short: bool) -> None:
+        for record in self._results.jobs.values():
+            record.is_cut_short = is_cut_short
+
     def _record(self) -> RankRecord | None:
         if not (dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1):
             return None

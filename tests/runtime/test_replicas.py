@@ -39,6 +39,13 @@ def test_each_scenario_gets_its_finding_and_no_other(world, names, run_trace):
     assert all(f["evidence"]["ranks"] == list(range(world)) for f in run.findings)
 
 
+def test_steps_under_no_sync_may_be_local_sgd_when_the_trace_cuts_them_short(run_trace):
+    target = ("train.py", "2", "fork", "never_synced")
+    run = run_trace(SOURCE, target=target, env={"GLOO_SOCKET_IFNAME": "lo"})
+    assert [(f["code"], f["severity"]) for f in run.findings] == [("GL612", "note")]
+    assert (run.status, run.summary["optimiser_steps"]) == (0, 6)
+
+
 @pytest.mark.parametrize(
     ("other", "is_different"),
     [
