@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import gradlint
-from gradlint.runtime.checks import formula
+from gradlint.runtime.replay.replay import Replay
 
 
 def answers(report):
@@ -38,7 +38,7 @@ def test_a_function_on_empty_tensors_is_not_verified(function, trace_call):
 
 def test_a_crash_in_a_check_is_a_tracer_error(monkeypatch, trace_call):
     monkeypatch.delenv("GRADLINT_DEBUG")
-    monkeypatch.setattr(formula, "check_formula", lambda *_, **__: 1 / 0)
+    monkeypatch.setattr(Replay, "run", lambda *_, **__: 1 / 0)
     summary = trace_call(torch.exp, torch.ones(2)).summary
     assert (summary["skipped"], summary["inconclusive"]) == (1, 0)
     assert "ZeroDivisionError" in next(iter(summary["tracer_errors"]))
