@@ -45,6 +45,7 @@ _REQUIRED = (
     "_C._functorch.is_functorch_wrapped_tensor",
     "_C._len_torch_function_stack",
     "_C._storage_id",
+    "_C._storage_Use_Count",
     "_C._vmapmode_increment_nesting",
     "_C._pop_torch_function_stack",
     "_C._push_on_torch_function_stack",
@@ -907,3 +908,16 @@ def without_masked_rows(tensor: Any, local: Tensor) -> Tensor:
             local = local.detach().clone()
             mask.apply_mask(local)
     return local
+
+
+# Memory
+
+
+def tensors_on(storage: torch.UntypedStorage) -> int:
+    """How many tensors, in Python or in C++, view this storage."""
+    return int(_torch._C._storage_Use_Count(storage._cdata)) - 1
+
+
+def is_held_by_torch(tensor: Tensor) -> bool:
+    """Whether C++ refers to this very tensor, as the engine does to a gradient on its way."""
+    return bool(tensor._use_count() > 1)

@@ -108,13 +108,19 @@ class Verifier:
         try:
             if call.callee.kind is Kind.CHECKPOINT:
                 return Verdict.of(recomputation.evidence_of(call, flow), check=RECOMPUTATION)
+            why_moved = _IMMOVABLE
             if (device := relocation.device_to_leave(call)) is None:
-                return self._verify_in_place(call, flow, precedent, second_order, was_tried)
+                with contextlib.suppress(torch.OutOfMemoryError):
+                    return self._verify_in_place(call, flow, precedent, second_order, was_tried)
+                # A kernel of the user's own would take the host's addresses for the device's.
+                device, why_moved = relocation.accelerator_of(call), TOO_LITTLE_MEMORY
+                if device is None or call.callee.runs_foreign_code:
+                    return Verdict.of(not_asked(TOO_LITTLE_MEMORY))
             moved, flow = relocation.on_cpu(call, flow, device)
-            verdict = self._verify_in_place(moved, flow, precedent, second_order, was_tried)
+            verdict = self._verify_in_place(moved, flow, precedent, second_order, False)
             # No check was reached, so the call did not survive the move.
             if len(verdict.evidence) == 1 and verdict.status is Status.INCONCLUSIVE:
-                return Verdict.of(not_asked(_IMMOVABLE.format(device.type)))
+                return Verdict.of(not_asked(why_moved.format(device.type)))
             return verdict
         except (ReplayRefused, ValuesLost) as reason:
             return Verdict.of(not_asked(str(reason)))
@@ -174,6 +180,7 @@ class Verifier:
             task = direct.prove(call, flow, lambda: contextlib.nullcontext(self.on_run), {})
             if verdict := run_alone(task):
                 return verdict
+        relocation.require_room_to_replay(call)
         with leaving_no_trace(call):
             return self._verify_fully(call, flow, precedent, second_order)
 

@@ -36,7 +36,9 @@ from gradlint.runtime.record.watch import Flow
 from gradlint.runtime.replay.flow import incoming_of, real_outgoing
 from gradlint.runtime.replay.isolation import leaving_no_trace
 from gradlint.runtime.replay.layout import may_overlap
+from gradlint.runtime.replay.relocation import require_room_to_replay
 from gradlint.runtime.replay.replay import Replay, ReplayError, Run
+from gradlint.runtime.replay.splitting import split_of
 from gradlint.runtime.verdict import REAL_STEP, Evidence, Verdict
 
 Guard = Callable[[], contextlib.AbstractContextManager[Callable[[], float]]]
@@ -75,7 +77,7 @@ def prove(
     if expected is None:
         expected = torch.finfo(call.coarsest_dtype).bits < 32
     for with_random in (True,) if expected else (False, True):
-        if (asked := measured(call, guard, _measure, flow, scales, with_random)) is None:
+        if (asked := _measure_all(call, flow, guard, scales, with_random)) is None:
             return None
         real, *random = yield asked
         gap, size, shares = _compare(real, indices)
@@ -94,7 +96,7 @@ def prove(
 
 
 def surveys(call: Call) -> list[Tensor]:
-    return [survey(call.inputs[index].snapshot.value()) for index in call.differentiable]
+    return [survey(call.inputs[index].snapshot.value_anywhere()) for index in call.differentiable]
 
 
 def measured(
@@ -102,6 +104,7 @@ def measured(
 ) -> _Measured | None:
     """What `measure` makes of a float64 replay and `args`. None if the replay raises."""
     with guard() as on_run, leaving_no_trace(call), contextlib.suppress(ReplayError):
+        require_room_to_replay(call)
         return measure(Replay(call, torch.float64, on_run), *args)
     return None
 
@@ -112,12 +115,34 @@ def verdict_of(call: Call, resolutions: Mapping[int, float]) -> Verdict:
     return Verdict([*right, Evidence(Answer.HELD, None, rounding_tolerance(call), check=REAL_STEP)])
 
 
+def _measure_all(
+    call: Call, flow: Flow, guard: Guard, scales: Mapping[int, Scale], with_random: bool
+) -> list[Tensor] | None:
+    """All that is measured is a sum over elements, so a large call can be taken in pieces."""
+    if (split := split_of(call, flow)) is None:
+        return measured(call, guard, _measure, flow, scales, with_random, {})
+    parts = []
+    for number, (piece, share) in enumerate(split.pieces(flow)):
+        # An input that the pieces share must move the same way in all of them.
+        seeds = {index: number for index, axis in split.axes.items() if axis is not None}
+        if (part := measured(piece, guard, _measure, share, scales, with_random, seeds)) is None:
+            return None
+        parts.append(part)
+    totals = [torch.stack(each).sum(0) for each in zip(*(p[:2] for p in parts), strict=True)]
+    is_reduced = with_random and call.outputs[0].like.numel() < _REDUCED
+    return [*totals, torch.cat([part[2] for part in parts]) if is_reduced else packed([])]
+
+
 def _measure(
-    replay: Replay, flow: Flow, scales: Mapping[int, Scale], with_random: bool
+    replay: Replay,
+    flow: Flow,
+    scales: Mapping[int, Scale],
+    with_random: bool,
+    seeds: Mapping[int, int],
 ) -> list[Tensor]:
     """What `_compare` takes, for the real incoming gradient; and if asked, for a random one, with
     the square sums of the small outputs."""
-    directions = {index: replay.direction(index, 0, scale=scales[index]) for index in scales}
+    directions = {i: replay.direction(i, seeds.get(i, 0), scale=scales[i]) for i in scales}
 
     def shares(gradients: Gradients) -> list[Tensor]:
         return [

@@ -26,7 +26,7 @@ def evidence_of(call: Call, flow: Flow | None) -> Evidence:
     if flow is None or not flow.recomputed:
         return undecided("its recomputation was not seen; pass `use_reentrant=False`")
     tolerance = tolerances.BETWEEN_RUNS * rounding_tolerance(call)
-    for again in flow.recomputed:
+    for again in (each.value() for each in flow.recomputed):
         alike = [o.value() for o in call.outputs if o.like.shape == again.shape]
         alike = [o for o in alike if torch.equal(o.isfinite(), again.isfinite())]
         gap = min((distance(again, o) / (magnitude(o) or 1.0) for o in alike), default=1.0)

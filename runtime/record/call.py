@@ -102,10 +102,13 @@ class Call:
         return [index for index, item in enumerate(self.inputs) if item.differentiable]
 
     @property
+    def snapshots(self) -> list[Snapshot]:
+        return [*self.outputs, *(item.snapshot for item in self.inputs)]
+
+    @property
     def size(self) -> int:
         """The elements of all its inputs and outputs."""
-        snapshots = [*self.outputs, *(item.snapshot for item in self.inputs)]
-        return sum(snapshot.like.numel() for snapshot in snapshots)
+        return sum(snapshot.like.numel() for snapshot in self.snapshots)
 
     @functools.cached_property
     def signature(self) -> tuple[object, ...]:
@@ -154,6 +157,16 @@ class Call:
     def argument(self, name: str, default: Any = None) -> Any:
         given = dict(zip(self.callee.parameter_names, self.args, strict=False)) | self.kwargs
         return given.get(name, default)
+
+    def drop_values(self) -> None:
+        """Keep only shapes, and the vectors, which may be the terms of a loss."""
+
+        def dropped(snapshot: Snapshot) -> Snapshot:
+            return snapshot.without_values() if snapshot.like.dim() > 1 else snapshot
+
+        self.outputs = list(map(dropped, self.outputs))
+        for item in self.inputs:
+            item.snapshot = dropped(item.snapshot)
 
     def release(self) -> None:
         """Drop the tensors: the graph may live on long after the check."""

@@ -10,9 +10,9 @@ from pathlib import Path, PurePosixPath
 import psutil
 import torch
 
-RESERVED_SHARE = 0.15
-"""The share of a device's memory that the tracer leaves free."""
-_BYTES_BETWEEN_LOOKS = 64 << 20
+RESERVED_SHARE = 0.5
+"""With less of a device free, the tracer keeps nothing there: one op may ask for that much."""
+_SHARE_BETWEEN_LOOKS = 1 / 8
 _ROOT = Path("/")
 _CGROUP_FILES = {
     "cgroup2": ("memory.max", "memory.current", ""),
@@ -68,15 +68,39 @@ def _cgroups(root: Path) -> list[tuple[Path, str]]:
 
 
 class MemoryBudget:
+    """Asks a device how much is free only when a share of its last answer has been used."""
+
     def __init__(self) -> None:
         self._credit: dict[torch.device, int] = {}
+        self._answers: dict[torch.device, tuple[int, int]] = {}
 
-    def allows(self, device: torch.device, size: int) -> bool:
-        if self._credit.get(device, -1) < size:
-            free, total = free_and_total(device)
-            spare = free - int(RESERVED_SHARE * total)
-            if spare < size:
-                return False
-            self._credit[device] = min(spare, size + _BYTES_BETWEEN_LOOKS)
-        self._credit[device] -= size
-        return True
+    def expire(self) -> None:
+        """The program may since have allocated what the tracer does not see."""
+        self._credit.clear()
+
+    def is_due(self, device: torch.device, size: int) -> bool:
+        """Books `size` more bytes, and says whether it is time to look again."""
+        credit = self._credit[device] = self._credit.get(device, -1) - size
+        return credit < 0
+
+    def look(self, device: torch.device) -> None:
+        self._answers[device] = free, _ = free_and_total(device)
+        self._credit[device] = int(_SHARE_BETWEEN_LOOKS * free)
+
+    def is_short(self, device: torch.device) -> bool:
+        """At the last look."""
+        free, total = self._answers[device]
+        return free < RESERVED_SHARE * total
+
+    def is_roomy(self, device: torch.device, size: int) -> bool:
+        """Books `size` more bytes, and says whether they may stay."""
+        if self.is_due(device, size):
+            self.look(device)
+        return not self.is_short(device)
+
+    def fits(self, device: torch.device, size: int) -> bool:
+        """Whether `size` bytes can be had for a moment, while the program waits."""
+        if size <= self._credit.get(device, -1):
+            return True
+        self.look(device)
+        return size <= self._answers[device][0]

@@ -232,7 +232,12 @@ class Recorder(TorchFunctionMode):
         call = recording.call if recording else None
         scope = self.thread.entered = OpaqueCall(self.memory, call, recording)
         try:
-            result = run(*args, **kwargs)
+            try:
+                result = run(*args, **kwargs)
+            except torch.OutOfMemoryError:
+                if not self._make_room_to_repeat(callee, sighting):
+                    raise
+                result = run(*args, **kwargs)
         except Exception as error:
             with self.bookkeeping():
                 self._listener.call_raised(call, error)
@@ -248,6 +253,16 @@ class Recorder(TorchFunctionMode):
             else:
                 self.finish_postponed()
         return result
+
+    def _make_room_to_repeat(self, callee: Callee, seen: _Sighting | None) -> bool:
+        """For an op that wanted more at once than the tracer had left free."""
+        has_freed = False
+        if callee.kind is Kind.BUILTIN and seen is not None and not seen.written:
+            with self.bookkeeping():
+                has_freed = self.memory.vacate()
+                if has_freed and seen.recording is not None:
+                    seen.recording.call.random.restore()
+        return has_freed
 
     def _reason_to_pass_over(
         self, callee: Callee, args: Sequence[Any], kwargs: Mapping[str, Any]

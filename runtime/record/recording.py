@@ -17,13 +17,7 @@ from gradlint.runtime.record.call import Call, Input, Slot
 from gradlint.runtime.record.callee import Callee, Kind
 from gradlint.runtime.record.memory import Memory, Snapshot, StorageWrite, address_of, storage_of
 from gradlint.runtime.record.objects import ObjectState
-from gradlint.runtime.record.obstacles import (
-    COMMUNICATES,
-    CUDNN_DROPOUT,
-    JOINT,
-    SHARDED,
-    TOO_LITTLE_MEMORY,
-)
+from gradlint.runtime.record.obstacles import COMMUNICATES, CUDNN_DROPOUT, JOINT, SHARDED
 from gradlint.runtime.record.random_state import RandomState
 from gradlint.runtime.record.shards import Piece, snapshot_inside
 from gradlint.runtime.sites import NOWHERE, Site
@@ -108,15 +102,12 @@ class Recording:
         return self._indices[id(tensor)]
 
     def _snapshot(self, tensor: Tensor) -> Snapshot:
-        if not internals.is_ordinary(tensor):
-            if (inside := snapshot_inside(self._memory, tensor)) is not None:
-                self._obstacle = self._obstacle or (SHARDED if isinstance(inside, Piece) else None)
-                return inside
-            self._obstacle = f"{type(tensor).__name__} values cannot be copied; use plain tensors"
-        elif self._memory.budget.allows(tensor.device, tensor.numel() * tensor.element_size()):
+        if internals.is_ordinary(tensor):
             return self._memory.snapshot(tensor)
-        else:
-            self._obstacle = TOO_LITTLE_MEMORY
+        if (inside := snapshot_inside(self._memory, tensor)) is not None:
+            self._obstacle = self._obstacle or (SHARDED if isinstance(inside, Piece) else None)
+            return inside
+        self._obstacle = f"{type(tensor).__name__} values cannot be copied; use plain tensors"
         return Snapshot(torch.empty(0, dtype=tensor.dtype, device="meta"), None)
 
     def _expose(self, tensors: Sequence[Tensor]) -> None:

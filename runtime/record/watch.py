@@ -45,8 +45,6 @@ class Flow:
     internal: dict[int, list[Snapshot]] = field(default_factory=_lists)
     """The part of an output's incoming gradient that came from the call's other outputs."""
     outgoing: dict[int, list[Snapshot]] = field(default_factory=_lists)
-    held: list[Tensor] = field(default_factory=list)
-    """The engine reuses a gradient's memory unless someone else refers to it."""
     creates_graph: bool = False
     is_partial: bool = False
     """Only some inputs were asked for, so the others' gradients may rightly be absent."""
@@ -58,8 +56,16 @@ class Flow:
     """Another node had yet to read an incoming gradient when a custom backward got it."""
     is_unfinished: bool = False
     """Backward raised before all of the call's nodes had run."""
-    recomputed: list[Tensor] | None = None
+    recomputed: list[Snapshot] | None = None
     """What a reentrant checkpoint computed the second time."""
+
+    @property
+    def snapshots(self) -> list[Snapshot]:
+        sent = (*self.internal.values(), *self.outgoing.values())
+        return [*self.incoming.values(), *(part for parts in sent for part in parts)]
+
+    def drop_values(self) -> None:
+        self.is_kept, self.incoming, self.internal, self.outgoing = False, {}, _lists(), _lists()
 
 
 @dataclass(eq=False)
@@ -90,6 +96,9 @@ class Watch:
         """The engine's own additions under `create_graph`, that were seen to be right."""
         self.running: list[tuple[Node, Ownership | None]] = []
         """The nodes that have begun and not returned. After an error, the last one raised it."""
+        self.on_done: Callable[[Call, Flow], None] | None = None
+        """Is told of each call with kept gradients, as soon as all its nodes have run."""
+        self._nodes_left: collections.Counter[Call] = collections.Counter()
         self._recorder = recorder
         self._wants = wants
         self._handles: list[RemovableHandle] = []
@@ -108,6 +117,8 @@ class Watch:
                 continue
             self._watched.add(node)
             owner = ownership.owner_of(node)
+            if owner is not None:
+                self._nodes_left[owner.call] += 1
             manner = (create_graph, partial)
             before = node.register_prehook(functools.partial(self._before, node, owner, manner))
             after = node.register_hook(functools.partial(self._after, node, owner, False))
@@ -223,7 +234,7 @@ class Watch:
         outgoing: _NodeGradients,
         incoming: _NodeGradients,
     ) -> None:
-        recorder = self._recorder
+        recorder, is_done = self._recorder, False
         with recorder.bookkeeping():
             first_node, recorder.thread.entered, recorder.thread.is_recomputing = self._began.pop(
                 node
@@ -246,6 +257,10 @@ class Watch:
                 self._sent(owner, outgoing, incoming)
             if flow.derives_further if owner.is_derived else flow.creates_graph:
                 ownership.claim_derived(owner, outgoing, first_node)
+            self._nodes_left[owner.call] -= 1
+            is_done = flow.is_kept and not self._nodes_left[owner.call]
+        if is_done and owner is not None and self.on_done is not None:
+            self.on_done(owner.call, flow)
 
     def _sent(self, owner: Ownership | None, outgoing: _NodeGradients, _: object) -> None:
         if owner is None:
@@ -271,29 +286,35 @@ class Watch:
                     yield Link(maker.call, maker.receives[position], call, used_as)
 
     def _keep(self, flow: Flow, gradient: Tensor | None) -> Snapshot | None:
-        if gradient is None or not flow.is_kept:
+        if gradient is None:
+            return None
+        if not flow.is_kept:
+            # The program fills the device all the same, and the records of forward are still there.
+            size = gradient.numel() * gradient.element_size() * (gradient.layout == torch.strided)
+            self._recorder.memory.note_allocation(gradient.device, size)
             return None
         if internals.is_batched_gradient(gradient):
             flow.is_mixed = True
             return None
-        size = gradient.numel() * gradient.element_size() * (gradient.layout == torch.strided)
-        memory = self._recorder.memory
-        if not (internals.is_ordinary(gradient) and memory.budget.allows(gradient.device, size)):
-            inside = snapshot_inside(self._recorder.memory, gradient)
-            if inside is None:
-                flow.is_lost = True
-            else:
-                flow.held.append(gradient)
-            return inside
-        flow.held.append(gradient)
-        return memory.snapshot(gradient)
+        memory, is_ordinary = self._recorder.memory, internals.is_ordinary(gradient)
+        snapshot = memory.snapshot(gradient) if is_ordinary else snapshot_inside(memory, gradient)
+        if snapshot is None:
+            flow.is_lost = True
+        else:
+            snapshot.pinned = gradient
+        return snapshot
 
     def note_recomputation(self, outputs: Sequence[object]) -> None:
         """A nested backward pass has begun from these tensors."""
         owner = self.running[-1][1] if self.running else None
         if owner is not None and owner.call.callee.kind is Kind.CHECKPOINT:
             tensors = [output for output in outputs if isinstance(output, Tensor)]
-            self.flows[owner.call].recomputed = [tensor.detach() for tensor in tensors]
+            self.flows[owner.call].recomputed = [
+                self._recorder.memory.snapshot(tensor)
+                if internals.is_ordinary(tensor)
+                else Snapshot(tensor.detach(), None)
+                for tensor in tensors
+            ]
 
 
 def _passes_sum_on(node: Node, outgoing: _NodeGradients, incoming: _NodeGradients) -> bool:

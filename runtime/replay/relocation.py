@@ -1,4 +1,4 @@
-"""Moves a call to the CPU, from a device that has no float64, such as MPS."""
+"""Moves a call to the CPU, from a device that is full, or has no float64, such as MPS."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import functools
 import torch
 from torch import Tensor
 
+from gradlint.runtime.record import memory_budget
 from gradlint.runtime.record.autocast import Autocast
 from gradlint.runtime.record.call import Call
 from gradlint.runtime.record.memory import Snapshot, StorageWrite
@@ -15,6 +16,10 @@ from gradlint.runtime.record.random_state import CPU
 from gradlint.runtime.record.watch import Flow
 from gradlint.runtime.replay.layout import laid_out
 from gradlint.runtime.trees import replace_leaves
+
+_BYTES_PER_ELEMENT = 48
+"""A replay has about six float64 copies of a tensor at a time."""
+_LEAST_ASKED_FOR = 1 << 27
 
 
 @functools.cache
@@ -31,9 +36,21 @@ def device_to_leave(call: Call) -> torch.device | None:
     return next((device for device in devices if not has_float64(device)), None)
 
 
+def accelerator_of(call: Call) -> torch.device | None:
+    return next((each.like.device for each in call.outputs if not each.like.is_cpu), None)
+
+
+def require_room_to_replay(call: Call) -> None:
+    """An accelerator raises when it is full, but the host kills the process."""
+    size = _BYTES_PER_ELEMENT * call.size
+    is_doubtful = size > _LEAST_ASKED_FOR and accelerator_of(call) is None
+    if is_doubtful and size > memory_budget.free_and_total(CPU)[0]:
+        raise MemoryError
+
+
 class _OnCpu(Snapshot):
     def __init__(self, source: Snapshot) -> None:
-        values: Tensor = source.value().to(CPU, copy=True)
+        values: Tensor = source.value_anywhere().to(CPU, copy=True)
         if values.layout == torch.strided:
             like = torch.empty_strided(values.shape, source.like.stride(), device=CPU)
             values = laid_out(values, like)

@@ -44,6 +44,9 @@ class Batches:
             yield from batch
         self.proofs = {}
 
+    def proofs_of(self, flows: Mapping[Call, Flow]) -> dict[Call, Verdict | None]:
+        return run_together(self._tasks(flows, flows))
+
     def _tasks(
         self, batch: Iterable[Call], flows: Mapping[Call, Flow]
     ) -> dict[Call, Task[Verdict | None]]:

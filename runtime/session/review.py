@@ -8,6 +8,7 @@ import functools
 import math
 import os
 import time
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 
 from gradlint.findings import Finding, Severity
@@ -70,6 +71,7 @@ class Reviewer:
         self._batches = Batches(
             self._precedents, lambda call: self.may_replay(call.callee, call.site), self._replaying
         )
+        self._proved: weakref.WeakKeyDictionary[Call, Verdict] = weakref.WeakKeyDictionary()
         self._exploration = Exploration(options, self.declarations.intent_of)
         self._joint = JointReview(
             options.replay_timeout,
@@ -108,6 +110,16 @@ class Reviewer:
                     each.release()
         self.counter.end_step()
 
+    def review_early(self, flows: dict[Call, Flow]) -> None:
+        """While backward runs. A call that bore a NaN or killed a gradient gets no direct proof,
+        so its values stay for the diagnosis."""
+        for call, verdict in self._batches.proofs_of(flows).items():
+            if verdict is not None:
+                self._proved[call] = verdict
+                self._precedents.note(call, verdict)
+                call.drop_values()
+                flows[call].drop_values()
+
     def may_replay(self, callee: Callee, site: Site) -> bool:
         budget = self._options.time_budget
         if self.selection.is_out_of_time or (budget is not None and self._seconds_spent >= budget):
@@ -128,6 +140,8 @@ class Reviewer:
     def _verdict(self, call: Call, flow: Flow, blame: Fault | None) -> Verdict:
         if blame is not None:
             return Verdict.of(failed(blame), check=REAL_STEP)
+        if (proved := self._proved.pop(call, None)) is not None:
+            return proved
         if call in self._joint_verdicts:
             return self._joint_verdicts.pop(call)
         if (reason := self._why_not(call, flow)) is not None:

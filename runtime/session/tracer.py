@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import threading
 import time
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
@@ -37,9 +38,10 @@ from gradlint.runtime.record.callee import Callee
 from gradlint.runtime.record.obstacles import ReplayRefused
 from gradlint.runtime.record.recorder import Recorder, is_capturing
 from gradlint.runtime.record.scope import OpaqueCall
-from gradlint.runtime.record.watch import Watch
+from gradlint.runtime.record.watch import Flow, Watch
 from gradlint.runtime.replay.isolation import neutral_settings
 from gradlint.runtime.session import SUPPORTED, collector, unrecorded
+from gradlint.runtime.session.backlog import Backlog
 from gradlint.runtime.session.cap import CallCap
 from gradlint.runtime.session.diagnosis import Diagnosis
 from gradlint.runtime.session.graph_summary import place_of_unowned, summarise_graph
@@ -210,6 +212,8 @@ class Tracer:
     def _run_pass(self, run: Callable[..., Any], request: _Request, args: Any, kwargs: Any) -> Any:
         recorder = self._recorder
         watch = Watch(recorder, self._reviewer.selection.wants)
+        if not request.keep_graph:
+            watch.on_done = functools.partial(self._review_early, Backlog())
         with recorder.bookkeeping():
             self._results.steps += 1
             if not recorder.is_narrow:
@@ -364,6 +368,22 @@ class Tracer:
         finally:
             recorder.thread.entered = None
 
+    def _review_early(self, backlog: Backlog, call: Call, flow: Flow) -> None:
+        recorder, started = self._recorder, time.perf_counter()
+        # The engine's thread must not wait for another thread's review.
+        if not self._reviewing.acquire(blocking=False):
+            return
+        try:
+            with recorder.paused():
+                if batch := backlog.add(call, flow):
+                    with neutral_settings():
+                        self._reviewer.review_early(batch)
+        except Exception as fault:
+            self.internal_error(fault)
+        finally:
+            self._seconds_reviewing += time.perf_counter() - started
+            self._reviewing.release()
+
     def _finish(self, watch: Watch, request: _Request, error: Exception | None) -> None:
         recorder = self._recorder
         with self._reviewing:
@@ -376,6 +396,7 @@ class Tracer:
             except Exception as fault:
                 self.internal_error(fault)
             with recorder.lock:
+                recorder.memory.budget.expire()
                 self._monitor.changed()
 
     def _spend(self, seconds: float) -> None:

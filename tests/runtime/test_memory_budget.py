@@ -58,4 +58,4 @@ def test_the_share_of_a_gpu_counts(fraction, room, monkeypatch):
         monkeypatch.setattr(torch.cuda, name, lambda device, answer=answer: answer)
     device = torch.device("cuda", 0)
     assert memory_budget.free_and_total(device) == room
-    assert memory_budget.MemoryBudget().allows(device, 100) == (fraction == 1)
+    assert memory_budget.MemoryBudget().is_roomy(device, 100) == (fraction == 1)

@@ -15,7 +15,7 @@ from torch import nn
 
 import gradlint
 from gradlint.launch.options import UnsupportedTorch
-from gradlint.runtime.record import memory_budget, ownership
+from gradlint.runtime.record import ownership
 
 
 class Noisy(torch.autograd.Function):
@@ -116,13 +116,6 @@ def test_a_missing_private_api_is_named_at_the_start(monkeypatch):
     monkeypatch.delattr(torch._C, "_current_autograd_node")
     with pytest.raises(UnsupportedTorch, match="_current_autograd_node"), gradlint.trace():
         pass
-
-
-def test_short_of_memory_it_skips_and_says_so(monkeypatch, device, trace_call):
-    monkeypatch.setattr(memory_budget, "free_and_total", lambda device: (1, 1000))
-    report = trace_call(torch.exp, torch.ones(2, device=device))
-    assert (report.summary["skipped"], report.summary["verified"]) == (1, 0)
-    assert "too little memory" in report.summary["reasons"][0]["reason"]
 
 
 @pytest.mark.parametrize("runs_backward", [True, False])
