@@ -101,12 +101,18 @@ class Site(NamedTuple):
 NOWHERE = Site(None, None, None, "")
 
 
+class _Recomputing(threading.local):
+    module: str | None = None
+    """The module that called the reentrant checkpoint, whose frames are gone by backward."""
+
+
 class SiteFinder:
     """Reads sites off the stack: module hooks would change what torch and dynamo do."""
 
     def __init__(self) -> None:
         self._paths: weakref.WeakKeyDictionary[torch.nn.Module, dict[int, str]]
         self._paths = weakref.WeakKeyDictionary()
+        self.recomputing = _Recomputing()
         self._pretended: dict[int, Site] = {}
 
     @contextlib.contextmanager
@@ -169,10 +175,19 @@ class SiteFinder:
                     if in_checkpoint:
                         checkpoint, in_checkpoint = _line_of(frame), False
             frame = frame.f_back
-        module = ""
+        module = self.recomputing.module or ""
         if innermost_call and outermost_call:
-            module = self._path(outermost_call.f_locals["self"], innermost_call.f_locals["self"])
+            model, running = outermost_call.f_locals["self"], innermost_call.f_locals["self"]
+            module = self._path_beside(module, running) or self._path(model, running)
         return Site(user or inner, inner, checkpoint, module)
+
+    def _path_beside(self, known: str, module: torch.nn.Module) -> str | None:
+        """In the model that the known path belongs to."""
+        key = id(internals.uncompiled(module))
+        for model, paths in self._paths.items() if known else ():
+            if type(model).__name__ == known.partition(".")[0] and key in paths:
+                return paths[key]
+        return None
 
     def _path(self, model: torch.nn.Module, module: torch.nn.Module) -> str:
         model, module = internals.uncompiled(model), internals.uncompiled(module)

@@ -104,7 +104,7 @@ class Watch:
         self._handles: list[RemovableHandle] = []
         self._watched: set[Node] = set()
         self._leaves: dict[Node, None] = {}
-        self._began: dict[Node, tuple[int, OpaqueCall | None, bool]] = {}
+        self._began: dict[Node, tuple[int, OpaqueCall | None, bool, str | None]] = {}
         self._waiting: weakref.WeakKeyDictionary[torch.UntypedStorage, collections.Counter[int]]
         self._waiting = weakref.WeakKeyDictionary()
         """By a gradient's memory and offset, how many nodes were sent it and have yet to run."""
@@ -189,11 +189,13 @@ class Watch:
                 internals.next_sequence_number(),
                 thread.entered,
                 thread.is_recomputing,
+                recorder.sites.recomputing.module,
             )
             call = owner.call if owner and not owner.is_derived else None
             # A checkpoint's recomputation is recorded; what any other backward runs is not.
             is_container = call is not None and call.callee.kind is Kind.CHECKPOINT
             thread.is_recomputing = is_container
+            recorder.sites.recomputing.module = call.site.module if call and is_container else None
             thread.entered = None if is_container else OpaqueCall(recorder.memory, call, None)
             if owner is not None:
                 self._receive(owner, incoming, *manner)
@@ -236,9 +238,9 @@ class Watch:
     ) -> None:
         recorder, is_done = self._recorder, False
         with recorder.bookkeeping():
-            first_node, recorder.thread.entered, recorder.thread.is_recomputing = self._began.pop(
-                node
-            )
+            thread, recomputing = recorder.thread, recorder.sites.recomputing
+            began = self._began.pop(node)
+            first_node, thread.entered, thread.is_recomputing, recomputing.module = began
             self.running.remove((node, owner))
             self.executions.append(Execution(node, owner, [_total(g) for g in outgoing]))
             for gradient in incoming:

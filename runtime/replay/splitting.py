@@ -103,10 +103,15 @@ _RULES: dict[str, _Rule] = {
 class Split:
     call: Call
     axes: _Axes
-    output_axis: int | None
-    """None if the output is the sum of the pieces', times `scale`."""
-    length: int
-    scale: float = 1.0
+    shape: torch.Size
+    """Of the pieces' outputs together."""
+    output_axis: int
+    scale: float | None = None
+    """For a loss that is this times the sum of the pieces' outputs."""
+
+    @property
+    def length(self) -> int:
+        return self.shape[self.output_axis]
 
     @property
     def shared(self) -> int:
@@ -129,7 +134,8 @@ class Split:
         call, output = self.call, self.call.outputs[0].like
         values = [item.snapshot.value_anywhere() for item in call.inputs]
         incoming = flow.incoming[0].value_anywhere()
-        incoming = incoming if self.scale == 1 else incoming.double() * self.scale
+        if self.scale is not None:
+            incoming = (incoming.double() * self.scale).expand(self.shape).contiguous()
         sent = {i: [*map(Snapshot.value_anywhere, parts)] for i, parts in flow.outgoing.items()}
         for start in range(0, self.length, width := self.width):
             cut = functools.partial(_cut, start, min(width, self.length - start), output.device)
@@ -171,8 +177,9 @@ def _of_loss(call: Call) -> Split | None:
     labels = call.inputs[target.index].snapshot.value()
     axes: _Axes = dict.fromkeys(range(len(call.inputs)))
     axes |= {scores.index: -like.dim(), target.index: -labels.dim()}
+    shape = torch.Size([len(like), *like.shape[2:]])
     if (reduction := call.argument("reduction", "mean")) == "none":
-        return Split(call, axes, 1 - like.dim(), len(like))
+        return Split(call, axes, shape, -len(shape))
     total = 1.0
     if reduction == "mean" and labels.is_floating_point():
         total = like.numel() / like.shape[1]
@@ -180,8 +187,8 @@ def _of_loss(call: Call) -> Split | None:
         counted = labels[labels != call.argument("ignore_index", -100)].long()
         weights = call.inputs[weight.index].snapshot.value() if weight else None
         total = len(counted) if weights is None else float(weights[counted].double().sum())
-    summed = dataclasses.replace(call, kwargs=call.kwargs | {"reduction": "sum"})
-    return Split(summed, axes, None, len(like), 1 / total) if total else None
+    unreduced = dataclasses.replace(call, kwargs=call.kwargs | {"reduction": "none"})
+    return Split(unreduced, axes, shape, -len(shape), 1 / total) if total else None
 
 
 def split_of(call: Call, flow: Flow) -> Split | None:
@@ -198,7 +205,7 @@ def split_of(call: Call, flow: Flow) -> Split | None:
     if (rule := _RULES.get(call.callee.short_name.strip("_"))) is None:
         return None
     splits = [
-        Split(call, axes, axis, length)
+        Split(call, axes, likes[0].shape, axis)
         for axis, length in enumerate(likes[0].shape, -likes[0].dim())
         if length > 1 and (axes := rule(call, axis))
     ]

@@ -317,6 +317,7 @@ class Tracer:
         finally:
             self._watches.remove(watch)
             self._recorder.thread.is_recomputing = False
+            self._recorder.sites.recomputing.module = None
             watch.detach()
 
     def _stand_aside(self, request: _Request, run: Callable[[], Any]) -> Any:

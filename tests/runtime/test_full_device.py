@@ -100,7 +100,7 @@ def test_an_op_that_wants_most_of_the_device_gets_it(device_of):
 
 
 def test_a_step_with_room_asks_once(device_of):
-    with gradlint.trace(steps=3), device_of() as device:
+    with gradlint.trace(), device_of() as device:
         train(steps=3)
     assert device.questions <= 3
 
