@@ -920,4 +920,4 @@ def tensors_on(storage: torch.UntypedStorage) -> int:
 
 def is_held_by_torch(tensor: Tensor) -> bool:
     """Whether C++ refers to this very tensor, as the engine does to a gradient on its way."""
-    return bool(tensor._use_count() > 1)
+    return bool(tensor._use_count() > 1)  # type: ignore[attr-defined]

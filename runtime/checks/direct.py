@@ -153,7 +153,8 @@ def _measure(
     ahead, changes = _straddle(replay, directions)
     random, sums = [], []
     if with_random:
-        random = [random_like(change, seed=2 + n) for n, change in enumerate(changes)]
+        first = 2 + max(seeds.values(), default=0)
+        random = [random_like(change, seed=first + n) for n, change in enumerate(changes)]
         sums = [*map(projection, random, changes), *map(square_sum, changes)]
     else:
         del ahead
