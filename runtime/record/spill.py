@@ -60,7 +60,7 @@ class Spiller:
         """None if there is room nowhere."""
         if (device := storage.device) != CPU:
             # Another stream may still be writing it.
-            torch.get_device_module(device).synchronize()
+            torch.accelerator.synchronize(device)
             copy = storage = moved(storage, CPU)
             if self._budget.is_roomy(CPU, copy.nbytes()):
                 return lambda: copy
