@@ -14,8 +14,8 @@ def others_may_use(module: str | None = None) -> bool:
 
     Progress bars, queue feeders and idle pool workers are in neither.
     """
-    if len(frames := sys._current_frames()) == 1:
-        return False
+    frames = sys._current_frames()
+    # Its own frame would make a cycle, which keeps the tensors of every caller.
     del frames[threading.get_ident()]
     watched = sys.modules.get(module or "")
     for top in frames.values():
