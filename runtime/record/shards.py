@@ -18,6 +18,9 @@ class Piece(Snapshot):
     def value(self) -> Tensor:
         return self.local.value()
 
+    def value_anywhere(self) -> Tensor:
+        return self.local.value_anywhere()
+
 
 def snapshot_inside(memory: Memory, tensor: Tensor) -> Snapshot | None:
     """None unless it is a DTensor or a collective's result, around plain numbers."""
