@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
 import threading
 import time
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -35,7 +33,6 @@ from gradlint.runtime.numerics import vectors
 from gradlint.runtime.record import ownership
 from gradlint.runtime.record.call import Call
 from gradlint.runtime.record.callee import Callee
-from gradlint.runtime.record.obstacles import ReplayRefused
 from gradlint.runtime.record.recorder import Recorder, is_capturing
 from gradlint.runtime.record.scope import OpaqueCall
 from gradlint.runtime.record.watch import Flow, Watch
@@ -47,8 +44,10 @@ from gradlint.runtime.session.diagnosis import Diagnosis
 from gradlint.runtime.session.graph_summary import place_of_unowned, summarise_graph
 from gradlint.runtime.session.left_out import LeftOut
 from gradlint.runtime.session.loop import LoopSession
+from gradlint.runtime.session.request import Request
 from gradlint.runtime.session.review import Reviewer
 from gradlint.runtime.session.transformed_calls import TransformedCalls
+from gradlint.runtime.session.twin_passes import TwinPasses
 from gradlint.runtime.twins.pairing import Twins
 
 _CAPTURED = (
@@ -56,23 +55,6 @@ _CAPTURED = (
 )
 _installed: list[Tracer] = []
 """Tracers nest; only the last is at work."""
-
-
-@dataclass(frozen=True)
-class _Request:
-    """The arguments of the engine's `run_backward`, under the names that it gives them."""
-
-    tensors: Sequence[Any]
-    grad_tensors: Sequence[Tensor | None]
-    keep_graph: bool
-    create_graph: bool
-    inputs: Sequence[Any] = ()
-    allow_unreachable: bool = False
-    accumulate_grad: bool = False
-
-    @property
-    def roots(self) -> list[Node | None]:
-        return [root.grad_fn if isinstance(root, Tensor) else root.node for root in self.tensors]
 
 
 def credit_enclosing(results: Results) -> None:
@@ -100,6 +82,9 @@ class Tracer:
         self._diagnosis = Diagnosis(self._recorder, self._reviewer)
         self._transformed = TransformedCalls(self._recorder, self._reviewer)
         self._twins = Twins(self._recorder, self._count_step)
+        self._twin_passes = TwinPasses(
+            self._twins, self._diagnosis, self._watching, self._run_watched, self._finish
+        )
         self._leaks = LeakChecker(options, results, monitor, self._recorder)
         # The leak checker and `--watch` follow every op.
         self._may_narrow = not (results.expectations or options.watch)
@@ -197,19 +182,19 @@ class Tracer:
         if internals.transforms_active() or recorder.thread.scope is not None:
             return self._run_inside(run, args, kwargs)
         recorder.finish_postponed()
-        request = _Request(*args, **kwargs)
+        request = Request(*args, **kwargs)
         if is_capturing():
             return self._stand_aside(request, lambda: run(*args, **kwargs))
         if (watch := self._watch) is not None:
             return self._run_watched(watch, request, lambda: run(*args, **kwargs))
         if self._twins.is_in_twin:
-            return self._run_in_twin(request, lambda: run(*args, **kwargs))
+            return self._twin_passes.run_own(request, lambda: run(*args, **kwargs))
         if recorder.is_narrow and self._left_out.count_if_idle(request.roots):
             return self._run_idle(lambda: run(*args, **kwargs))
         with collector.sparing(request.roots):
             return self._run_pass(run, request, args, kwargs)
 
-    def _run_pass(self, run: Callable[..., Any], request: _Request, args: Any, kwargs: Any) -> Any:
+    def _run_pass(self, run: Callable[..., Any], request: Request, args: Any, kwargs: Any) -> Any:
         recorder = self._recorder
         watch = Watch(recorder, self._reviewer.selection.wants)
         if not request.keep_graph:
@@ -224,49 +209,10 @@ class Tracer:
         except Exception as error:
             self._finish(watch, request, error)
             raise
-        self._run_twins(run, watch, request)
+        self._twin_passes.run_due(run, watch, request)
         self._finish(watch, request, None)
         with self._reviewing:
             self._loop.go_on()
-        return result
-
-    def _run_twins(self, run: Callable[..., Any], real: Watch, request: _Request) -> None:
-        """One pass for all the twins whose real calls this one has reached."""
-        if not (due := self._twins.take_due()):
-            return
-        watch, hosts = (
-            Watch(self._recorder, self._reviewer.selection.wants),
-            dict[Call, Call | None](),
-        )
-
-        def run_watched(*args: Any) -> Any:
-            return self._run_watched(watch, _Request(*args), lambda: run(*args))
-
-        with self._twins.inside():
-            with self._watching(watch):
-                for twin in due:
-                    try:
-                        twin.backward(run_watched, keep_graph=request.keep_graph)
-                    except (Exception, ReplayRefused):  # Eager code may refuse more.
-                        watch.abandon()
-                    host = hosts.get(twin.call, twin.call) if twin.call else None
-                    hosts |= dict.fromkeys(watch.flows.keys() - hosts.keys(), host)
-                    due += self._twins.take_due()
-            roots = [output for twin in due for output in twin.losses]
-            with self._diagnosis.of_twins(real, hosts):
-                self._finish(
-                    watch, dataclasses.replace(request, tensors=roots, grad_tensors=()), None
-                )
-
-    def _run_in_twin(self, request: _Request, run: Callable[[], Any]) -> Any:
-        """A pass by which a twin does what its transform does."""
-        watch = Watch(self._recorder, self._reviewer.selection.wants)
-        if request.accumulate_grad:
-            raise ReplayRefused("it calls backward")
-        with self._watching(watch):
-            result = self._run_watched(watch, request, run)
-        self._twins.note_pass()
-        self._finish(watch, request, None)
         return result
 
     def _count_step(self) -> None:
@@ -310,17 +256,18 @@ class Tracer:
                 unrecorded.note_running(self._results, node, host, is_nested=bool(self._hosts))
 
     @contextlib.contextmanager
-    def _watching(self, watch: Watch) -> Iterator[None]:
+    def _watching(self, watch: Watch | None = None) -> Iterator[Watch]:
+        watch = watch or Watch(self._recorder, self._reviewer.selection.wants)
         self._watches.append(watch)
         try:
-            yield
+            yield watch
         finally:
             self._watches.remove(watch)
             self._recorder.thread.is_recomputing = False
             self._recorder.sites.recomputing.module = None
             watch.detach()
 
-    def _stand_aside(self, request: _Request, run: Callable[[], Any]) -> Any:
+    def _stand_aside(self, request: Request, run: Callable[[], Any]) -> Any:
         for node in ownership.walk(request.roots):
             if not internals.is_accumulator(node):
                 self._results.count(place_of_unowned(node.name()), Status.SKIPPED, 1, _CAPTURED)
@@ -334,7 +281,7 @@ class Tracer:
 
     def _note_unwatched(self, args: Any, kwargs: Any) -> None:
         with self._recorder.bookkeeping():
-            request, scope = _Request(*args, **kwargs), self._recorder.thread.scope
+            request, scope = Request(*args, **kwargs), self._recorder.thread.scope
             nodes, known = ownership.walk_unowned(request.roots), len(self._results.unrecorded)
             unrecorded.note_unwatched(self._results, nodes, scope.call if scope else None)
             if self._watches:
@@ -351,7 +298,7 @@ class Tracer:
         self._monitor.changed()
         return result
 
-    def _run_watched(self, watch: Watch, request: _Request, run: Callable[[], Any]) -> Any:
+    def _run_watched(self, watch: Watch, request: Request, run: Callable[[], Any]) -> Any:
         recorder = self._recorder
         with recorder.bookkeeping():
             if not recorder.is_narrow:
@@ -385,7 +332,7 @@ class Tracer:
             self._seconds_reviewing += time.perf_counter() - started
             self._reviewing.release()
 
-    def _finish(self, watch: Watch, request: _Request, error: Exception | None) -> None:
+    def _finish(self, watch: Watch, request: Request, error: Exception | None) -> None:
         recorder = self._recorder
         with self._reviewing:
             self._results.only_matches = dict(self._reviewer.selection.matches)
@@ -410,7 +357,7 @@ class Tracer:
                 self._loop.judge(is_cut_short=True)
                 self._reviewer.selection.is_out_of_time = recorder.is_narrow = True
 
-    def _review(self, watch: Watch, request: _Request, error: Exception | None) -> None:
+    def _review(self, watch: Watch, request: Request, error: Exception | None) -> None:
         # Replays run outside the lock: a Function may wait for a thread that calls torch.
         with self._recorder.lock:
             fills_grad = request.accumulate_grad and error is None
