@@ -22,6 +22,7 @@ from gradlint.runtime.ranks.measuring import Experiment, Measured
 from gradlint.runtime.ranks.post import Abandoned
 from gradlint.runtime.record.call import Call
 from gradlint.runtime.record.watch import Flow
+from gradlint.runtime.replay.flow import incoming_of
 from gradlint.runtime.replay.isolation import leaving_no_trace
 from gradlint.runtime.replay.precision import reproduces
 from gradlint.runtime.replay.replay import Replay, Run
@@ -57,7 +58,7 @@ def verify_jointly(lockstep: Lockstep, call: Call, flow: Flow, intent: Intent) -
             call.domains = domains_met(call, intent)
 
         lockstep.each(prepare)
-        replay = _widest(lockstep, call)
+        replay = _widest(lockstep, call, flow)
         if isinstance(replay, str):
             return Outcome([undecided(replay)])
         experiment = Experiment(lockstep, replay, flow)
@@ -67,17 +68,22 @@ def verify_jointly(lockstep: Lockstep, call: Call, flow: Flow, intent: Intent) -
         if not experiment.repeats_real_step(flow):
             return Outcome([undecided(_STALE)])
         judge = _Judge(lockstep, call, experiment, intent)
-        return Outcome([judge.of(name) for name in experiment.inputs], judge.readings)
+        evidence = [judge.of(name) for name in experiment.inputs]
+        # Reducing in place is the custom, and is reported only where it has done harm.
+        shared = flow.incoming.values() if lockstep.writes_incoming and flow.shares_incoming else ()
+        if any(each.is_overwritten() for each in shared):
+            evidence.append(failed(wording.OVERWRITTEN))
+        return Outcome(evidence, judge.readings)
 
 
-def _widest(lockstep: Lockstep, call: Call) -> Replay | str:
+def _widest(lockstep: Lockstep, call: Call, flow: Flow) -> Replay | str:
     """The most precise replay that gives the real outputs on every rank, or why there is none."""
     problem = _IRREPRODUCIBLE
     for wide in (torch.float64, None):
         try:
             replay = lockstep.each(functools.partial(Replay, call, wide, lockstep.on_run))
             run = lockstep.forward(replay)
-            if not lockstep.all(lockstep.each(functools.partial(reproduces, call, run))):
+            if not lockstep.all(lockstep.each(functools.partial(_is_faithful, call, flow, run))):
                 continue
             if wide is None or not _is_narrow_inside(lockstep, replay, run):
                 # Backward may refuse a dtype that forward takes.
@@ -86,6 +92,11 @@ def _widest(lockstep: Lockstep, call: Call) -> Replay | str:
         except Abandoned as reason:
             problem = str(reason)
     return problem
+
+
+def _is_faithful(call: Call, flow: Flow, run: Run) -> bool:
+    """After a reduce or a gather, only the root has a defined result. The rest get no gradient."""
+    return reproduces(call, run) or not any(map(magnitude, incoming_of(call, flow)))
 
 
 def _is_narrow_inside(lockstep: Lockstep, replay: Replay, centre: Run) -> bool:

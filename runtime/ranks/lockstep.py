@@ -17,7 +17,7 @@ from gradlint.runtime.ranks.collectives import Collectives
 from gradlint.runtime.ranks.post import Echo, Post
 from gradlint.runtime.ranks.team import Ranks, Team
 from gradlint.runtime.record.call import Call
-from gradlint.runtime.record.memory import ValuesLost
+from gradlint.runtime.record.memory import ValuesLost, same_values
 from gradlint.runtime.record.obstacles import ReplayRefused
 from gradlint.runtime.replay.isolation import collectives_done_by, leaving_no_trace
 from gradlint.runtime.replay.replay import Replay, ReplayError, Run
@@ -46,7 +46,7 @@ class Lockstep:
         self.team, self.on_run = team, on_run
         self.has_rounded = False
         """Whether this rank has quantised a value, which hides the slope."""
-        self.backward_communicates = False
+        self.backward_communicates = self.writes_incoming = False
         self._has_communicated = False
 
     def each(self, work: Callable[[], _Result]) -> _Result:
@@ -79,7 +79,13 @@ class Lockstep:
                 v if v is None else v.to(y.dtype, copy=True, memory_format=torch.contiguous_format)
                 for v, y in zip(cotangents, run.outputs, strict=True)
             ]
-            return run.vjp(copies)
+            gradients = run.vjp(copies)
+            self.writes_incoming |= any(
+                not same_values(used, v.to(used.dtype))
+                for used, v in zip(copies, cotangents, strict=True)
+                if used is not None and v is not None
+            )
+            return gradients
 
         gradients = self.each(pull_back)
         self.backward_communicates |= self._has_communicated

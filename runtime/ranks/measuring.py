@@ -25,6 +25,7 @@ from gradlint.runtime.ranks.lockstep import Lockstep
 from gradlint.runtime.ranks.replication import compare
 from gradlint.runtime.record.watch import Flow
 from gradlint.runtime.replay.flow import incoming_of, real_outgoing
+from gradlint.runtime.replay.precision import reproduces
 from gradlint.runtime.replay.replay import Replay
 
 _DIRECTIONS = 2
@@ -90,8 +91,11 @@ class Experiment:
             for position, likeness in self.cotangents.items()
             if likeness.is_equal and self.outputs[position].is_equal
         }
-        self._centre = [as_real(output) for output in lockstep.forward(replay).outputs]
-        self.real, self.random = self._probe(incoming), self._probe(self._drawn(incoming))
+        run = lockstep.forward(replay)
+        self._centre = [as_real(output) for output in run.outputs]
+        self.real = self._probe(incoming)
+        # A rank whose result is undefined has had no gradient, and must not be given one.
+        self.random = self._probe(self._drawn(incoming) if reproduces(call, run) else incoming)
 
     def _probe(self, cotangents: list[Tensor | None]) -> Probe:
         return Probe(cotangents, self._lockstep.backward(self._replay, cotangents))

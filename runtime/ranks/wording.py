@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
-from gradlint.runtime.codes import incorrect_gradient
+from gradlint.runtime.codes import gradient_overwritten, incorrect_gradient
 from gradlint.runtime.ranks.conventions import Reading
 from gradlint.runtime.verdict import Fault
 
+OVERWRITTEN = Fault(
+    gradient_overwritten.RULE,
+    "backward writes into its incoming gradient, which another branch has yet to read",
+)
 _CAUSES = {
     "unsummed": (
         "is not summed over the {size} ranks: forward communicates and backward does not, so what "

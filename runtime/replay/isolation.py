@@ -15,6 +15,7 @@ from gradlint.runtime import internals
 from gradlint.runtime.record import cudnn
 from gradlint.runtime.record.call import Call
 from gradlint.runtime.record.callee import TORCH_NAMESPACES
+from gradlint.runtime.record.memory import storage_of
 from gradlint.runtime.record.obstacles import COMMUNICATES, ReplayRefused
 from gradlint.runtime.record.random_state import CPU, RandomState
 from gradlint.runtime.replay import draws
@@ -128,7 +129,7 @@ def _guarded(
             return args[0].view_as(args[0])
         raise ReplayRefused(COMMUNICATES)
     is_custom = internals.schema_of(operator) and operator.namespace not in TORCH_NAMESPACES
-    if is_custom and tensors and all(map(internals.is_ordinary, tensors)):
+    if is_custom and tensors and all(storage_of(each) is not None for each in tensors):
         # No mode would see the collectives in its kernel otherwise.
         device = max((tensor.device for tensor in tensors), key=lambda device: device != CPU)
         with _intercepting(random, may_communicate):

@@ -13,7 +13,7 @@ RIGHT = {
     2: """gather gather_in_bfloat16 reduce_scatter mean all_to_all broadcast functional megatron
     split_and_gather split_and_gather_rescaled torchs_own torchs_functional weight_averaged
     batch_norm vocabulary custom_op dtensor to_local flat_shards raises_in_float64
-    sends_more_in_float64""",
+    sends_more_in_float64 reduce_to_root megatron_in_place""",
     4: "ring megatron_in_pairs dtensor_on_a_mesh",
 }
 RIGHT = [(size, name) for size, names in RIGHT.items() for name in names.split()]
@@ -45,6 +45,7 @@ UNDECIDED = [
     (2, "out_of_time", "skipped", "another rank"),
     (2, "absent", "skipped", "did not join"),
     (2, "after_absence", "skipped", "did not join"),
+    (4, "absent_in_pairs", "skipped", "did not join"),
     (4, "dies", "skipped", "did not join"),
 ]
 
@@ -52,7 +53,8 @@ UNDECIDED = [
 @pytest.fixture(scope="module")
 def reports(tmp_path_factory):
     """Of one step, from each rank that lived to write them."""
-    folder, steps = tmp_path_factory.mktemp("ranks"), [*RIGHT, *WRONG, *UNDECIDED]
+    folder, steps = tmp_path_factory.mktemp("ranks"), [(2, "residual_overwritten"), *RIGHT]
+    steps += [*WRONG, *UNDECIDED]
     jobs = [f"{size}:" + ",".join(s[1] for s in steps if s[0] == size) for size in (2, 4)]
     environment = {**os.environ, "GRADLINT_DEBUG": "1", "OMP_NUM_THREADS": "1"}
     subprocess.run(
@@ -82,6 +84,11 @@ def test_a_wrong_backward_is_named_with_its_cause(size, name, subject, words, re
         (finding,) = report["findings"]
         assert (finding["code"], finding["subject"]) == ("GL501", subject)
         assert words in finding["message"]
+
+
+def test_a_reduction_in_place_is_reported_where_it_does_harm(reports):
+    (finding,) = reports(2, "residual_overwritten")[0]["findings"]
+    assert "another branch has yet to read" in finding["message"]
 
 
 def test_the_finding_is_at_the_line_to_edit(reports):
