@@ -684,6 +684,16 @@ def never_compiled(function: _Function, *, nor_its_callees: bool = False) -> _Fu
     return function
 
 
+def frame_left_to_python() -> Any:
+    """What dynamo's frame converter returns for a frame that it skips."""
+    return _torch._dynamo.types.ConvertFrameReturn()
+
+
+def stacked_leaf_slot() -> tuple[Any, str]:
+    """What makes each of the tensors that `stack_module_state` returns."""
+    return _torch._functorch.functional_call, "construct_stacked_leaf"
+
+
 def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
     """The module inside the wrapper that `torch.compile` returns."""
     is_wrapper = type(module).__name__ == "OptimizedModule"

@@ -11,7 +11,7 @@ from gradlint.runtime.checks.compilation import against_eager
 from gradlint.runtime.checks.inquiry import Check, Inquiry
 from gradlint.runtime.explain import mismatch, zeros
 from gradlint.runtime.numerics.formula import judge_throughout
-from gradlint.runtime.numerics.judgement import Agreement
+from gradlint.runtime.numerics.judgement import Agreement, Judgement
 from gradlint.runtime.record.callee import Kind
 from gradlint.runtime.replay.interior import functions_inside
 from gradlint.runtime.replay.replay import Replay
@@ -41,6 +41,8 @@ _OTHER_OUTPUTS = (
 def _ask(inquiry: Inquiry) -> Sequence[Evidence]:
     replay, precedent, call = inquiry.replay, inquiry.precedent, inquiry.call
     compared = against_eager(replay, inquiry.flow) if call.callee.is_pure else None
+    if compared is not None and any(each.fails for each in compared):
+        compared = _unless_eager_is_wrong(inquiry) or compared
     if compared is not None and (call.has_twin or any(each.fails for each in compared)):
         return compared
     if precedent is not None and precedent.status is Status.SURROGATE:
@@ -54,13 +56,27 @@ def _ask(inquiry: Inquiry) -> Sequence[Evidence]:
     results = {judgement.result for judgement in judgements}
     if results == {Agreement.BOTH_ZERO}:
         return [zeros.evidence_of(replay)]
-    if results <= {Agreement.AGREES, Agreement.BOTH_ZERO}:
+    if _agree(judgements):
         return mismatch.interpret(replay, judgements, inquiry.intent)
     if call.has_twin:
         return [undecided(_OTHER_OUTPUTS if call.callee.is_pure else _BESIDE_TWIN, is_final=True)]
     inside = list(_of_functions_inside(inquiry))
     is_explained = any(each.fails or each.answer is Answer.EXCUSED for each in inside)
     return inside if is_explained else [*inside, undecided(_DIFFERS, is_final=True)]
+
+
+def _unless_eager_is_wrong(inquiry: Inquiry) -> Sequence[Evidence]:
+    """A compiler that decomposes an op escapes the faults of its eager backward."""
+    eager, call = inquiry.replay, inquiry.call
+    if call.callee.exact is None or _agree(judge_throughout(eager)):
+        return []
+    compiled = Replay(call, None, eager.on_run)
+    judgements = judge_throughout(compiled)
+    return mismatch.interpret(compiled, judgements, inquiry.intent) if _agree(judgements) else []
+
+
+def _agree(judgements: Sequence[Judgement]) -> bool:
+    return all(each.result in (Agreement.AGREES, Agreement.BOTH_ZERO) for each in judgements)
 
 
 def _of_functions_inside(inquiry: Inquiry) -> Iterator[Evidence]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from types import ModuleType
@@ -14,6 +15,7 @@ from torch.fx import Proxy
 
 from gradlint.launch.import_hooks import when_imported
 from gradlint.runtime import internals
+from gradlint.runtime.hooks import regions
 from gradlint.runtime.hooks.patches import Patches
 from gradlint.runtime.record.callee import Callee, Kind, torch_callee
 from gradlint.runtime.record.recorder import Recorder
@@ -21,6 +23,7 @@ from gradlint.runtime.trees import replace_leaves, tensors_in
 from gradlint.runtime.twins import graphs
 from gradlint.runtime.twins.pairing import Twins
 
+_RUNTIME = os.path.dirname(internals.__file__) + os.sep
 _FUNCTIONS = "gradlint_functions"
 _traces: list[Twins] = []
 """Dynamo caches compiled graphs beyond any one trace, so they look the present one up."""
@@ -48,9 +51,14 @@ def _hide_from_dynamo(patches: Patches, recorder: Recorder) -> None:
         return switch(callback)
 
     @functools.wraps(convert)
-    def convert_unseen(*args: Any, **kwargs: Any) -> Any:
+    def convert_unseen(converter: Any, frame: Any, *args: Any, **kwargs: Any) -> Any:
+        # Code that dynamo leaves to Python calls the hooks. A transform's may be the very
+        # function that the program compiles, and stands aside by itself.
+        path = frame.f_code.co_filename
+        if path.startswith(_RUNTIME) and path != regions.__file__:
+            return internals.frame_left_to_python()
         with internals.without_mode(recorder):
-            return convert(*args, **kwargs)
+            return convert(converter, frame, *args, **kwargs)
 
     internals.never_compiled(Recorder.__torch_function__, nor_its_callees=True)
     patches.set(*internals.frame_switch_slot(), wake_and_switch)

@@ -73,6 +73,14 @@ def intercept_transforms(patches: Patches, twins: Twins) -> None:
 
         return make
 
+    stack_leaf = getattr(*internals.stacked_leaf_slot())
+
+    def stack_unseen(*args: Any, **kwargs: Any) -> Any:
+        """An ensemble trains these copies in place of its members, so their `detach` is no cut."""
+        with recorder.paused():
+            return stack_leaf(*args, **kwargs)
+
+    patches.set(*internals.stacked_leaf_slot(), stack_unseen)
     plain: dict[str, _Function] = {"vmap": on_first_sample, "grad": differentiated, "vjp": _of_vjp}
     for label, (owner, name) in internals.transform_slots().items():
         patches.set(owner, name, recorded(label, getattr(owner, name), plain.get(label)))

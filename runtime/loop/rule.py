@@ -13,6 +13,9 @@ class LoopRule:
     def __init__(self, history: GradientHistory) -> None:
         self.history = history
 
+    def after_twin_pass(self, watch: Watch) -> None:
+        """It comes before `after_pass` of the real pass."""
+
     def after_pass(self, source: Pass, watch: Watch) -> None:
         """The calls still have their tensors."""
 

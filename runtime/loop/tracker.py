@@ -194,6 +194,10 @@ class GradientTracker:
             lambda leaf: not isinstance(leaf, Parameter) or not self._lineages.bit_of(leaf)
         )
 
+    def after_twin_pass(self, watch: Watch) -> None:
+        for rule in self.rules:
+            rule.after_twin_pass(watch)
+
     def before_step(self, optimiser: Optimizer, *, has_closure: bool) -> None:
         state = self.state_of(optimiser)
         state.stepped_at, self._stepping[state] = self._sites.current().line, []

@@ -67,8 +67,25 @@ class Zero(LoopRule):
             gradient.was_nonzero = norm != 0 or bool(grad_of(gradient).to_dense().any())  # type: ignore[union-attr]
             if not gradient.was_nonzero and isinstance(leaf, Parameter):
                 zero[self._lineages.bit_of(leaf)] = leaf
-        if not zero or self._searches[source.loss] > _PASSES_SEARCHED:
+        if zero and self._searches[source.loss] <= _PASSES_SEARCHED:
+            self._search(watch, zero)
+
+    def after_twin_pass(self, watch: Watch) -> None:
+        """The gradients are the real pass's, but only the twin shows the ops."""
+        self._searches["twins"] += 1
+        if self._searches["twins"] > _PASSES_SEARCHED:
             return
+        unproven = {
+            1 << bit: each
+            for bit, each in self._lineages.parameters.items()
+            if each.grad is not None and not ((g := self.history.find(each)) and g.was_nonzero)
+        }
+        norms = norms_of([each.grad for each in unproven.values()])
+        zero = {bit: unproven[bit] for bit, norm in zip(unproven, norms, strict=True) if norm == 0}
+        if zero:
+            self._search(watch, zero)
+
+    def _search(self, watch: Watch, zero: dict[int, Parameter]) -> None:
         for call, flow in watch.flows.items():
             leaves: list[Tensor] = [leaf for bit, leaf in zero.items() if bit & call.lineage.live]
             is_plain = call.callee.kind is Kind.BUILTIN and call.obstacle is None

@@ -59,7 +59,9 @@ def missing_gradients(
         for name, each in model.named_parameters() if ids & trained else ():
             # Under FSDP, a parameter is empty on the ranks that hold no shard of it.
             is_trainable = each.requires_grad and each.numel() > 0
-            is_idle = is_trainable and each.grad is None and id(each) not in trained
+            # Compiled code sends zeros from an unused output. The finder has looked at those.
+            is_blank = each.grad is None or (lineages.has_assigned and bool(lineages.bit_of(each)))
+            is_idle = is_trainable and is_blank and id(each) not in trained
             if is_idle and id(each) not in explained and not finder.shapes_a_loss(each):
                 idle.setdefault(lineages.made_at.get(id(each)), {})[name] = None
     for line, unused in idle.items():

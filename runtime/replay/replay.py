@@ -334,7 +334,8 @@ class _PrivateInputs:
     def private_copy(self, tensor: Tensor) -> Tensor:
         if type(tensor) is Tensor and internals.storage_id_of(tensor) not in self._storages:
             return tensor
-        with internals.unobserved():
+        # A copy made under a transform would be one of its wrappers.
+        with internals.unobserved(), internals.outside_transforms():
             address = address_of(tensor)
             if address is not None and address in self._replay.addresses:
                 return self.get(self._replay.addresses[address])

@@ -376,6 +376,9 @@ class Tracer:
                 if fills_grad:
                     with self._recorder.bookkeeping():
                         self._loop.after_pass(watch, request.roots)
+                elif self._twins.is_in_twin and request.accumulate_grad:
+                    with self._recorder.bookkeeping():
+                        self._loop.tracker.after_twin_pass(watch)
             watch.executions.clear()
         self._reviewer.review(watch, blamed, keeps_graph=request.keep_graph)
         with self._recorder.lock:

@@ -27,8 +27,20 @@ class NodeName(str):
 
 
 def copy_of(graph: fx.GraphModule) -> fx.GraphModule:
-    """A compiler may rewrite the graph that it is given."""
-    return fx.GraphModule(graph, copy.deepcopy(graph.graph))
+    """A compiler may rewrite the graph that it is given. The copy has no checkpoints."""
+    copied = fx.GraphModule(graph, copy.deepcopy(graph.graph))
+    for node in copied.graph.nodes:
+        if internals.is_checkpoint_in_graph(node.target):
+            body = node.args[0].target
+            setattr(copied, body, copy_of(getattr(graph, body)))
+            node.target, node.kwargs = _call_body, {}
+    copied.recompile()
+    return copied
+
+
+def _call_body(body: fx.GraphModule, *args: Any) -> Any:
+    """Uncompiled, dynamo's checkpoint would draw new random numbers when it recomputes."""
+    return body(*args)
 
 
 def functions_in(graph: fx.GraphModule) -> list[type]:
@@ -75,7 +87,7 @@ class _Interpreter(fx.Interpreter):
             return None
         if internals.is_opaque_in_graph(node.target):
             raise ReplayRefused("it holds a transform, or a Function that cannot be called alone")
-        if internals.is_checkpoint_in_graph(node.target):
+        if node.target is _call_body:
             (body, *args), _ = self.fetch_args_kwargs_from_env(node)
             return _Interpreter(body, self._sites, self._caller, self._stack).run(*args)
         value = super().run_node(node)

@@ -8,7 +8,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import io
 import math
+import queue
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -43,7 +45,10 @@ class Twin:
         """`reaches` are the arguments, and the code through which it finds other tensors."""
         self._recorder, self.callee = recorder, callee
         self._objects = ObjectState(reaches)
-        reached = {id(each): each for each in tensors_in(list(self._objects.held()))}
+        held = list(self._objects.held())
+        if any(map(_cannot_be_rewound, held)):
+            raise ReplayRefused("it may advance an iterator")
+        reached = {id(each): each for each in tensors_in(held)}
         self._devices = {each.device for each in reached.values() if not each.is_meta}
         self._reached = reached
         self._stand_ins: dict[int, Tensor] = {}
@@ -145,6 +150,12 @@ class Twin:
                 if owner and source in self._origins and owner.call.inputs:
                     item = owner.call.inputs[index]
                     item.is_leaf, item.is_parameter = self._origins[source]
+
+
+def _cannot_be_rewound(value: object) -> bool:
+    """A file is an iterator too, but one that a model holds is a log."""
+    kind = type(value)
+    return issubclass(kind, (Iterator, queue.Queue)) and not issubclass(kind, io.IOBase)
 
 
 class _Private(Sandbox):

@@ -45,6 +45,14 @@ def checkpointed(net, x):
     return checkpoint(net.branch, x, use_reentrant=False)
 
 
+def checkpointed_dropout(net, x):
+    return checkpoint(lambda y: net.norm[1](net.branch(y)), x, use_reentrant=False)
+
+
+def makes_a_layer(net, x):
+    return nn.PReLU()(net.branch(x))
+
+
 def detached(net, x):
     return x + net.branch(x).detach()
 
@@ -142,6 +150,8 @@ def test_compiled_code_gets_the_eager_findings(body):
     [
         (healthy, compiled),
         (checkpointed, compiled),
+        (checkpointed_dropout, compiled),
+        (makes_a_layer, compiled),
         (healthy, lambda net: lambda x: checkpoint(compiled(net), x, use_reentrant=False)),
     ],
 )
@@ -176,6 +186,59 @@ def test_a_graph_that_writes_to_a_weight_does_so_once():
     with gradlint.trace():
         traced = train(clamped, compiled)
     assert all(map(torch.equal, traced, train(clamped, compiled)))
+
+
+def test_an_output_that_no_loss_uses():
+    net = nn.ModuleList([nn.Linear(4, 4), nn.Linear(4, 4)])
+    net.forward = lambda x: [head(x) for head in net]
+    with gradlint.trace() as report:
+        compiled(net)(torch.randn(6, 4))[0].sum().backward()
+    assert [(f.code, f.subject) for f in report.findings] == [("GL520", "1.weight")]
+
+
+def test_compiled_factors_that_are_both_zero():
+    with gradlint.trace() as report:
+        net = nn.Sequential(nn.Linear(4, 2, bias=False), nn.Linear(2, 4, bias=False))
+        optimiser, run = torch.optim.SGD(map(nn.init.zeros_, net.parameters()), 0.1), compiled(net)
+        for _ in range(5):
+            optimiser.zero_grad()
+            (run(torch.randn(6, 4)) - 1).square().mean().backward()
+            optimiser.step()
+    assert [each.code for each in report.findings] == ["GL606"]
+
+
+def test_the_compiler_is_not_blamed_for_a_wrong_eager_backward():
+    def decomposing(graph, inputs):
+        return lambda x: (x.sin(),)
+
+    torch.compiler.reset()
+    run = torch.compile(lambda x: Sine.apply(x, 1.5), backend=decomposing)
+    with gradlint.trace() as report:
+        run(torch.randn(6, requires_grad=True)).sum().backward()
+    assert [each.code for each in report.findings] == ["GL501"]
+
+
+def test_an_ensemble_trains_stacked_copies():
+    with gradlint.trace() as report:
+        members = [nn.Linear(4, 4) for _ in range(2)]
+        weights, _ = torch.func.stack_module_state(members)
+        run = torch.vmap(lambda w, x: torch.func.functional_call(members[0], w, x), (0, None))
+        run(weights, torch.randn(6, 4)).square().mean().backward()
+    assert (report.findings, report.summary["reasons"]) == ([], [])
+
+
+def test_a_jacobian_of_a_model_in_a_loss():
+    net = nn.Sequential(nn.Linear(4, 4, bias=False), nn.Tanh())
+    with gradlint.trace() as report:
+        torch.func.jacrev(net)(torch.randn(4)).square().sum().backward()
+    assert (report.findings, report.summary["reasons"]) == ([], [])
+
+
+def test_a_twin_takes_nothing_from_an_iterator():
+    gains = iter([1.0, 2.0, 3.0])
+    with gradlint.trace():
+        gradient = torch.func.grad(lambda x: x * next(gains))(torch.ones(()))
+    assert (gradient, list(gains)) == (1.0, [2.0, 3.0])
 
 
 TRANSFORMS = {
