@@ -495,6 +495,15 @@ def outside_transforms() -> contextlib.AbstractContextManager[Any]:
     return guard
 
 
+def transforms_suspended() -> contextlib.AbstractContextManager[Any]:
+    """Unlike `outside_transforms`, it also allows `requires_grad_`."""
+    if not transforms_active():
+        return contextlib.nullcontext()
+    guard: contextlib.AbstractContextManager[Any]
+    guard = _torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack()
+    return guard
+
+
 def unwrapped(tensor: Tensor) -> Tensor:
     """The plain tensor inside a transform's wrappers; of a batch, the first sample."""
     functorch = _torch._C._functorch

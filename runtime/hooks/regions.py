@@ -17,6 +17,8 @@ from gradlint.runtime import internals
 from gradlint.runtime.hooks.patches import Patches
 from gradlint.runtime.record.callee import Callee, Kind
 from gradlint.runtime.record.recorder import Recorder
+from gradlint.runtime.replay.sandbox import with_private_copies
+from gradlint.runtime.trees import replace_leaves
 from gradlint.runtime.twins.pairing import Twins
 from gradlint.runtime.twins.transforms import differentiated, on_first_sample
 from gradlint.runtime.twins.twin import Twin
@@ -33,8 +35,11 @@ def intercept_transforms(patches: Patches, twins: Twins) -> None:
 
         @functools.wraps(function)
         def call(*args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling() or not recorder.is_listening():
+            if torch.compiler.is_compiling():
                 return function(*args, **kwargs)
+            if not recorder.is_listening():
+                # No mode is shown how a transform wraps its arguments.
+                return function(*replace_leaves(args, Tensor, _private_copy), **kwargs)
             twin = None
             if plain is not None and (torch.is_grad_enabled() or not is_batch):
                 twin = twins.run(callee, plain, args, kwargs, [plain])
@@ -87,6 +92,10 @@ def intercept_transforms(patches: Patches, twins: Twins) -> None:
     # These are several transforms in a row, and the first one's result is a closure.
     for label in ("jacrev", "jacfwd", "hessian"):
         patches.set(torch.func, label, recording_results(label, getattr(torch.func, label)))
+
+
+def _private_copy(tensor: Tensor) -> Any:
+    return with_private_copies((tensor,))[0]
 
 
 def _of_arguments(function: _Function, argnums: Any, has_aux: bool, *args: Any) -> Any:

@@ -335,7 +335,7 @@ class _PrivateInputs:
         if type(tensor) is Tensor and internals.storage_id_of(tensor) not in self._storages:
             return tensor
         # A copy made under a transform would be one of its wrappers.
-        with internals.unobserved(), internals.outside_transforms():
+        with internals.unobserved(), internals.transforms_suspended():
             address = address_of(tensor)
             if address is not None and address in self._replay.addresses:
                 return self.get(self._replay.addresses[address])

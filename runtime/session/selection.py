@@ -116,7 +116,9 @@ class ReplaySelection:
 
     def includes(self, callee: Callee, site: Site) -> bool:
         matching = [
-            pattern for pattern in self._options.only if _matches(pattern, callee, site.module)
+            pattern
+            for pattern in self._options.only
+            if any(_matches(pattern, each, site.module) for each in (callee, *callee.applies))
         ]
         self.matches.update(dict.fromkeys(matching, True))
         return bool(matching) or not self._options.only

@@ -228,10 +228,38 @@ def test_an_ensemble_trains_stacked_copies():
 
 
 def test_a_jacobian_of_a_model_in_a_loss():
-    net = nn.Sequential(nn.Linear(4, 4, bias=False), nn.Tanh())
+    net = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 1))
     with gradlint.trace() as report:
-        torch.func.jacrev(net)(torch.randn(4)).square().sum().backward()
+        x = torch.randn(3, 4)
+        (torch.vmap(torch.func.jacrev(net))(x).square().sum() + net(x).sum()).backward()
     assert (report.findings, report.summary["reasons"]) == ([], [])
+
+
+def test_an_inner_step_on_weights_that_a_transform_finds_by_itself():
+    weight = nn.Parameter(torch.randn(4))
+
+    def task(x):
+        slope = torch.func.grad(lambda w: (w["a"] * x).sin().sum())({"a": weight})
+        return ((weight - slope["a"]) * x).square().sum()
+
+    with gradlint.trace() as report:
+        torch.vmap(task)(torch.randn(3, 4)).sum().backward()
+    assert (report.findings, report.summary["reasons"]) == ([], [])
+
+
+def test_only_finds_a_function_in_a_graph_that_has_no_twin():
+    class Scaled(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, layer):
+            return x * layer.in_features
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad, None
+
+    with gradlint.trace(only=["custom"]) as report:
+        train(lambda net, x: Scaled.apply(net.branch(x), net.branch), compiled)
+    assert [each.code for each in report.findings] == ["GL501"]
 
 
 def test_a_twin_takes_nothing_from_an_iterator():
