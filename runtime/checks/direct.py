@@ -87,7 +87,7 @@ def prove(
             if proof is not None:
                 return proof
         # The real gradient is too coarse or too special to vouch for the formula by itself.
-        if not gap <= rounding_tolerance(call) * size or _is_suspect(call):
+        if not gap <= rounding_tolerance(call) * size + _dust(call, scales) or _is_suspect(call):
             return None
     gap, size, shares = _compare(random[0], indices)
     # A reduction changes so little that the rounding of its value matters.
@@ -212,6 +212,12 @@ def _proof(call: Call, gap: float, tolerance: float, shares: Mapping[int, float]
     if not (gap <= tolerance and is_visible):
         return None
     return verdict_of(call, {index: tolerance / abs(share) for index, share in shares.items()})
+
+
+def _dust(call: Call, scales: Mapping[int, Scale]) -> float:
+    """A vanished gradient is subnormal, and has no digits left. The full check allows each element
+    the least normal number; this is what one such element adds to a projection."""
+    return torch.finfo(call.coarsest_dtype).tiny * min(s.typical for s in scales.values()) / 2
 
 
 def _signs_of(gradient: Tensor | None) -> Tensor:

@@ -88,3 +88,13 @@ def test_the_collector_gets_its_settings_back(is_large, monkeypatch):
         y.sum().backward()
     assert gc.get_threshold() == before
     assert (during != [before]) == (is_large and before[2] > 0)
+
+
+def test_a_vanished_gradient_needs_no_full_check():
+    xs = [torch.randn(64, requires_grad=True) for _ in range(20)]
+    with gradlint.trace() as report:
+        ys = [x.tanh() for x in xs]
+        with TRAFFIC["counted"]() as counts:
+            torch.autograd.backward(ys, [1e-44 * torch.randn(64) for _ in ys])
+    assert report.summary["verified"] == 20
+    assert counts["reads"] < 60
