@@ -499,8 +499,8 @@ def transforms_suspended() -> contextlib.AbstractContextManager[Any]:
     """Unlike `outside_transforms`, it also allows `requires_grad_`."""
     if not transforms_active():
         return contextlib.nullcontext()
-    guard: contextlib.AbstractContextManager[Any]
-    guard = _torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack()
+    suspend = _torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack
+    guard: contextlib.AbstractContextManager[Any] = suspend()
     return guard
 
 
