@@ -76,6 +76,13 @@ def prove(
     expected = needs_random.setdefault(call.signature, None) if is_generic else True
     if expected is None:
         expected = torch.finfo(call.coarsest_dtype).bits < 32
+    if not expected and _is_cheaper_in_float32(call):
+        if (asked := _measure_all(call, flow, guard, scales, False, torch.float32)) is None:
+            return None
+        gap, size, shares = _compare((yield asked)[0], indices)
+        if (proof := _proof(call, gap, tolerances.DIRECT_FLOAT32 * size, shares)) is not None:
+            needs_random[call.signature] = False
+            return proof
     for with_random in (True,) if expected else (False, True):
         if (asked := _measure_all(call, flow, guard, scales, with_random)) is None:
             return None
@@ -95,17 +102,28 @@ def prove(
     return _proof(call, gap, tolerances.DIRECT_FLOAT64 * size + rounding, shares)
 
 
+def _is_cheaper_in_float32(call: Call) -> bool:
+    """The CPU has no fast float64 convolution. A convolution is bilinear, so a central difference
+    is exact over a step of any length, and over a long one float32 rounds no more than backward."""
+    is_plain = call.coarsest_dtype is torch.float32 and call.outputs[0].like.is_cpu
+    return is_plain and call.callee.short_name.startswith("conv")
+
+
 def surveys(call: Call) -> list[Tensor]:
     return [survey(call.inputs[index].snapshot.value_anywhere()) for index in call.differentiable]
 
 
 def measured(
-    call: Call, guard: Guard, measure: Callable[..., _Measured], *args: object
+    call: Call,
+    guard: Guard,
+    measure: Callable[..., _Measured],
+    *args: object,
+    dtype: torch.dtype = torch.float64,
 ) -> _Measured | None:
-    """What `measure` makes of a float64 replay and `args`. None if the replay raises."""
+    """What `measure` makes of a replay and `args`. None if the replay raises."""
     with guard() as on_run, leaving_no_trace(call), contextlib.suppress(ReplayError):
         require_room_to_replay(call)
-        return measure(Replay(call, torch.float64, on_run), *args)
+        return measure(Replay(call, dtype, on_run), *args)
     return None
 
 
@@ -116,16 +134,22 @@ def verdict_of(call: Call, resolutions: Mapping[int, float]) -> Verdict:
 
 
 def _measure_all(
-    call: Call, flow: Flow, guard: Guard, scales: Mapping[int, Scale], with_random: bool
+    call: Call,
+    flow: Flow,
+    guard: Guard,
+    scales: Mapping[int, Scale],
+    with_random: bool,
+    dtype: torch.dtype = torch.float64,
 ) -> list[Tensor] | None:
     """All that is measured is a sum over elements, so a large call can be taken in pieces."""
     if (split := split_of(call, flow)) is None:
-        return measured(call, guard, _measure, flow, scales, with_random, {})
+        return measured(call, guard, _measure, flow, scales, with_random, {}, dtype=dtype)
     parts = []
     for number, (piece, share) in enumerate(split.pieces(flow)):
         # An input that the pieces share must move the same way in all of them.
         seeds = {index: number for index, axis in split.axes.items() if axis is not None}
-        if (part := measured(piece, guard, _measure, share, scales, with_random, seeds)) is None:
+        part = measured(piece, guard, _measure, share, scales, with_random, seeds, dtype=dtype)
+        if part is None:
             return None
         parts.append(part)
     totals = [torch.stack(each).sum(0) for each in zip(*(p[:2] for p in parts), strict=True)]
@@ -189,22 +213,26 @@ def _straddle(replay: Replay, directions: Mapping[int, Tensor]) -> tuple[Run, li
 
     The replay's points are moved in place: for large weights, new memory costs more than the op.
     """
-    displacement = {i: replay.displacement(i, direction) for i, direction in directions.items()}
+    step = _STEP if replay.precision is torch.float64 else 1.0
+    displacement = {
+        i: replay.displacement(i, u).to(replay.points[i].dtype) for i, u in directions.items()
+    }
     for index, point in replay.points.items():
         is_programs_own = replay.call.inputs[index].snapshot.like.dtype is point.dtype
         if is_programs_own:
             point = replay.points[index] = point.clone()
-        point.sub_(displacement[index], alpha=_STEP)
+        point.sub_(displacement[index], alpha=step)
     moving = {id(storage_of(point)) for point in replay.points.values()}
     outputs = [output.detach() for output in replay.run().outputs]
     behind = [o.clone() if id(storage_of(o)) in moving or may_overlap(o) else o for o in outputs]
     for index, point in replay.points.items():
-        point.add_(displacement[index], alpha=2 * _STEP)
+        point.add_(displacement[index], alpha=2 * step)
     ahead = replay.run()
     pairs = zip(ahead.outputs, behind, strict=True)
     is_reusable = len(behind) == 1
     changes = [torch.sub(a.detach(), b, out=b if is_reusable else None) for a, b in pairs]
-    return ahead, [change.double() for change in changes]
+    changes = [change.double() for change in changes]
+    return ahead, changes if step == _STEP else [change.mul_(_STEP / step) for change in changes]
 
 
 def _proof(call: Call, gap: float, tolerance: float, shares: Mapping[int, float]) -> Verdict | None:
