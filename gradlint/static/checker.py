@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import os
@@ -94,6 +95,8 @@ def _guarded(
 ) -> list[Finding]:
     """A Function that cannot be analysed is reported as such, and costs no other its check."""
     try:
+        if _is_clean(path, definition, comments, settings):
+            return []
         return list(_findings(path, definition, comments, settings))
     except Exception as error:
         if os.environ.get("GRADLINT_DEBUG") and not isinstance(
@@ -102,6 +105,17 @@ def _guarded(
             raise
         line = getattr(definition.scope.node, "lineno", 1)
         return [unreadable_file.report_function(path, line, definition.name, error)]
+
+
+def _is_clean(
+    path: str, definition: FunctionDefinition, comments: Comments, settings: Settings
+) -> bool:
+    """Nine Functions in ten have nothing to report, and a sketch is enough to show it."""
+    from gradlint.static.source.module import NeedsLayout
+
+    with definition.scope.module.project.sketching(), contextlib.suppress(NeedsLayout):
+        return next(_findings(path, definition, comments, settings), None) is None
+    return False
 
 
 def _findings(

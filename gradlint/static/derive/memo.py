@@ -15,10 +15,10 @@ T = TypeVar("T")
 
 
 class Memo:
-    """Keeps the most recently used results. It keeps none until it is given a `capacity`."""
+    """Keeps the most recently used results. Without a `capacity`, it keeps none."""
 
-    def __init__(self) -> None:
-        self.capacity = 0
+    def __init__(self, capacity: int = 0) -> None:
+        self.capacity = capacity
         self._results: collections.OrderedDict[Hashable, Any] = collections.OrderedDict()
 
     def recall(self, make_key: Callable[[], Hashable], compute: Callable[[], T]) -> T:
@@ -32,8 +32,8 @@ class Memo:
         return result
 
 
-VERDICTS = Memo()
-"""Spares the Functions that an edit did not touch."""
+VERDICTS = Memo(capacity=64)
+"""Spares judging again what a sketch has shown, or what an edit did not touch."""
 DERIVATIVES = Memo()
 """Spares differentiating a forward again when only its backward was edited."""
 

@@ -1,7 +1,8 @@
 """A source file, and the pieces of it that libcst has read.
 
 `ast` is fast, so it validates the file and says where each definition lies. libcst, which the
-model is built from, then parses only the definitions and expressions that are asked for.
+model is built from, then parses only the definitions and expressions that are asked for. Until
+there is something to report, a sketch of them will do.
 """
 
 from __future__ import annotations
@@ -28,23 +29,30 @@ class Module:
         """Raises SyntaxError if neither parser can read the text."""
         self.project, self.path, self.name, self.text = project, path, name, text
         self.lines = text.split("\n")
-        self.tree = _outline(text)
-        self._spans: dict[ast.AST, Span] = {}
+        self.tree, self._is_whole = _outline(text)
+        self._spans: dict[tuple[ast.AST, bool], Span] = {}
 
     def span(self, outline: ast.stmt | ast.expr) -> Span:
-        if outline not in self._spans:
-            self._spans[outline] = Span(self, outline)
-        return self._spans[outline]
+        key = (outline, self.project.is_sketching and self._is_whole)
+        if key not in self._spans:
+            self._spans[key] = Span(self, *key)
+        return self._spans[key]
 
     def column(self, line: int, byte_offset: int) -> int:
         return len(self.lines[line - 1].encode()[:byte_offset].decode(errors="ignore"))
 
 
+class NeedsLayout(Exception):
+    """A sketch was asked where a node lies, or to be rewritten."""
+
+
 class Span:
     """One definition or expression, parsed by libcst with its columns kept."""
 
-    def __init__(self, module: Module, outline: ast.stmt | ast.expr) -> None:
+    def __init__(self, module: Module, outline: ast.stmt | ast.expr, may_sketch: bool) -> None:
         import libcst as cst
+
+        from gradlint.static.source.sketch import Sketcher, Unsketchable
 
         self.module = module
         decorators = getattr(outline, "decorator_list", [])
@@ -61,9 +69,15 @@ class Span:
         self._line_shift = first - 2
         text = "\n".join(lines) + "\n"
         refuse_deep_nesting(outline, text, module.path)
+        self._parsed: cst.Module | None = None
+        self.node: cst.CSTNode
+        if may_sketch:
+            with contextlib.suppress(Unsketchable, cst.ParserSyntaxError), _without_validation():
+                self.node = Sketcher(module.lines)(outline)
+                return
         try:
             with _without_validation():
-                self._tree = cst.parse_module(text)
+                self._parsed = cst.parse_module(text)
         except (cst.ParserSyntaxError, cst.CSTValidationError) as error:
             raise SyntaxError("libcst cannot parse this", (module.path, first, 1, "")) from error
         node: cst.CSTNode = self._tree.body[0]
@@ -72,6 +86,12 @@ class Span:
         elif isinstance(node, cst.SimpleStatementLine):
             node = cst.ensure_type(node.body[0], cst.Expr).value
         self.node = node
+
+    @property
+    def _tree(self) -> cst.Module:
+        if self._parsed is None:
+            raise NeedsLayout
+        return self._parsed
 
     @functools.cached_property
     def _positions(self) -> Mapping[cst.CSTNode, CodeRange]:
@@ -133,9 +153,10 @@ def parse_quietly(text: str) -> ast.Module:
         return ast.parse(text)
 
 
-def _outline(text: str) -> ast.Module:
+def _outline(text: str) -> tuple[ast.Module, bool]:
+    """With whether it has every statement, which one of newer syntax does not."""
     try:
-        return parse_quietly(text)
+        return parse_quietly(text), True
     except (RecursionError, MemoryError) as error:
         raise SyntaxError("the code is nested too deeply") from error
     except ValueError as error:
@@ -145,4 +166,4 @@ def _outline(text: str) -> ast.Module:
 
         if (tree := outline_with_libcst(text)) is None:
             raise error from None
-        return tree
+        return tree, False

@@ -5,10 +5,11 @@ from __future__ import annotations
 
 import ast
 import builtins
+import contextlib
 import os
 import sys
 import tokenize
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from gradlint.static.source.module import Module
@@ -43,6 +44,16 @@ class Project:
         self._resolved: dict[tuple[Scope, str], Target] = {}
         self._roots: dict[tuple[str, str], str | None] = {}
         self._hops = 0
+        self.is_sketching = False
+
+    @contextlib.contextmanager
+    def sketching(self) -> Iterator[None]:
+        """Within this, spans are sketched and not parsed."""
+        self.is_sketching = True
+        try:
+            yield
+        finally:
+            self.is_sketching = False
 
     @property
     def paths(self) -> frozenset[str]:

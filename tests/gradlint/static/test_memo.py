@@ -14,6 +14,7 @@ def test_remembering_changes_no_finding(monkeypatch, tmp_path):
         sources = [f"import torch\n{padding}{example}".encode() for example in examples]
         return [Checker().check(str(tmp_path / "a.py"), Settings(), s).findings for s in sources]
 
+    monkeypatch.setattr(memo.VERDICTS, "capacity", 0)
     expected = findings("\n\n")
     assert {"GL101", "GL102", "GL103", "GL105"} <= {f.code for each in expected for f in each}
     monkeypatch.setattr(memo.VERDICTS, "capacity", 1000)
@@ -23,8 +24,7 @@ def test_remembering_changes_no_finding(monkeypatch, tmp_path):
 
 
 def test_the_least_recently_used_result_is_dropped():
-    store, computed = memo.Memo(), []
-    store.capacity = 2
+    store, computed = memo.Memo(capacity=2), []
     for key in "abacab":
         store.recall(lambda key=key: key, lambda key=key: computed.append(key))
     assert computed == list("abcb")

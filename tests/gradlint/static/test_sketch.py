@@ -1,0 +1,84 @@
+"""A Function is called clean from its sketch, so a sketch must be what libcst parses."""
+
+import ast
+import dataclasses
+from pathlib import Path
+
+import libcst as cst
+import pytest
+
+from gradlint.static.source.module import NeedsLayout
+from gradlint.static.source.project import Project
+
+LAYOUT = {
+    *("lpar", "rpar", "lbracket", "rbracket", "comma", "semicolon", "equal", "dot", "posonly_ind"),
+    *("first_colon", "second_colon", "header", "footer", "indent", "leading_lines"),
+    "lines_after_decorators",
+}
+ODD_SYNTAX = r'''
+@decorate(1)
+def odd(a, /, b: "int" = 0x1F, *c: int, d, e=1_0.5e3, **f) -> None:
+    """One "quoted" \""" string."""
+    "é" 'two'; b'\'', """a""" """b""", "" "", r"\"", f"{a!r:{b}}" "c", 1j, ..., ("é", "é", 2)
+    if a: b; c
+    elif not b and c and d or (e or f) or a: pass
+    else:
+        if a < b <= c is not None not in d: return
+    x[(0, 1)], x[(0), (1)], x[0,], x[()], x[a:b, ::2, None], [*y, z] = g(k=1, *a, **f)(i for i in a)
+    x: int
+    x.y: int = -a ** +b @ ~c // 2 if a else (yield)
+    x >>= a; del a, b; global G
+    for i, *j in a, b:
+        continue
+    else:
+        while (n := a): break
+    with a as (b, c), d:
+        raise a from b
+    with (a, b): assert a, (
+        "message"  # comment
+        "more"
+    )
+    def inner(*, k=lambda x: {x: [i for i in x if i]}):
+        from a import b as c
+        return *a, b
+'''
+
+
+def without_layout(node):
+    if isinstance(node, list | tuple):
+        return [without_layout(each) for each in node]
+    if not isinstance(node, cst.CSTNode):
+        return node
+    names = [field.name for field in dataclasses.fields(node)]
+    kept = [name for name in names if name not in LAYOUT and "whitespace" not in name]
+    return type(node).__name__, {name: without_layout(getattr(node, name)) for name in kept}
+
+
+def both_spans(text):
+    project = Project()
+    module = project.module_from("/m.py", text).module
+    for outline in ast.walk(module.tree):
+        if isinstance(outline, ast.FunctionDef):
+            with project.sketching():
+                sketched = module.span(outline)
+            yield sketched, module.span(outline)
+
+
+def test_odd_syntax_is_sketched_as_it_is_parsed():
+    for sketched, parsed in both_spans(ODD_SYNTAX):
+        assert without_layout(sketched.node) == without_layout(parsed.node)
+        with pytest.raises(NeedsLayout):
+            sketched.locate(sketched.node)
+
+
+def test_the_fixtures_are_sketched_as_they_are_parsed():
+    paths = sorted((Path(__file__).parents[3] / "fixtures" / "static").glob("*.py"))
+    assert paths
+    for path in paths:
+        for sketched, parsed in both_spans(path.read_text()):
+            assert without_layout(sketched.node) == without_layout(parsed.node), path
+
+
+def test_rare_statements_are_left_to_the_parser():
+    ((span, _),) = both_spans("def f(x):\n    match x:\n        case 1: pass\n")
+    assert span.locate(span.node).line == 1
