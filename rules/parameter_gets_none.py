@@ -67,7 +67,7 @@ _ACCUMULATES = re.compile(r"\.\w*grad\b(?<!autograd)|backward\(.*backward\(", re
 def check(function: FunctionModel) -> Iterator[Finding]:
     definition = function.definition
     text = definition.scope.module.text
-    if "Parameter(" not in text or function.intent.surrogate or _FREEZES.search(text):
+    if "Parameter(" not in text or function.intent.surrogate:
         return
     if _ACCUMULATES.search(source_of(definition.backward)):
         return
@@ -79,6 +79,8 @@ def check(function: FunctionModel) -> Iterator[Finding]:
             argument = call.argument(slot, declared.name)
             if argument is None or not _is_parameter(call.scope, argument):
                 continue
+            if _FREEZES.search(text):
+                return
             assert paths[0].gradients
             yield RULE.finding(
                 f"`{declared.name}` gets None, but is the parameter `{dotted_name(argument)}`",

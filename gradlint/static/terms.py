@@ -53,8 +53,8 @@ class TermTable:
             term = self._terms[key] = Term(op, args, data)
             if op == "touched":
                 term.plain = args[0].plain
-            elif any(arg.plain is not arg for arg in args):
-                term.plain = self.make(op, tuple(arg.plain for arg in args), data)
+            elif (plain := tuple([arg.plain for arg in args])) != args:
+                term.plain = self.make(op, plain, data)
         return term
 
 

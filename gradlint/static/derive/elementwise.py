@@ -104,10 +104,11 @@ def _lift(name: str, function: Callable[..., float]) -> Callable[..., Any]:
             return args[0] + args[1]
         if name in ("eq", "ne") and not any(isinstance(each, Tensor) for each in operands):
             return function(*args)
-        if any(isinstance(operand, str) for operand in operands):
+        if str in map(type, operands):
             raise OutOfReach
-        masks = [isinstance(operand, Tensor) and operand.is_mask for operand in operands]
-        is_mask = name in _LOGICAL or (name == "mul" and all(masks))
+        is_mask = name in _LOGICAL or (
+            name == "mul" and all(isinstance(each, Tensor) and each.is_mask for each in operands)
+        )
         if not keywords:
             return pointwise(function, operands, is_mask)
 

@@ -46,12 +46,12 @@ class Point:
     def _compute(self, term: Term) -> Any:
         if term.op not in _OPERATIONS:
             raise OutOfReach
-        args = [self(arg) for arg in term.args if arg.op != "keyword"]
-        keywords = {
-            _KEYWORD_SYNONYMS.get(arg.data, arg.data): self(arg.args[0])
-            for arg in term.args
-            if arg.op == "keyword"
-        }
+        args, keywords, values = [], {}, self.values
+        for arg in term.args:
+            if arg.op == "keyword":
+                keywords[_KEYWORD_SYNONYMS.get(arg.data, arg.data)] = self(arg.args[0])
+            else:
+                args.append(values[arg] if arg in values else self(arg))
         try:
             return _OPERATIONS[term.op](*args, **keywords)
         except (TypeError, AttributeError) as error:

@@ -124,15 +124,30 @@ def pointwise(
     function: Callable[..., float], operands: Sequence[Any], is_mask: bool = False
 ) -> Any:
     """Apply with broadcasting. Python numbers stay Python numbers, so sizes stay integers."""
+    if Tensor not in map(type, operands) and all(isinstance(n, (int, float)) for n in operands):
+        return _or_nan(function, *operands)
+    tensors = [each if type(each) is Tensor else as_tensor(each) for each in operands]
+    shape, spreads = _broadcast(*[tensor.shape for tensor in tensors])
+    columns = [
+        tensor.data if spread is None else [tensor.data[offset] for offset in spread]
+        for tensor, spread in zip(tensors, spreads, strict=True)
+    ]
+    try:
+        data = list(map(function, *columns))
+    except (ArithmeticError, ValueError):
+        data = list(map(functools.partial(_or_nan, function), *columns))
+    return Tensor(shape, data, is_mask)
 
-    def guarded(*numbers: float) -> float:
-        try:
-            return function(*numbers)
-        except (ArithmeticError, ValueError):
-            return math.nan
 
-    if all(isinstance(operand, int | float) for operand in operands):
-        return guarded(*operands)
-    tensors = [as_tensor(operand) for operand in operands]
-    shape = joint_shape([tensor.shape for tensor in tensors])
-    return Tensor(shape, list(map(guarded, *(expand(t, shape).data for t in tensors))), is_mask)
+@functools.lru_cache(maxsize=4096)
+def _broadcast(*shapes: Shape) -> tuple[Shape, list[list[int] | None]]:
+    """The joint shape, and where its elements lie in each operand that has another."""
+    joint = joint_shape(shapes)
+    return joint, [None if each == joint else broadcast_offsets(each, joint) for each in shapes]
+
+
+def _or_nan(function: Callable[..., float], *numbers: float) -> float:
+    try:
+        return function(*numbers)
+    except (ArithmeticError, ValueError):
+        return math.nan

@@ -95,16 +95,15 @@ class FunctionDefinition:
     @functools.cached_property
     def _nearby_calls(self) -> list[CallSite]:
         *_, top = self.scope.visible()
-        lines = top.module.lines
-        mentions = [lines[number - 1] for number in _lines_matching(top.module.text, self.name)]
+        mentions = [line for line in top.module.lines if self.name in line and "=" in line]
         aliases = re.findall(
-            rf"(\w+) *= *[\w.]*{self.name}(?:\.apply)?(?![\w.(])", "\n".join(mentions)
+            rf"\b(\w+) *= *[\w.]*{self.name}(?:\.apply)?(?![\w.(])", "\n".join(mentions)
         )
         names = {self.name, *aliases}
         # Resolving any other callee on those lines would read modules for nothing.
         return [
             site
-            for site in _calls_near(top, "|".join(names))
+            for site in _calls_near(top, *names)
             if names.intersection((dotted_name(site.call.func) or "").split("."))
         ]
 
@@ -230,9 +229,10 @@ def _function(target: Target) -> Scope | None:
     return target if is_function and isinstance(target, Scope) else None
 
 
-def _calls_near(top: Scope, pattern: str) -> Iterator[CallSite]:
-    """The calls that span a line matching the pattern; the rest of the tree is not walked."""
-    lines = _lines_matching(top.module.text, pattern)
+def _calls_near(top: Scope, *patterns: str) -> Iterator[CallSite]:
+    """The calls that span a line matching a pattern; the rest of the tree is not walked."""
+    # One by one, since only a pattern that starts with a literal is searched quickly.
+    lines = sorted(line for each in patterns for line in _lines_matching(top.module.text, each))
     pending: list[tuple[Scope, ast.AST]] = [(top, top.node)] if lines else []
     while pending:
         scope, node = pending.pop()

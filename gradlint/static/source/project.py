@@ -43,6 +43,7 @@ class Project:
         self._scopes: dict[str, Scope | None] = {}
         self._resolved: dict[tuple[Scope, str], Target] = {}
         self._roots: dict[tuple[str, str], str | None] = {}
+        self._files: dict[str, str] = {}
         self._hops = 0
         self.is_sketching = False
 
@@ -176,7 +177,9 @@ class Project:
         return self._roots[name, folder]
 
     def _load(self, stem: str) -> Scope | None:
-        path = stem + ".py" if os.path.isfile(stem + ".py") else os.path.join(stem, "__init__.py")
+        if (path := self._files.get(stem)) is None:
+            is_file = os.path.isfile(stem + ".py")
+            path = self._files[stem] = stem + ".py" if is_file else os.path.join(stem, "__init__.py")
         if path not in self._scopes:
             try:
                 self.module_from(path, self._read(path))
