@@ -2,7 +2,7 @@
 
 `apply` then raises whenever a graph is recorded. Numbers, shapes and lists belong on ctx as
 attributes. gradlint knows an input to be no tensor from a literal in an `.apply` call in the same
-file.
+file. An annotation such as `int`, or a number for a default, gives a warning.
 
 Bad:
 
@@ -37,16 +37,20 @@ class Total(torch.autograd.Function):
 from __future__ import annotations
 
 import ast
+import re
 from collections.abc import Iterator
 
 from gradlint.catalog import Rule
 from gradlint.findings import Finding, Severity
 from gradlint.static.events import Save
 from gradlint.static.model import FunctionModel, Path
+from gradlint.static.source.discover import source_of
 from gradlint.static.terms import subterms
 from gradlint.static.values import Items, Value
 
 RULE = Rule("GL211", "saves-non-tensor", Severity.ERROR, __doc__)
+_PLAIN_TYPE = re.compile(r"int|float|bool|str|Size|dtype|device")
+_CONTAINER = re.compile(r"(?:typing\.)?(?:tuple|list|dict)\b", re.IGNORECASE)
 
 
 def check(function: FunctionModel) -> Iterator[Finding]:
@@ -55,26 +59,28 @@ def check(function: FunctionModel) -> Iterator[Finding]:
 
     for save, path, severity in function.faults(faulty):
         position = _positions(function, path)[0]
-        name = save.names[position]
+        name, is_sure = save.names[position], _is_no_tensor(function, path, path.saved[position])
         yield RULE.finding(
             (f"`{name}`" if name else f"argument {position + 1}")
-            + " is saved, but is not a tensor",
+            + f" is saved, but is not {'' if is_sure else 'declared as '}a tensor",
             subject=function.name,
             location=save.site.location,
             evidence={"position": position},
             impact="`apply` raises TypeError",
             help="keep it as an attribute of ctx; spread a list of tensors with `*`",
-            severity=severity,
+            severity=severity if is_sure else Severity.WARNING,
         )
 
 
 def _positions(function: FunctionModel, path: Path) -> list[int]:
-    return [at for at, value in enumerate(path.saved) if _is_no_tensor(function, path, value)]
+    tests = (_is_no_tensor, _is_declared_otherwise)
+    return [at for test in tests for at, v in enumerate(path.saved) if test(function, path, v)]
 
 
 def _is_no_tensor(function: FunctionModel, path: Path, value: Value) -> bool:
     if value.born.op != "input":
-        is_metadata = value.born.op in ("shape", "size", "dim", "numel", "len", "metadata")
+        whole = value.born.args[0] if value.born.op in ("index", "unpack") else value.born
+        is_metadata = whole.op in ("shape", "size", "dim", "numel", "len", "metadata")
         return is_metadata or isinstance(value, Items) or (value.is_const and not value.is_none)
     # A condition on the input may have told tensors from numbers.
     if value.born in set(subterms(path.decisions)):
@@ -84,3 +90,26 @@ def _is_no_tensor(function: FunctionModel, path: Path, value: Value) -> bool:
         call.argument(slot, function.inputs[slot].name) for call in function.definition.call_sites
     ]
     return any(isinstance(each, ast.Constant) and each.value is not None for each in passed)
+
+
+def _is_declared_otherwise(function: FunctionModel, path: Path, value: Value) -> bool:
+    if value.born.op != "input" or path.is_none(value) or function.gets_gradient(value.born.data):
+        return False
+    slot, definition = value.born.data, function.definition
+    declared = function.inputs[slot]
+    type_tests = [term for term in path.decisions if term.op in ("opaque", "is_tensor")]
+    if value.born in set(subterms(type_tests)):
+        return False
+    # An annotation can be wrong, and code that reads `scale.dtype` shows that it is.
+    code = source_of(definition.forward) + source_of(definition.backward)
+    if re.search(rf"(?<![\w.]){declared.name}\.[a-z]", code):
+        return False
+    if annotation := declared.annotation.strip("'\""):
+        types = set(re.findall(r"\w+\b(?!\.)", annotation)) - {"Optional", "Union", "None"}
+        is_container = _CONTAINER.match(annotation) and "|" not in annotation
+        return bool(is_container or (types and all(map(_PLAIN_TYPE.fullmatch, types))))
+    default = getattr(declared.site.node, "default", None)
+    is_number = type(default).__name__ in ("Integer", "Float")
+    calls = definition.call_sites
+    is_overridden = bool(calls) and all((call.count or slot + 1) > slot for call in calls)
+    return is_number and not is_overridden

@@ -2,7 +2,7 @@
 
 ctx belongs to one call, but those are shared by all. If the Function runs twice before the
 backward, as with a shared layer or two batches in one loss, both backwards silently use the second
-call's state.
+call's state. An object that each caller in the file makes for that one call is not shared.
 
 Bad:
 
@@ -43,6 +43,7 @@ from gradlint.catalog import Rule
 from gradlint.findings import Finding, Related, Severity
 from gradlint.static.events import AttributeRead, AttributeSet, Phase
 from gradlint.static.model import FunctionModel, Path
+from gradlint.static.source.callers import is_made_for_each_call
 from gradlint.static.source.module import Module
 from gradlint.static.source.scope import Scope
 from gradlint.static.terms import subterms
@@ -87,7 +88,10 @@ def _shared_place(function: FunctionModel, store: AttributeSet) -> str | None:
     while root.op == "attribute":
         root = root.args[0]
     if root.op == "input":
-        return f"on `{function.inputs[root.data].name}`"
+        name = function.inputs[root.data].name
+        is_direct = root is store.owner.born.plain
+        is_own = is_direct and is_made_for_each_call(function.definition, root.data, name)
+        return None if is_own else f"on `{name}`"
     if isinstance(root.data, Scope):
         return None if "<locals>" in root.data.qualified_name else "on the class"
     return "in a global" if isinstance(root.data, ast.AST | Module) else None

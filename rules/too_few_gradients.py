@@ -3,6 +3,7 @@
 It must return one value for each argument of `apply`, with None for those that need no gradient,
 or autograd raises. Surplus trailing Nones are fine. Where forward takes ctx and has defaults, the
 count follows the `.apply` calls in the same file; with `setup_context`, defaults always count.
+With `*inputs`, a computed tuple is counted if its length follows from theirs.
 
 Bad:
 
@@ -54,6 +55,7 @@ def check(function: FunctionModel) -> Iterator[Finding]:
     # So is the bare pass-through of a Function that is there for its ONNX `symbolic`.
     if definition.defines("symbolic") and all(each.value.term.op == "grad" for each in results):
         return
+    yield from _short_of_star_inputs(function)
     fills_defaults = definition.is_split and not definition.is_op
     required = sum(fills_defaults or not each.has_default for each in function.inputs)
     counts = [None if result.slots is None else len(result.slots) for result in results]
@@ -86,3 +88,22 @@ def check(function: FunctionModel) -> Iterator[Finding]:
             impact="backward raises",
             help=f"return a gradient or None for {missing or 'every argument'} too",
         )
+
+
+def _short_of_star_inputs(function: FunctionModel) -> Iterator[Finding]:
+    named = len(function.inputs)
+    results = {path: path.gradients for path in function.paths if path.gradients}
+    surpluses = {path: result.value.surplus for path, result in results.items()}
+    short = {path: each for path, each in surpluses.items() if each is not None and each < named}
+    for path, surplus in short.items():
+        site = results[path].site
+        if site and (len(short) == len(results) or path.is_plausible):
+            yield RULE.finding(
+                f"backward returns {counted(named - surplus, 'gradient')} too few: forward has "
+                f"{counted(named, 'input')} before the starred ones",
+                subject=function.name,
+                location=site.location,
+                evidence={"missing": named - surplus},
+                impact="backward raises",
+                help="return a gradient or None for each named input, and then for the starred",
+            )

@@ -2,7 +2,7 @@
 
 Typically it is one of forward's inputs or locals, which was never saved, or `self` in a static
 method. Backward raises NameError. This is an error if it is so on every path, and a warning if a
-plain option leads to a path on which it is.
+plain option leads to a path on which it is. No decorator can bind a local, so none hides this.
 
 Bad:
 
@@ -49,7 +49,7 @@ RULE = Rule("GL205", "unbound-name", Severity.ERROR, __doc__)
 
 
 def check(function: FunctionModel) -> Iterator[Finding]:
-    reported = set()
+    function, reported = function.undecorated or function, set()
     for use, _, severity in function.faults(_own_unbound_names):
         if use.name in reported:
             continue

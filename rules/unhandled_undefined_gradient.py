@@ -2,7 +2,8 @@
 
 After `ctx.set_materialize_grads(False)`, an output that does not reach the loss gets None in place
 of zeros. Backward must test each gradient before it computes with it, and must still pass on the
-others. The fault stays hidden for as long as callers use every output.
+others. The fault stays hidden for as long as callers use every output, so it is a note where
+the Function is private to its file, and no caller there parts the outputs.
 
 Bad:
 
@@ -54,6 +55,7 @@ from gradlint.static.events import (
     Phase,
 )
 from gradlint.static.model import FunctionModel, Path
+from gradlint.static.source.callers import uses_outputs_together
 from gradlint.static.source.module import SyntaxSite
 from gradlint.static.terms import subterms
 from gradlint.static.values import Value
@@ -70,6 +72,7 @@ def check(function: FunctionModel) -> Iterator[Finding]:
         for index, site, problem, impact in (*_uses(path, used), *_drops(path, used)):
             if reported.isdisjoint((index, site)):
                 reported |= {index, site}
+                is_latent = uses_outputs_together(function.definition, used)
                 yield RULE.finding(
                     problem,
                     subject=function.name,
@@ -80,6 +83,7 @@ def check(function: FunctionModel) -> Iterator[Finding]:
                     evidence={"output": index},
                     impact=f"{impact} as soon as a caller leaves an output out of the loss",
                     help="replace a None with zeros, or skip only the term that it belongs to",
+                    severity=Severity.NOTE if is_latent else None,
                 )
 
 

@@ -2,6 +2,7 @@
 
 The read raises AttributeError. This is an error if it is so on every path, and a warning if a plain
 option leads to a path on which it is. gradlint stays silent once ctx reaches code it cannot follow.
+A call may be of a method that a newer torch has, so it is reported only if it looks like a slip.
 
 Bad:
 
@@ -43,6 +44,7 @@ from gradlint.static.model import FunctionModel, Path
 from gradlint.static.values import Context
 
 RULE = Rule("GL203", "unset-ctx-attribute", Severity.ERROR, __doc__)
+_METHODS = ("save_for_backward", "mark_dirty", "mark_non_differentiable", "set_materialize_grads")
 
 
 def check(function: FunctionModel) -> Iterator[Finding]:
@@ -53,16 +55,18 @@ def check(function: FunctionModel) -> Iterator[Finding]:
         reported.add(read.name)
         stores = [store for path in function.paths for store in path.all(AttributeSet)]
         by_name = {store.name: store for store in stores if isinstance(store.owner, Context)}
+        names = [*by_name, *(_METHODS if read.is_called else ["saved_tensors"])]
+        hint = did_you_mean(read.name, names, 0.9 if read.is_called else 0.8)
+        is_input = any(each.name == read.name for each in function.inputs)
+        if read.is_called and not (read.name in by_name or hint or is_input):
+            continue
         if store := by_name.get(read.name):
             problem, related = (
                 "is not always set by then",
                 [Related(store.site.location, "set here")],
             )
         else:
-            problem, related = (
-                "is never set" + did_you_mean(read.name, [*by_name, "saved_tensors"], 0.8),
-                [],
-            )
+            problem, related = "is never set" + hint, []
         yield RULE.finding(
             f"`ctx.{read.name}` is read in {read.phase.value}, but {problem}",
             subject=function.name,

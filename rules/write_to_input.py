@@ -39,6 +39,7 @@ from gradlint.catalog import Rule
 from gradlint.findings import Finding, Severity
 from gradlint.static.events import Phase
 from gradlint.static.model import FunctionModel
+from gradlint.static.values import Value
 
 RULE = Rule("GL304", "write-to-input", Severity.WARNING, __doc__)
 
@@ -53,7 +54,7 @@ def check(function: FunctionModel) -> Iterator[Finding]:
             target, index = write.target.base, write.target.input_index
             if index is None or index in reported or path.needs_grad(index) is False:
                 continue
-            gets_gradient = function.gets_gradient(index)
+            gets_gradient = _is_trained(function, index)
             if not (target.is_tensor or gets_gradient) or path.is_none(target):
                 continue
             if any(path.is_marked("mark_dirty", each) for each in (target, *target.aliases)):
@@ -71,3 +72,11 @@ def check(function: FunctionModel) -> Iterator[Finding]:
                 help=f"work on `{name}.clone()`, or call `ctx.mark_dirty({name})` and return it",
                 severity=None if gets_gradient else Severity.NOTE,
             )
+
+
+def _is_trained(function: FunctionModel, index: int) -> bool:
+    """Where unknown code makes all of backward's result, the first input is taken to be."""
+    function = function.undecorated or function
+    results = [path.gradients for path in function.paths if path.gradients]
+    is_unknown = any(type(each.value) is Value and each.slots is None for each in results)
+    return function.gets_gradient(index) or (index == 0 and is_unknown)

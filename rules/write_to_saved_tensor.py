@@ -4,7 +4,7 @@ If that is an input, an output, or held by an input, the caller and other nodes 
 it is an attribute of ctx, a second backward through the same graph silently starts from the changed
 values. A saved intermediate gets a note, as autograd then refuses the second backward, unless the
 file retains a graph. So does a buffer that backward fills from the gradient, and a write that the
-caller asks for with an `inplace` option.
+caller asks for with an `inplace` option. A write that backward undoes is not reported.
 
 Bad:
 
@@ -47,6 +47,7 @@ from gradlint.catalog import Rule
 from gradlint.findings import Finding, Severity
 from gradlint.static.events import AttributeSet, Mark, Phase, Write
 from gradlint.static.model import FunctionModel, Path
+from gradlint.static.undoing import lasting
 from gradlint.static.values import Sharing
 
 RULE = Rule("GL303", "write-to-saved-tensor", Severity.WARNING, __doc__)
@@ -55,7 +56,7 @@ RULE = Rule("GL303", "write-to-saved-tensor", Severity.WARNING, __doc__)
 def check(function: FunctionModel) -> Iterator[Finding]:
     reported: set[object] = set()
     for path in function.paths:
-        for write in path.writes(Phase.BACKWARD):
+        for write in lasting(path.writes(Phase.BACKWARD)):
             target = write.target.base
             harm = _harm(function, path, write)
             if harm is None or not reported.isdisjoint((target.born, write.site)):

@@ -72,6 +72,7 @@ class AttributeRead(Event):
     name: str
     value: Value | None
     """None if nothing was stored."""
+    is_called: bool = False
 
 
 @dataclass
@@ -98,6 +99,14 @@ class Operation(Event):
     name: str
     operand: Value
     arguments: list[Value]
+
+
+@dataclass
+class Differentiation(Event):
+    """A nested backward pass, by `autograd.grad` or `backward`."""
+
+    roots: list[Value]
+    """Tensors that it is sure to pass through."""
 
 
 @dataclass

@@ -149,6 +149,9 @@ class FunctionModel:
     forward_mode: FunctionModel | None = None
     """The same Function with `jvp` for its backward, and tangents for its incoming gradients."""
     is_forward_mode: bool = False
+    undecorated: FunctionModel | None = None
+    """The same Function without its unknown decorators. It shows only what no decorator could
+    change, such as the names that a method binds."""
 
     @property
     def name(self) -> str:

@@ -25,7 +25,7 @@ class Sharing(enum.IntEnum):
 
 
 class Value:
-    __slots__ = ("aliases", "base", "born", "is_tensor", "sharing", "term")
+    __slots__ = ("aliases", "base", "born", "is_tensor", "sharing", "surplus", "term")
 
     def __init__(self, term: Term, is_tensor: bool = False) -> None:
         # `term` follows in-place writes; `born` stays what the value was made as.
@@ -35,6 +35,8 @@ class Value:
         self.base = self
         self.sharing = Sharing.SAME
         self.aliases: tuple[Value, ...] = ()
+        # By how much a count, or a sequence's length, exceeds the number of forward's `*inputs`.
+        self.surplus: int | None = None
 
     def share_memory_of(self, other: Value, sharing: Sharing) -> Value:
         self.base, self.sharing = other.base, max(sharing, other.sharing)
@@ -88,12 +90,13 @@ class Items(Value):
 
 
 class Context(Value):
-    __slots__ = ("attributes", "saved")
+    __slots__ = ("attributes", "saved", "saved_surplus")
 
     def __init__(self, term: Term) -> None:
         super().__init__(term)
         self.attributes: dict[str, Value] = {}
         self.saved: list[Value] | None = []
+        self.saved_surplus: int | None = None
 
 
 class Named(Value):

@@ -66,7 +66,12 @@ def test_good_example_is_clean(rule, tmp_path):
 @pytest.mark.parametrize("rule", FUNCTION_RULES, ids=code_of)
 def test_torch_confirms_each_error(rule, tmp_path):
     bad = example(rule, "Bad")
-    if any(each.severity is Severity.ERROR for each in findings(tmp_path, bad)):
+    if rule.name == "differentiates-own-output":
+        # It would never return, so backward refuses to be entered twice.
+        guard = "assert not hasattr(ctx, 'seen'); ctx.seen = True; x, y = ctx.saved_tensors"
+        with pytest.raises(AssertionError):
+            gradcheck(bad.replace("x, y = ctx.saved_tensors", guard))
+    elif any(each.severity is Severity.ERROR for each in findings(tmp_path, bad)):
         with pytest.raises((RuntimeError, ValueError, AttributeError, NameError, TypeError)):
             gradcheck(bad)
     if "surrogate" not in example(rule, "Good"):

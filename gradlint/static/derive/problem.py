@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import re
 from collections.abc import Collection
@@ -9,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gradlint.domains import readings
+from gradlint.static.derive.bounds import bounds_in
 from gradlint.static.derive.evaluate import is_within_reach
 from gradlint.static.derive.memo import spelling
 from gradlint.static.model import FunctionModel, Path
@@ -73,6 +75,10 @@ class Problem:
         terms = spelling([self.wanted, self.gradient], *lists, *tables)
         values = [list(table.values()) for table in tables]
         return repr((terms, list(self.outputs), values, self.is_forward_mode))
+
+    @functools.cached_property
+    def bounds(self) -> list[tuple[Term, Term]]:
+        return bounds_in(self.forward)
 
     @property
     def has_matrix_product(self) -> bool:

@@ -28,7 +28,9 @@ _CLAMPS = COMPARISONS | {
 
 def surrogate_kind(problem: Problem, measured: Samples) -> str | None:
     """One of "identity", "step" and "clamp", if the mismatch has that shape."""
-    if measured.is_identity:
+    # On scalars, a clamp between tensors also gives one of its inputs.
+    selects = any(bound in problem.tensors for pair in problem.bounds for bound in pair)
+    if measured.is_identity and not selects:
         return "identity"
     varying = [term for term in problem.forward if term.sources.intersection(problem.tensors)]
     learned = set(problem.tensors) - set(problem.data)

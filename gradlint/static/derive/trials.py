@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from gradlint.static.derive.bounds import put_in_order
 from gradlint.static.derive.domains import moved_into
 from gradlint.static.derive.problem import Problem
 from gradlint.static.derive.shapes import transpose
@@ -73,6 +74,10 @@ def draw(
         if trial.data_kind == "symmetric" and leaf is not problem.wanted and is_square:
             tensor = pointwise(max, (tensor, transpose(tensor, -1, -2)))
         values[leaf] = moved_into(within, tensor)
+    if pairs := problem.bounds:
+        free = [leaf for leaf in problem.tensors if leaf not in problem.domains]
+        is_real = trial.data_kind == "real"
+        put_in_order(values, pairs, [leaf for leaf in free if is_real or leaf not in problem.data])
     return values
 
 

@@ -15,6 +15,9 @@ _PLAIN_TYPES = ("int", "float", "bool", "str")
 
 
 def fix(function: FunctionModel, finding: Finding) -> Fix | None:
+    # Before a computed tuple, nothing says which input was forgotten.
+    if "returned" not in finding.evidence:
+        return None
     returned, required = finding.evidence["returned"], finding.evidence["required"]
     sites = [path.gradients.site for path in function.paths if path.gradients]
     site = next((each for each in sites if each and each.location == finding.location), None)

@@ -8,9 +8,9 @@ import math
 import libcst as cst
 
 from gradlint.static import events
-from gradlint.static.follow import expressions, tensors
+from gradlint.static.follow import expressions, lengths, tensors
 from gradlint.static.follow import vocabulary as words
-from gradlint.static.follow.machine import Frame, Machine
+from gradlint.static.follow.machine import Frame, Machine, Raised
 from gradlint.static.source.project import Assigned, Target
 from gradlint.static.source.scope import Scope
 from gradlint.static.values import Context, Items, Named, Value, items_of
@@ -38,6 +38,10 @@ def lookup(m: Machine, node: cst.Name) -> Value:
     target = scope.module.project.resolve(scope, name)
     if target is None and not scope.may_bind(name):
         m.fault(events.UnboundName(name), node)
+        # The conditions that come later have no say in whether a caller gets here.
+        is_certain = not (m.calls or m.loops or m.handlers)
+        if is_certain and m.decisions.free and m.phase is events.Phase.BACKWARD:
+            raise Raised
     return named(m, target, name)
 
 
@@ -83,7 +87,7 @@ def _module_constant(m: Machine, assigned: Assigned) -> Value:
 
 def read(m: Machine, owner: Value, name: str, node: cst.CSTNode) -> Value:
     if isinstance(owner, Context):
-        return _read_ctx(m, name, node)
+        return read_ctx(m, name, node)
     if (stored := m.stored.get((owner.born.plain, name))) is not None:
         m.record(events.AttributeRead(owner, name, stored), node)
         return stored
@@ -107,23 +111,25 @@ def read(m: Machine, owner: Value, name: str, node: cst.CSTNode) -> Value:
     return Value(m.apply("attribute", [owner], name))
 
 
-def _read_ctx(m: Machine, name: str, node: cst.CSTNode) -> Value:
+def read_ctx(m: Machine, name: str, node: cst.CSTNode, is_called: bool = False) -> Value:
     ctx = m.ctx
     if name in ctx.attributes:
         m.record(events.AttributeRead(ctx, name, ctx.attributes[name]), node)
         return ctx.attributes[name]
     if name in ("saved_tensors", "saved_variables"):
         if ctx.saved is None or m.phase is not events.Phase.BACKWARD:
-            return m.open_sequence(name, m.path.inputs)
+            surplus = None if m.escaped else ctx.saved_surplus
+            return lengths.counted(m.open_sequence(name, m.path.inputs), surplus)
         saved = m.sequence(list(ctx.saved))
         saved.is_saved = True
         return saved
     if name == "needs_input_grad":
-        return Value(m.terms.make("needs_input_grad"))
+        surplus = len(m.path.inputs) if m.has_star_inputs else None
+        return lengths.counted(Value(m.terms.make("needs_input_grad")), surplus)
     if name in ("__dict__", "save_for_backward"):
         m.escape(node)
     elif not m.escaped and name not in words.CTX_BUILTINS and not name.startswith("_"):
-        m.fault(events.AttributeRead(ctx, name, None), node)
+        m.fault(events.AttributeRead(ctx, name, None, is_called), node)
     return m.unknown(("ctx", name))
 
 
@@ -134,7 +140,7 @@ def store(m: Machine, owner: Value, name: str, value: Value, node: cst.CSTNode) 
     if isinstance(owner, Context):
         owner.attributes[name] = value
         if name == "to_save":
-            owner.saved = None
+            owner.saved = owner.saved_surplus = None
     elif name == "data":
         # The tensor is pointed at other memory; its own is not written.
         owner.term = m.unknown(node, [value]).term
@@ -183,14 +189,15 @@ def subscript(m: Machine, owner: Value, where: Value, node: cst.CSTNode) -> Valu
         is_stored = (owner.born.plain, key) in m.stored
         return read(m, owner, key, node) if is_stored else Value(m.apply("attribute", [owner], key))
     if not isinstance(owner, Items):
-        return tensors.index(m, owner, where)
+        return lengths.counted(tensors.index(m, owner, where), lengths.sliced(owner, where.term))
     items = items_of(owner)
     if where.term.op == "slice":
         bounds = where.term.args
         if items is None or not all(
             b.op == "const" and type(b.data) in (int, type(None)) for b in bounds
         ):
-            return m.open_sequence(node, (owner, where), owner.is_list)
+            rest = m.open_sequence(node, (owner, where), owner.is_list)
+            return lengths.counted(rest, lengths.sliced(owner, where.term))
         part = slice(*(bound.data for bound in bounds))
         return m.sequence(items[part] if part.step != 0 else [], owner.is_list)
     if items is not None and position is not None:

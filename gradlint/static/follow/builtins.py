@@ -6,7 +6,7 @@ import functools
 
 import libcst as cst
 
-from gradlint.static.follow import attributes, expressions, tensors
+from gradlint.static.follow import attributes, expressions, lengths, tensors
 from gradlint.static.follow.loops import MAX_UNROLLED
 from gradlint.static.follow.machine import Machine
 from gradlint.static.follow.vocabulary import PURE_BUILTINS
@@ -26,13 +26,14 @@ def call_builtin(m: Machine, name: str, args: list[Value], node: cst.Call) -> Va
             return m.sequence(items, name != "tuple")
         if name == "tuple" and isinstance(first, Items) and not first.is_list:
             return first
+        surplus = lengths.shared(args) if name == "zip" or len(args) == 1 else None
         if name in ("zip", "enumerate", "reversed"):
             m.release(args, node)
-        return m.open_sequence(name, args, name != "tuple")
+        return lengths.counted(m.open_sequence(name, args, name != "tuple"), surplus)
     if name == "len":
         items = items_of(first)
         return (
-            Value(m.terms.make("len", (first.term.plain,)))
+            lengths.counted(Value(m.terms.make("len", (first.term.plain,))), first.surplus)
             if items is None
             else m.const(len(items))
         )

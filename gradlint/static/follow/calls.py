@@ -7,8 +7,8 @@ import ast
 import libcst as cst
 
 from gradlint import ops
-from gradlint.static.events import Phase
-from gradlint.static.follow import attributes, builtins, expressions, functions, tensors
+from gradlint.static.events import Differentiation, Phase
+from gradlint.static.follow import attributes, builtins, expressions, functions, lengths, tensors
 from gradlint.static.follow import vocabulary as words
 from gradlint.static.follow.machine import Frame, Machine, Unfollowable
 from gradlint.static.source.module import SyntaxSite
@@ -17,6 +17,7 @@ from gradlint.static.values import Closure, Context, Items, Named, Value
 
 MAX_CALL_DEPTH = 3
 MAX_HELPER_LINES = 60
+_NESTED_BACKWARD = ("torch.autograd.grad", "torch.autograd.backward")
 
 Keywords = dict[str, Value]
 
@@ -30,7 +31,7 @@ def call(m: Machine, node: cst.Call) -> Value:
         callee = expressions.evaluate(m, node.func)
 
     plain = [each for each in node.args if not each.keyword and each.star != "**"]
-    args, is_exact = expressions.flatten(m, plain)
+    args, is_exact, surplus = expressions.flatten(m, plain)
     keywords = {}
     for each in node.args:
         if each.keyword:
@@ -40,15 +41,45 @@ def call(m: Machine, node: cst.Call) -> Value:
 
     if isinstance(receiver, Context):
         if attributes.call_ctx(m, method, args if is_exact else None, node):
+            if method == "save_for_backward":
+                m.ctx.saved_surplus = None if m.loops else surplus
             if not is_exact:
                 m.release(args, node)
             return m.const(None)
-        callee = attributes.read(m, receiver, method, node)
+        callee = attributes.read_ctx(m, method, node, is_called=True)
+    if isinstance(callee, Named) and callee.target in _NESTED_BACKWARD and is_exact:
+        return _differentiate(m, callee, args, keywords, node)
     if callee is None:
         assert receiver is not None
+        if method == "backward" and isinstance(node.func, cst.Attribute):
+            m.fault(Differentiation([receiver, *_factors(m, node.func.value)]), node)
         return _method(m, receiver, method, args, keywords, is_exact, node)
     result = _known(m, callee, args, keywords, node) if is_exact else None
     return result or _unknown(m, [callee, *args, *keywords.values()], "call", node)
+
+
+def _differentiate(
+    m: Machine, callee: Named, args: list[Value], keywords: Keywords, node: cst.Call
+) -> Value:
+    given = dict(zip(("outputs", "inputs"), args, strict=False)) | keywords
+    if roots := given.get("outputs") or given.get("tensors"):
+        written = _factors(m, node.args[0].value) if args else []
+        m.fault(Differentiation([*roots.leaves(), *written]), node)
+    inputs = given.get("inputs") if callee.target == "torch.autograd.grad" else None
+    surplus = inputs.surplus if inputs else None
+    result = _unknown(m, [callee, *args, *keywords.values()], "call", node)
+    return lengths.counted(result, surplus)
+
+
+def _factors(m: Machine, node: cst.BaseExpression) -> list[Value]:
+    """The variables of a root such as `(y * grad).sum()`. Terms cannot tell a saved tensor from
+    one that was computed again, so this reads the syntax."""
+    if isinstance(node, cst.BinaryOperation):
+        return _factors(m, node.left) + _factors(m, node.right)
+    if isinstance(node, cst.Call) and isinstance(node.func, cst.Attribute):
+        return _factors(m, node.func.value) if node.func.attr.value in ("sum", "mean") else []
+    value = m.frame.names.get(node.value) if isinstance(node, cst.Name) else None
+    return [value] if value else []
 
 
 def _unknown(m: Machine, parts: list[Value], label: str, node: cst.Call) -> Value:

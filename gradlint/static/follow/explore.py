@@ -14,7 +14,7 @@ import libcst as cst
 
 from gradlint.intent import Intent
 from gradlint.static.events import Mark, Phase
-from gradlint.static.follow import attributes, calls, functions
+from gradlint.static.follow import attributes, calls, functions, lengths
 from gradlint.static.follow.decisions import Decisions, is_plausible
 from gradlint.static.follow.machine import Frame, Machine, Raised, Unfollowable
 from gradlint.static.model import ForwardParameter, FunctionModel, Path, Returned
@@ -43,14 +43,32 @@ class _FoundMethod:
         return functions.positional(self.node)[self.takes_class :]
 
     @property
+    def is_transparent(self) -> bool:
+        return functions.is_transparent(self.node)
+
+    @property
     def has_star(self) -> bool:
         return isinstance(self.node.params.star_arg, cst.Param)
 
 
 def build_model(definition: FunctionDefinition, intent: Intent) -> FunctionModel:
+    scopes = (definition.forward, definition.setup_context, definition.backward)
+    methods = [_method(scope) for scope in scopes]
+    readable = [each if each and each.is_transparent else None for each in methods]
+    model = _model(definition, intent, *readable)
+    if methods[-1] and None in (readable[i] for i, each in enumerate(methods) if each):
+        model.undecorated = _model(definition, intent, *methods)
+    return model
+
+
+def _model(
+    definition: FunctionDefinition,
+    intent: Intent,
+    forward: _FoundMethod | None = None,
+    setup: _FoundMethod | None = None,
+    backward: _FoundMethod | None = None,
+) -> FunctionModel:
     model = FunctionModel(definition, intent)
-    forward, setup = _method(definition.forward), _method(definition.setup_context)
-    backward = _method(definition.backward)
     if forward is None or not definition.is_complete or (definition.setup_context and not setup):
         return model
     if not definition.is_split and not _takes_ctx(forward, backward):
@@ -62,7 +80,7 @@ def build_model(definition: FunctionDefinition, intent: Intent) -> FunctionModel
     if backward and _never_runs_backward(model):
         model.paths, model.is_exhaustive = [], True
         _explore(model, forward, setup, None)
-    if jvp := _method(definition.jvp):
+    if (jvp := _method(definition.jvp)) and jvp.is_transparent:
         model.forward_mode = replace(model, paths=[], is_exhaustive=True, is_forward_mode=True)
         _explore(model.forward_mode, forward, setup, jvp)
     return model
@@ -134,8 +152,7 @@ def _method(scope: Scope | None) -> _FoundMethod | None:
     span = scope.module.span(scope.node)
     node = cst.ensure_type(span.node, cst.FunctionDef)
     takes_class = "classmethod" in functions.decorators(node)
-    method = _FoundMethod(span, node, calls.enclosing_scope(scope), takes_class)
-    return method if functions.is_transparent(node) else None
+    return _FoundMethod(span, node, calls.enclosing_scope(scope), takes_class)
 
 
 def _takes_ctx(forward: _FoundMethod, backward: _FoundMethod | None) -> bool:
@@ -171,12 +188,16 @@ class _PathRun:
             Value(m.terms.make("input", data=index), each.annotation.endswith("Tensor"))
             for index, each in enumerate(self.model.inputs)
         ]
-        rest: Value | None = m.open_sequence("*inputs", []) if forward.has_star else None
+        m.has_star_inputs = forward.has_star
+        rest: Value | None = None
+        if forward.has_star:
+            rest = lengths.counted(m.open_sequence("*inputs", []), 0)
         leading = [] if self.definition.is_split else [m.ctx]
         path.outputs = self._call(forward, [*leading, *path.inputs], rest)
         if setup is not None:
             m.phase = Phase.SETUP
             inputs = m.open_sequence("inputs", path.inputs) if rest else m.sequence(path.inputs[:])
+            inputs.surplus = len(path.inputs) if rest else None
             keyword_only = [m.unknown("keyword-only inputs")] * (len(setup.parameters) == 4)
             self._call(setup, [m.ctx, inputs, *keyword_only, path.outputs.value], None)
         if backward is not None and not self.definition.defines("boxed_grads_call"):
@@ -219,6 +240,7 @@ class _PathRun:
         m.path.has_star_incoming = True
         rest = m.open_sequence("*grads", [element])
         rest.element = element
+        lengths.counted(rest, outputs.value.surplus, -count)
         return gradients, rest
 
     def _call(self, method: _FoundMethod, args: list[Value], rest: Value | None) -> Returned:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import libcst as cst
 
-from gradlint.static.follow import attributes, calls, loops, statements, tensors
+from gradlint.static.follow import attributes, calls, lengths, loops, statements, tensors
 from gradlint.static.follow.machine import Machine, Unfollowable
 from gradlint.static.source.module import SyntaxSite
 from gradlint.static.terms import Term
@@ -78,27 +78,37 @@ def is_none(m: Machine, value: Value) -> Value:
     return Value(m.terms.make("is_none", (born.plain,)))
 
 
-def flatten(m: Machine, parts: Sequence[cst.BaseElement | cst.Arg]) -> tuple[list[Value], bool]:
-    """Values with their stars spread, and whether their number is known."""
-    values, is_exact = [], True
+class Spread(NamedTuple):
+    values: list[Value]
+    is_exact: bool
+    """Whether their number is known."""
+    surplus: int | None
+
+
+def flatten(m: Machine, parts: Sequence[cst.BaseElement | cst.Arg]) -> Spread:
+    """Values with their stars spread."""
+    values, open_ended = [], []
     for part in parts:
         value = evaluate(m, part.value)
         is_starred = isinstance(part, cst.StarredElement) or bool(
             isinstance(part, cst.Arg) and part.star
         )
         items = items_of(value) if is_starred else [value]
+        if is_starred and items is None and value.surplus is not None:
+            # Whoever gets the items of a list cannot change its length.
+            value = lengths.frozen(value)
         values += [value] if items is None else items
-        is_exact &= items is not None
-    return values, is_exact
+        open_ended += [value] * (items is None)
+    return Spread(values, not open_ended, lengths.joined(open_ended, len(values) - len(open_ended)))
 
 
 def _display(m: Machine, node: cst.Tuple | cst.List) -> Value:
-    values, is_exact = flatten(m, node.elements)
+    values, is_exact, surplus = flatten(m, node.elements)
     is_list = isinstance(node, cst.List)
     if is_exact:
         return m.sequence(values, is_list)
     m.release(values, node)
-    return m.open_sequence(node, values, is_list)
+    return lengths.counted(m.open_sequence(node, values, is_list), surplus)
 
 
 def _container(m: Machine, node: cst.Dict | cst.Set) -> Value:

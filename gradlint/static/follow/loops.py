@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import libcst as cst
 
-from gradlint.static.follow import expressions, statements
+from gradlint.static.follow import expressions, lengths, statements
 from gradlint.static.follow.machine import Frame, Machine
 from gradlint.static.values import Items, Sharing, Value, items_of
 
@@ -20,9 +20,13 @@ def for_loop(m: Machine, node: cst.For) -> statements.Control:
     iterable = expressions.evaluate(m, node.iter)
     items = items_of(iterable)
     if items is None or len(items) > MAX_UNROLLED:
+        surplus = None if m.loops else iterable.surplus
+        grown = {} if surplus is None else lengths.grown_by(node, m.frame.names)
         with _unknown_iterations(m, node):
             statements.assign(m, node.target, _any_item(m, iterable, node))
             flow = statements.run(m, node.body)
+        for each, length in grown.items():
+            lengths.counted(each, surplus, length)
         return _after(m, node, flow)
     flow = statements.Control.NEXT
     for item in list(items):
@@ -69,10 +73,14 @@ def _any_item(m: Machine, iterable: Value, node: cst.CSTNode) -> Value:
     if isinstance(iterable, Items) and iterable.element:
         return iterable.element
     item = m.unknown(node, [iterable])
+    if iterable.born.op == "opaque" and iterable.born.data == "range":
+        m.counters.add(item)
     if iterable.is_tensor:
         return item.share_memory_of(iterable, Sharing.VIEW)
     # As with `zip(rows, out)`: a write to the item may land in anything that was iterated.
+    surplus = iterable.surplus
     m.release([iterable], node)
+    iterable.surplus = surplus
     return item
 
 
@@ -81,16 +89,21 @@ def comprehension(m: Machine, node: Comprehension) -> Value:
     results: list[Value] = []
     m.frames.append(Frame(outer.span, outer.scope, enclosing=outer))
     try:
-        is_exact = _generate(m, node, node.for_in, results)
+        iterable = expressions.evaluate(m, node.for_in.iter)
+        surplus = None if node.for_in.ifs or node.for_in.inner_for_in else iterable.surplus
+        is_exact = _generate(m, node, node.for_in, iterable, results)
     finally:
         m.frames.pop()
     if isinstance(node, cst.SetComp | cst.DictComp):
         return m.unknown(node, results)
-    return m.sequence(results, True) if is_exact else m.open_sequence(node, results, True)
+    if is_exact:
+        return m.sequence(results, True)
+    return lengths.counted(m.open_sequence(node, results, True), surplus)
 
 
-def _generate(m: Machine, node: Comprehension, clause: cst.CompFor, results: list[Value]) -> bool:
-    iterable = expressions.evaluate(m, clause.iter)
+def _generate(
+    m: Machine, node: Comprehension, clause: cst.CompFor, iterable: Value, results: list[Value]
+) -> bool:
     items = items_of(iterable)
     is_exact = items is not None and len(items) <= MAX_UNROLLED
     unknown = int(not is_exact)
@@ -101,7 +114,8 @@ def _generate(m: Machine, node: Comprehension, clause: cst.CompFor, results: lis
             if not all(expressions.holds(m, condition.test) for condition in clause.ifs):
                 continue
             if clause.inner_for_in:
-                is_exact &= _generate(m, node, clause.inner_for_in, results)
+                inner = expressions.evaluate(m, clause.inner_for_in.iter)
+                is_exact &= _generate(m, node, clause.inner_for_in, inner, results)
             else:
                 element = node.value if isinstance(node, cst.DictComp) else node.elt
                 results.append(expressions.evaluate(m, element))

@@ -57,6 +57,9 @@ class Machine:
         self.materialised: set[Value] = set()
         # Whether `jvp` is followed in the place of backward, and gets what was saved for it.
         self.is_forward_mode = False
+        self.has_star_inputs = False
+        # The variables of loops over a `range`, which index a view and never a copy.
+        self.counters: set[Value] = set()
         self.steps = 0
         # Enclosing loops that run an unknown number of times, and `try` blocks with handlers.
         self.loops = self.handlers = 0
@@ -158,6 +161,7 @@ class Machine:
             if isinstance(value, Items):
                 if value.is_list:
                     value.term, value.items = self.terms.make("opaque", (term, mixed), node), None
+                    value.surplus = None
             elif type(value) is Value and (term.op != "touched" or not sources <= term.sources):
                 value.term = self.terms.make("touched", (term, mixed))
 

@@ -9,7 +9,7 @@ from typing import Any
 import libcst as cst
 
 from gradlint.static.events import Unpack, Write
-from gradlint.static.follow import attributes, expressions, loops, matching, tensors
+from gradlint.static.follow import attributes, expressions, lengths, loops, matching, tensors
 from gradlint.static.follow.machine import Machine, Raised, Unfollowable
 from gradlint.static.values import Context, Items, Sharing, Value, items_of
 
@@ -95,7 +95,8 @@ def _unknown_part(
     m: Machine, whole: Value, index: int, target: cst.Tuple | cst.List, stars: list[int]
 ) -> Value:
     if index in stars:
-        return m.open_sequence(target, [whole], is_list=True)
+        rest = m.open_sequence(target, [whole], is_list=True)
+        return lengths.counted(rest, whole.surplus, 1 - len(target.elements))
     if whole.term.op == "needs_input_grad" and not stars:
         return attributes.subscript(m, whole, m.const(index), target)
     position = index - len(target.elements) if stars and index > stars[0] else index
@@ -125,6 +126,7 @@ def _augmented(m: Machine, node: cst.AugAssign) -> None:
     if isinstance(old, Items):
         if old.is_list:
             old.term, old.items = new.term, None if m.loops else items_of(new)
+            old.surplus = None if m.loops else new.surplus
             new = old
     elif not isinstance(node.target, cst.Subscript) and not isinstance(new, Items):
         if old.is_tensor or old.base.is_tensor:

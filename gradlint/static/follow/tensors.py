@@ -10,6 +10,7 @@ import libcst as cst
 
 from gradlint import ops
 from gradlint.static.events import Operation
+from gradlint.static.follow import lengths
 from gradlint.static.follow import vocabulary as words
 from gradlint.static.follow.machine import Machine, Unfollowable
 from gradlint.static.terms import METADATA_OPS, Term, subterms
@@ -42,7 +43,8 @@ def binary(m: Machine, op: str, left: Value, right: Value, node: cst.CSTNode) ->
                 return m.const(_FOLDED[op](*operands))
             except ArithmeticError as error:
                 raise Unfollowable from error
-    return Value(_noted(m, m.apply(op, (left, right)), node), left.is_tensor or right.is_tensor)
+    result = Value(_noted(m, m.apply(op, (left, right)), node), left.is_tensor or right.is_tensor)
+    return lengths.counted(result, lengths.shifted(op, left, right))
 
 
 def _is_foldable(number: object) -> bool:
@@ -67,7 +69,9 @@ def _on_sequences(m: Machine, op: str, left: Value, right: Value, node: cst.CSTN
             # `2 * saved * grad` fails only at its second product.
             repeated.is_saved = ours.is_saved and times > 1
             return repeated
-    return m.open_sequence(node, (left, right), ours.is_list)
+    surplus = other.surplus if len(ours.items or ()) == 1 else None
+    surplus = lengths.joined((left, right)) if op == "add" else surplus
+    return lengths.counted(m.open_sequence(node, (left, right), ours.is_list), surplus)
 
 
 def operate(
@@ -178,5 +182,5 @@ def index(m: Machine, tensor: Value, where: Value) -> Value:
     parts = where.leaves()
     if any(part.is_tensor for part in parts) or tensor.term.op in METADATA_OPS:
         return result
-    is_basic = all(part.is_const or part.term.op == "slice" for part in parts)
+    is_basic = all(part.is_const or part.term.op == "slice" or part in m.counters for part in parts)
     return result.share_memory_of(tensor, Sharing.VIEW if is_basic else Sharing.UNKNOWN)

@@ -125,6 +125,14 @@ def find_functions(top: Scope) -> Iterator[FunctionDefinition]:
             yield definition
 
 
+def calls_of(function: Scope) -> list[CallSite]:
+    """The calls, in its own file, of anything with the function's name."""
+    *_, top = function.visible()
+    name = getattr(function.node, "name", "")
+    sites = _calls_near(top, name)
+    return [s for s in sites if (dotted_name(s.call.func) or "").rpartition(".")[2] == name]
+
+
 def _classes(scope: Scope, class_lines: list[int]) -> Iterator[Scope]:
     for node in scope.statements:
         if isinstance(node, Definition) and _spans_any(node, class_lines):
