@@ -84,12 +84,15 @@ def _or_none(task: Task[Verdict | None]) -> Task[Verdict | None]:
 
 
 def _split(calls: Iterable[Call]) -> Iterator[list[Call]]:
-    """A batch keeps its records until its end, so a far larger call waits for the next one."""
+    """A batch keeps its records until its end, so a far larger call waits for the next one.
+
+    A custom call ends its batch, so that later calls do not spend the time budget before its turn.
+    """
     batch: list[Call] = []
     largest = 0
     for call in calls:
         size = call.size
-        if len(batch) == _MOST_CALLS or (batch and size > largest):
+        if len(batch) == _MOST_CALLS or (batch and (size > largest or batch[-1].callee.is_custom)):
             yield batch
             batch = []
         if not batch:
