@@ -1,9 +1,10 @@
-"""The speed of `gradlint check`: a cold start, growth with the tree, and CPU time beside ruff.
+"""The speed of `gradlint check`: a cold start, growth with the tree, and time beside ruff.
 
 Usage: python benchmarks/check_speed.py [TREE]    (by default, the installed torch)
 """
 
 import importlib.util
+import os
 import sys
 import tempfile
 from pathlib import Path
@@ -39,8 +40,21 @@ def growth(folder):
 
 def beside_ruff(tree):
     commands = {"gradlint": [*CHECK, tree], "ruff": [*RUFF, "--statistics", tree]}
-    (cpu, wall), (ruff, _) = best_times(commands, repeats=2).values()
-    print(f"{tree}: {cpu:.1f} s of CPU in {wall:.1f} s, {cpu / ruff:.2f}x ruff's CPU time")
+    for cores in one_core_then_all():
+        (cpu, wall), (ruff_cpu, ruff_wall) = best_times(commands, repeats=3).values()
+        print(
+            f"{tree} on {cores}: {cpu:.1f} s of CPU, {cpu / ruff_cpu:.2f}x ruff's; "
+            f"{wall:.1f} s of wall time, {wall / ruff_wall:.2f}x ruff's"
+        )
+
+
+def one_core_then_all():
+    """Sets the affinity that the commands inherit, where the system has one."""
+    if hasattr(os, "sched_setaffinity") and len(cores := os.sched_getaffinity(0)) > 1:
+        os.sched_setaffinity(0, {min(cores)})
+        yield "one core"
+        os.sched_setaffinity(0, cores)
+    yield "all cores"
 
 
 if __name__ == "__main__":

@@ -1,23 +1,33 @@
-"""Many files through the pass: filtered here, and checked on all cores when there are enough."""
+"""Many files through the pass: filtered and checked on as many cores as save time."""
 
 from __future__ import annotations
 
+import contextlib
+import enum
 import gc
 import importlib
 import os
+import signal
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 from gradlint.catalog import STATIC_RULES, rule_modules
 from gradlint.config import Settings, settings_for
 from gradlint.static import filter
 from gradlint.static.checker import Checker, FileResult
 
-PARALLEL_FROM = 400
-"""Files with Functions. Workers repeat each other's reading of imported modules, which costs a
-fifth more CPU time, so they are used only where that saves many seconds of waiting."""
-_FILES_PER_TASK = 16
+T = TypeVar("T")
+
+CHECKED_PER_WORKER = 4
+"""Files with Functions that repay the start of a worker."""
+_FILTERED_PER_WORKER = 2000
+_FORKS = sys.platform == "linux"
+_SPAWN_COST = 8
+"""Of a worker that starts a new Python, over a forked one."""
+_MAX_WORKERS = 61  # Windows can wait for no more.
+_TASKS_PER_WORKER = 8
 _FILES_PER_SWEEP = 400
 
 
@@ -62,28 +72,56 @@ def check_all(files: Sequence[str], job: Job) -> dict[str, FileResult]:
 
 
 def _check_relevant(files: Sequence[str], job: Job) -> dict[str, FileResult]:
-    relevant = [path for path in files if _needs_check(path)]
+    needs = _map(_need, files, _workers(len(files) // _FILTERED_PER_WORKER))
+    relevant = [path for path, need in zip(files, needs, strict=True) if need]
+    workers = _workers(needs.count(_Need.FUNCTIONS) // CHECKED_PER_WORKER)
+    if workers > 1 and _FORKS:
+        # Forked workers inherit the imports, which cost more than many a file.
+        for name in ("follow.explore", "derive.verdict", "source.sketch", "fixes.rewriting"):
+            importlib.import_module(f"gradlint.static.{name}")
+        rule_modules(STATIC_RULES)
+    return dict(zip(relevant, _map(job, relevant, workers), strict=True))
+
+
+def _workers(wanted: int) -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    workers = min(cores or 1, len(relevant) // _FILES_PER_TASK)
-    if workers < 2 or len(relevant) < PARALLEL_FROM:
-        return {path: job(path) for path in relevant}
-    import multiprocessing
-    from concurrent.futures import ProcessPoolExecutor
-
-    # Forked workers inherit the imports, which cost more than many a file.
-    for name in ("follow.explore", "derive.verdict", "source.discover", "fixes.rewriting"):
-        importlib.import_module(f"gradlint.static.{name}")
-    rule_modules(STATIC_RULES)
-    gc.freeze()
-    context = multiprocessing.get_context("fork" if sys.platform == "linux" else None)
-    # Neighbours import the same modules, so each task is a long run of them.
-    share = max(_FILES_PER_TASK, len(relevant) // (3 * workers))
-    with ProcessPoolExecutor(workers, context) as pool:
-        return dict(zip(relevant, pool.map(job, relevant, chunksize=share), strict=True))
+    return min(cores or 1, wanted if _FORKS else wanted // _SPAWN_COST, _MAX_WORKERS)
 
 
-def _needs_check(path: str) -> bool:
+def _map(function: Callable[[str], T], paths: Sequence[str], workers: int) -> list[T]:
+    if workers > 1:
+        import multiprocessing
+        from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+
+        context = multiprocessing.get_context("fork" if _FORKS else None)
+        # Neighbours import the same modules, so each task is a run of them.
+        share = max(1, len(paths) // (_TASKS_PER_WORKER * workers))
+        # Some containers allow no semaphores, or no more processes. This one can do the work.
+        with (
+            contextlib.suppress(OSError, NotImplementedError, BrokenExecutor),
+            ProcessPoolExecutor(workers, context, _start_worker) as pool,
+        ):
+            return list(pool.map(function, paths, chunksize=share))
+    return list(map(function, paths))
+
+
+def _start_worker() -> None:
+    gc.disable()
+    # Ctrl-C ends a worker without a traceback; its parent says what happened.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
+class _Need(enum.IntEnum):
+    NOTHING = 0
+    A_LOOK = 1
+    FUNCTIONS = 2
+
+
+def _need(path: str) -> _Need:
     try:
-        return filter.is_relevant(filter.read(path))
+        data = filter.read(path)
     except OSError:
-        return True
+        return _Need.A_LOOK
+    if filter.may_define_functions(data):
+        return _Need.FUNCTIONS
+    return _Need.A_LOOK if filter.may_have_directives(data) else _Need.NOTHING

@@ -94,9 +94,12 @@ def _guarded(
     path: str, definition: FunctionDefinition, comments: Comments, settings: Settings
 ) -> list[Finding]:
     """A Function that cannot be analysed is reported as such, and costs no other its check."""
+    from gradlint.static.source.module import NeedsLayout
+
     try:
-        if _is_clean(path, definition, comments, settings):
-            return []
+        # Nine Functions in ten have nothing to point at, and a sketch is enough to show it.
+        with definition.scope.module.project.sketching(), contextlib.suppress(NeedsLayout):
+            return list(_findings(path, definition, comments, settings))
         return list(_findings(path, definition, comments, settings))
     except Exception as error:
         if os.environ.get("GRADLINT_DEBUG") and not isinstance(
@@ -105,17 +108,6 @@ def _guarded(
             raise
         line = getattr(definition.scope.node, "lineno", 1)
         return [unreadable_file.report_function(path, line, definition.name, error)]
-
-
-def _is_clean(
-    path: str, definition: FunctionDefinition, comments: Comments, settings: Settings
-) -> bool:
-    """Nine Functions in ten have nothing to report, and a sketch is enough to show it."""
-    from gradlint.static.source.module import NeedsLayout
-
-    with definition.scope.module.project.sketching(), contextlib.suppress(NeedsLayout):
-        return next(_findings(path, definition, comments, settings), None) is None
-    return False
 
 
 def _findings(

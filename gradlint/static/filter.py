@@ -21,8 +21,12 @@ def may_define_functions(data: bytes) -> bool:
     return b"autograd" in data and (b"register_autograd" in data or bool(_BASE.search(data)))
 
 
+def may_have_directives(data: bytes) -> bool:
+    return b"gradlint" in data or b"noqa: GL" in data
+
+
 def is_relevant(data: bytes) -> bool:
-    return may_define_functions(data) or b"gradlint" in data or b"noqa: GL" in data
+    return may_define_functions(data) or may_have_directives(data)
 
 
 def read(path: str) -> bytes:

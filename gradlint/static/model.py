@@ -70,7 +70,8 @@ class Path:
     decisions: dict[Term, bool] = field(default_factory=dict)
     is_plausible: bool = True
     """It branched only on what a caller is free to choose, so some call takes it."""
-    reached: set[cst.CSTNode] = field(default_factory=set)
+    reached: set[int] = field(default_factory=set)
+    """The `id` of each node that it ran, which is cheaper than libcst's hash."""
     operands: set[Value] = field(default_factory=set)
     """The values that backward computes with, or hands to unknown code."""
     products: dict[Term, SyntaxSite] = field(default_factory=dict)
@@ -82,7 +83,7 @@ class Path:
 
     def all(self, kind: type[E], *phases: Phase) -> list[E]:
         found = [event for event in self.events if isinstance(event, kind)]
-        return [event for event in found if not phases or event.phase in phases]
+        return [event for event in found if event.phase in phases] if phases else found
 
     @property
     def ctx_escapes(self) -> bool:
@@ -208,7 +209,7 @@ class FunctionModel:
             for event in on_path(path):
                 hits.setdefault(event.site.node, {}).setdefault(path, event)
         for node, events in hits.items():
-            reaching = [path for path in self.paths if node in path.reached]
+            reaching = [path for path in self.paths if id(node) in path.reached]
             well_sampled = self.is_exhaustive or len(reaching) > len(self.paths) // 2
             plausible = [path for path in events if self.is_likely(path)]
             path = (plausible or list(events))[0]

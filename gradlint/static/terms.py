@@ -34,8 +34,10 @@ class Term:
         if op in ("input", "grad"):
             self.sources = frozenset((self,))
         for arg in args[1:] if op in METADATA_OPS else args:
-            if not arg.sources <= self.sources:
-                self.sources = self.sources | arg.sources
+            if not self.sources:
+                self.sources = arg.sources
+            elif not arg.sources <= self.sources:
+                self.sources |= arg.sources
 
     def depends_on(self, op: str) -> set[Any]:
         """The indices of the "input" or "grad" leaves among the sources."""
@@ -53,7 +55,7 @@ class TermTable:
             term = self._terms[key] = Term(op, args, data)
             if op == "touched":
                 term.plain = args[0].plain
-            elif (plain := tuple([arg.plain for arg in args])) != args:
+            elif args and (plain := tuple([arg.plain for arg in args])) != args:
                 term.plain = self.make(op, plain, data)
         return term
 

@@ -20,6 +20,7 @@ _NUMBERS = {
     for module in ("math", "numpy", "torch")
     for name in ("pi", "e", "inf")
 }
+_KEYWORDS = {"None": None, "True": True, "False": False}
 _MAX_FRAMES = 12
 
 
@@ -30,8 +31,8 @@ def lookup(m: Machine, node: cst.Name) -> Value:
         if name in frame.names:
             return frame.names[name]
         frame = frame.enclosing
-    if name in ("None", "True", "False"):
-        return m.const({"None": None, "True": True, "False": False}[name])
+    if name in _KEYWORDS:
+        return m.const(_KEYWORDS[name])
     scope = m.frame.scope
     if m.stored and (module_of(m).born, name) in m.stored:
         return read(m, module_of(m), name, node)

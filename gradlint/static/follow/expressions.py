@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import libcst as cst
 
 from gradlint.static.follow import attributes, calls, lengths, loops, statements, tensors
-from gradlint.static.follow.machine import Machine, Unfollowable
+from gradlint.static.follow.machine import MAX_STEPS, Machine, Unfollowable
 from gradlint.static.source.module import SyntaxSite
 from gradlint.static.terms import Term
 from gradlint.static.values import Closure, Value, items_of
@@ -37,22 +37,25 @@ OPERATORS = {
 
 
 def evaluate(m: Machine, node: cst.CSTNode) -> Value:
-    m.step()
+    m.steps += 1
     handler = _HANDLERS.get(type(node))
-    if handler is None:
+    if handler is None or m.steps > MAX_STEPS:
         raise Unfollowable
     if not m.calls:
-        m.path.reached.add(node)
+        m.path.reached.add(id(node))
+    # Half of all expressions are local names.
+    if type(node) is cst.Name and (local := m.frames[-1].names.get(node.value)):
+        return local
     return handler(m, node)
 
 
 def holds(m: Machine, node: cst.BaseExpression, assume: bool | None = None) -> bool:
     """Decide a condition. With `assume`, it goes that way unless it is known not to."""
-    if isinstance(node, cst.BooleanOperation):
+    if type(node) is cst.BooleanOperation:
         is_and = isinstance(node.operator, cst.And)
         left = holds(m, node.left, assume if assume == is_and else None)
         return holds(m, node.right, assume) if left == is_and else left
-    if isinstance(node, cst.UnaryOperation) and isinstance(node.operator, cst.Not):
+    if type(node) is cst.UnaryOperation and isinstance(node.operator, cst.Not):
         return not holds(m, node.expression, None if assume is None else not assume)
     term = truth(m, evaluate(m, node))
     outcome = m.decide(term, assume)
@@ -90,11 +93,11 @@ def flatten(m: Machine, parts: Sequence[cst.BaseElement | cst.Arg]) -> Spread:
     values, open_ended = [], []
     for part in parts:
         value = evaluate(m, part.value)
-        is_starred = isinstance(part, cst.StarredElement) or bool(
-            isinstance(part, cst.Arg) and part.star
-        )
-        items = items_of(value) if is_starred else [value]
-        if is_starred and items is None and value.surplus is not None:
+        if not (part.star if type(part) is cst.Arg else type(part) is cst.StarredElement):
+            values.append(value)
+            continue
+        items = items_of(value)
+        if items is None and value.surplus is not None:
             # Whoever gets the items of a list cannot change its length.
             value = lengths.frozen(value)
         values += [value] if items is None else items

@@ -13,7 +13,7 @@ from gradlint.static.follow.decisions import Decisions
 from gradlint.static.model import Path
 from gradlint.static.source.module import Span, SyntaxSite
 from gradlint.static.source.scope import Scope
-from gradlint.static.terms import Term, TermTable
+from gradlint.static.terms import NO_SOURCES, Term, TermTable
 from gradlint.static.values import Closure, Context, Items, Value
 
 MAX_STEPS = 8000
@@ -100,7 +100,8 @@ class Machine:
         return value.term
 
     def apply(self, op: str, args: Iterable[Value], data: Any = None) -> Term:
-        return self.terms.make(op, tuple(map(self.term_of, args)), data)
+        terms = [arg.term if type(arg) is Value else self.term_of(arg) for arg in args]
+        return self.terms.make(op, tuple(terms), data)
 
     def unknown(self, label: Any, parts: Iterable[Value] = ()) -> Value:
         """A value that is made from `parts` in some way that is not followed."""
@@ -117,7 +118,8 @@ class Machine:
     def use(self, value: Value, node: cst.CSTNode) -> None:
         """The value is computed with, which fails if it is None."""
         born = value.born
-        self.note_operands([value])
+        if self.phase is Phase.BACKWARD:
+            self.path.operands.add(value)
         if (born.op == "const" and born.data is None) or (
             born.op == "input" and self.decisions.is_none(born)
         ):
@@ -152,9 +154,12 @@ class Machine:
         while pending:
             value = pending.pop()
             if value not in exposed and value.term.op != "const":
-                exposed[value] = self.term_of(value)
-                pending += self._reachable_from(value, node)
-        sources = {source for term in exposed.values() for source in term.sources}
+                if type(value) is Value and not value.base.aliases:
+                    exposed[value] = value.term
+                else:
+                    exposed[value] = self.term_of(value)
+                    pending += self._reachable_from(value, node)
+        sources = NO_SOURCES.union(*[term.sources for term in exposed.values()])
         self.path.hands_over_gradient |= any(source.op == "grad" for source in sources)
         mixed = self.terms.make("opaque", tuple(sorted(sources, key=id)), "mixed")
         for value, term in exposed.items():

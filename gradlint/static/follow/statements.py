@@ -28,18 +28,19 @@ def run(m: Machine, block: cst.BaseSuite | cst.SimpleStatementLine) -> Control:
         if handler is None:
             raise Unfollowable
         flow = handler(m, statement)
-        if isinstance(flow, Control) and flow is not Control.NEXT:
+        if type(flow) is Control and flow is not Control.NEXT:
             return flow
     return Control.NEXT
 
 
 def assign(m: Machine, target: cst.BaseExpression, value: Value) -> None:
     if not m.calls:
-        m.path.reached.add(target)
-    if isinstance(target, cst.Name) and target.value in m.frame.global_names:
-        attributes.store(m, attributes.module_of(m), target.value, value, target)
-    elif isinstance(target, cst.Name):
-        m.frame.names[target.value] = value
+        m.path.reached.add(id(target))
+    if type(target) is cst.Name:
+        if target.value in (frame := m.frames[-1]).global_names:
+            attributes.store(m, attributes.module_of(m), target.value, value, target)
+        else:
+            frame.names[target.value] = value
     elif isinstance(target, cst.Attribute):
         owner = expressions.evaluate(m, target.value)
         attributes.store(m, owner, target.attr.value, value, target)
@@ -71,7 +72,7 @@ def _assign_item(m: Machine, owner: Value, where: Value, value: Value, node: cst
 
 def _unpack(m: Machine, target: cst.Tuple | cst.List, value: Value) -> None:
     elements = target.elements
-    stars = [i for i, element in enumerate(elements) if isinstance(element, cst.StarredElement)]
+    stars = [i for i, element in enumerate(elements) if type(element) is cst.StarredElement]
     items = items_of(value)
     if items is None:
         for index, element in enumerate(elements):
@@ -119,7 +120,7 @@ def _annotated(m: Machine, node: cst.AnnAssign) -> None:
 
 
 def _augmented(m: Machine, node: cst.AugAssign) -> None:
-    m.path.reached.add(node)
+    m.path.reached.add(id(node))
     old, operand = expressions.evaluate(m, node.target), expressions.evaluate(m, node.value)
     op = expressions.OPERATORS[type(node.operator).__name__.removesuffix("Assign")]
     new = tensors.binary(m, op, old, operand, node)

@@ -72,11 +72,11 @@ class Span:
         self._parsed: cst.Module | None = None
         self.node: cst.CSTNode
         if may_sketch:
-            with contextlib.suppress(Unsketchable, cst.ParserSyntaxError), _without_validation():
+            with contextlib.suppress(Unsketchable, cst.ParserSyntaxError), _validation().off():
                 self.node = Sketcher(module.lines)(outline)
                 return
         try:
-            with _without_validation():
+            with _validation().off():
                 self._parsed = cst.parse_module(text)
         except (cst.ParserSyntaxError, cst.CSTValidationError) as error:
             raise SyntaxError("libcst cannot parse this", (module.path, first, 1, "")) from error
@@ -121,18 +121,35 @@ class Span:
         ]
 
 
-@contextlib.contextmanager
-def _without_validation() -> Iterator[None]:
+class _Validation:
     """libcst validates each node that it makes, for the sake of nodes built by hand. That is a
-    third of the parse, and the outline has already shown this text to be valid."""
-    from libcst import CSTNode
+    third of the parse, and the outline has already shown this text to be valid.
 
-    validate = CSTNode.__post_init__
-    CSTNode.__post_init__ = lambda self: None  # type: ignore[method-assign]
-    try:
-        yield
-    finally:
-        CSTNode.__post_init__ = validate  # type: ignore[method-assign]
+    The switch is put in once, as each change to a class makes Python forget what it has learnt
+    about the class's instances.
+    """
+
+    def __init__(self) -> None:
+        from libcst import CSTNode
+
+        validate, self._is_on = CSTNode.__post_init__, True
+
+        def switched(node: CSTNode) -> None:
+            if self._is_on:
+                validate(node)
+
+        CSTNode.__post_init__ = switched  # type: ignore[method-assign,assignment]
+
+    @contextlib.contextmanager
+    def off(self) -> Iterator[None]:
+        self._is_on = False
+        try:
+            yield
+        finally:
+            self._is_on = True
+
+
+_validation = functools.cache(_Validation)
 
 
 class SyntaxSite(NamedTuple):

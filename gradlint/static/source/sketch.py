@@ -7,6 +7,7 @@ parentheses. It can be followed, but neither located nor rewritten.
 from __future__ import annotations
 
 import ast
+import functools
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -34,6 +35,8 @@ _AUGMENTED = {getattr(ast, a): getattr(cst, f"{b}Assign")() for a, b in _BINARY.
 # Shared, since a node that is left to its defaults makes whitespace of its own.
 _SPACE, _LINE_END = cst.SimpleWhitespace(""), cst.TrailingWhitespace()
 _DOT, _LEFT, _RIGHT = cst.Dot(), cst.LeftSquareBracket(), cst.RightSquareBracket()
+# The name of an attribute, keyword or parameter is never evaluated, so it can be shared too.
+_label = functools.lru_cache(maxsize=4096)(cst.Name)
 
 
 class Unsketchable(Exception):
@@ -83,7 +86,7 @@ class Sketcher:
     def _argument(self, node: ast.expr | ast.keyword) -> cst.Arg:
         keyword, star = None, ""
         if isinstance(node, ast.keyword):
-            keyword, star = (cst.Name(node.arg), "") if node.arg else (None, "**")
+            keyword, star = (_label(node.arg), "") if node.arg else (None, "**")
             node = node.value
         elif isinstance(node, ast.Starred):
             node, star = node.value, "*"
@@ -191,7 +194,7 @@ class Sketcher:
 
     def _parameter(self, node: ast.arg, default: ast.expr | None, star: str = "") -> cst.Param:
         return cst.Param(
-            cst.Name(node.arg),
+            _label(node.arg),
             self.annotation(node.annotation),
             default=self(default),
             star=star,
@@ -202,7 +205,7 @@ class Sketcher:
 
 _HANDLERS: dict[type, Callable[[Sketcher, Any], cst.CSTNode]] = {
     ast.Name: lambda s, n: cst.Name(n.id),
-    ast.Attribute: lambda s, n: cst.Attribute(s(n.value), cst.Name(n.attr), _DOT),
+    ast.Attribute: lambda s, n: cst.Attribute(s(n.value), _label(n.attr), _DOT),
     ast.Constant: Sketcher.constant,
     ast.Call: Sketcher.call,
     ast.Subscript: Sketcher.subscript,

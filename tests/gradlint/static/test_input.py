@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from gradlint.static.batch import PARALLEL_FROM
+from gradlint.static.batch import CHECKED_PER_WORKER
 from gradlint.static.limits import MAX_SOURCE_BYTES
 
 WRONG = """\
@@ -84,7 +84,7 @@ def test_gitignore_and_excludes(tmp_path):
 
 
 def test_a_large_tree_gives_every_file_its_finding_in_order(tmp_path):
-    names = [f"model_{number:04}.py" for number in range(PARALLEL_FROM)]
+    names = [f"model_{number:04}.py" for number in range(8 * CHECKED_PER_WORKER)]
     write(tmp_path, dict.fromkeys(names, WRONG))
     assert [finding["path"] for finding in check(tmp_path)] == names
 
