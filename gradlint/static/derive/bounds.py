@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Collection, Iterable
 from typing import Any
 
@@ -13,15 +14,21 @@ from gradlint.static.terms import Term
 _SIDES = {"max": "min", "maximum": "min", "clamp_min": "min"}
 _SIDES |= {"min": "max", "minimum": "max", "clamp_max": "max"}
 _BELOW, _ABOVE = ("lt", "le"), ("gt", "ge")
+_ZERO = Term("const", (), 0)
 
 
-def bounds_in(terms: Iterable[Term]) -> list[tuple[Term, Term]]:
+def bounds_in(forward: Iterable[Term], backward: Iterable[Term]) -> list[tuple[Term, Term]]:
     """Each lower bound with its upper one, in an order that does not vary between runs."""
+    if not (clamps := [term for term in forward if _limits(term, set())[1]]):
+        return []
+    tests = {frozenset(map(_bare, t.args)) for t in backward if t.op in (*_BELOW, *_ABOVE)}
+    compared = Counter(operand for test in tests for operand in test)
+    subjects = {operand for operand, count in compared.items() if count > 1}
     pairs = set()
-    for term in terms:
-        inner, limits = _limits(term)
+    for term in clamps:
+        inner, limits = _limits(term, subjects)
         if inner is not None and len(limits) == 1:
-            limits = _limits(inner)[1] | limits
+            limits = _limits(inner, subjects)[1] | limits
         if len(limits) == 2:
             pairs.add((limits["min"], limits["max"]))
     return sorted(pairs, key=lambda pair: [_place(bound) for bound in pair])
@@ -53,9 +60,11 @@ def _halved(tensor: Tensor, unsigned: bool = False) -> Tensor:
     return Tensor(tensor.shape, [(abs(each) if unsigned else each) / 2 for each in tensor.data])
 
 
-def _limits(term: Term) -> tuple[Term | None, dict[str, Term]]:
-    """What the term clamps, and its "min" and "max"."""
+def _limits(term: Term, subjects: set[Term]) -> tuple[Term | None, dict[str, Term]]:
+    """What the term clamps, and its "min" and "max". Backward compares `subjects` with both."""
     args = term.args
+    if term.op == "relu" and args:
+        return args[0], {"min": _ZERO}
     if term.op == "clamp" and args:
         limits = {
             arg.data if arg.op == "keyword" else side: arg.args[0] if arg.op == "keyword" else arg
@@ -64,7 +73,7 @@ def _limits(term: Term) -> tuple[Term | None, dict[str, Term]]:
         given = {side: _bare(bound) for side, bound in limits.items() if side in ("min", "max")}
         return args[0], {s: b for s, b in given.items() if b.op != "const" or b.data is not None}
     if term.op in _SIDES and len(args) == 2:
-        inner, bound = sorted(args, key=_place)
+        inner, bound = sorted(args, key=lambda arg: (not arg.sources & subjects, _place(arg)))
         return inner, {_SIDES[term.op]: _bare(bound)}
     if term.op == "where" and len(args) == 3 and args[0].op in (*_BELOW, *_ABOVE):
         test, bound = args[0], _bare(args[1])

@@ -72,13 +72,14 @@ class Problem:
         """All that its verdict depends on, and nothing of where in the source it stands."""
         tables = (self.names, self.fixed, self.conditions, self.domains)
         lists = (self.outputs.values(), self.incoming, self.tensors, self.data, self.options)
-        terms = spelling([self.wanted, self.gradient], *lists, *tables)
+        terms = spelling([self.wanted, self.gradient], *lists, *tables, *self.bounds)
         values = [list(table.values()) for table in tables]
         return repr((terms, list(self.outputs), values, self.is_forward_mode))
 
     @functools.cached_property
     def bounds(self) -> list[tuple[Term, Term]]:
-        return bounds_in(self.forward)
+        assert self.path.gradients
+        return bounds_in(self.forward, subterms(self.path.gradients.terms))
 
     @property
     def has_matrix_product(self) -> bool:

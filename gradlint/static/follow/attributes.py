@@ -37,13 +37,22 @@ def lookup(m: Machine, node: cst.Name) -> Value:
     if m.stored and (module_of(m).born, name) in m.stored:
         return read(m, module_of(m), name, node)
     target = scope.module.project.resolve(scope, name)
-    if target is None and not scope.may_bind(name):
+    if _is_unassigned_local(m, name) or (target is None and not scope.may_bind(name)):
         m.fault(events.UnboundName(name), node)
         # The conditions that come later have no say in whether a caller gets here.
         is_certain = not (m.calls or m.loops or m.handlers)
         if is_certain and m.decisions.free and m.phase is events.Phase.BACKWARD:
             raise Raised
     return named(m, target, name)
+
+
+def _is_unassigned_local(m: Machine, name: str) -> bool:
+    """A name that backward assigns anywhere hides a global or built-in one everywhere."""
+    method = m.frame.method
+    if method is None or m.phase is not events.Phase.BACKWARD or not m.decisions.free:
+        return False
+    is_local = name in method.bindings and name not in m.frame.global_names
+    return is_local and "nonlocal " not in method.module.text
 
 
 def module_of(m: Machine) -> Value:

@@ -30,6 +30,9 @@ def call_builtin(m: Machine, name: str, args: list[Value], node: cst.Call) -> Va
         if name in ("zip", "enumerate", "reversed"):
             m.release(args, node)
         return lengths.counted(m.open_sequence(name, args, name != "tuple"), surplus)
+    if name == "map" and len(args) == 2 and (surplus := args[1].surplus) is not None:
+        m.release(args, node)
+        return lengths.counted(m.open_sequence(name, args, is_list=True), surplus)
     if name == "len":
         items = items_of(first)
         return (
@@ -106,5 +109,9 @@ def call_list_method(
     if name in ("append", "extend") and owner.items is not None and is_flat and not m.loops:
         owner.items = m.sequence([*owner.items, *(added or ())]).items
         return m.const(None)
+    surplus = None
+    if name in ("append", "extend", "insert") and not m.loops:
+        surplus = lengths.joined([owner, *args]) if name == "extend" else lengths.joined([owner], 1)
     m.release([owner, *args], node)
+    owner.surplus = surplus
     return m.unknown(node, [owner, *args])

@@ -51,8 +51,8 @@ def call(m: Machine, node: cst.Call) -> Value:
         return _differentiate(m, callee, args, keywords, node)
     if callee is None:
         assert receiver is not None
-        if method == "backward" and isinstance(node.func, cst.Attribute):
-            m.fault(Differentiation([receiver, *_factors(m, node.func.value)]), node)
+        if method == "backward":
+            _note_differentiation(m, receiver, keywords.get("inputs"), node)
         return _method(m, receiver, method, args, keywords, is_exact, node)
     result = _known(m, callee, args, keywords, node) if is_exact else None
     return result or _unknown(m, [callee, *args, *keywords.values()], "call", node)
@@ -61,25 +61,24 @@ def call(m: Machine, node: cst.Call) -> Value:
 def _differentiate(
     m: Machine, callee: Named, args: list[Value], keywords: Keywords, node: cst.Call
 ) -> Value:
-    given = dict(zip(("outputs", "inputs"), args, strict=False)) | keywords
+    is_grad = callee.target == "torch.autograd.grad"
+    given = dict(zip(("outputs", "inputs")[: 1 + is_grad], args, strict=False)) | keywords
+    inputs = given.get("inputs")
     if roots := given.get("outputs") or given.get("tensors"):
-        written = _factors(m, node.args[0].value) if args else []
-        m.fault(Differentiation([*roots.leaves(), *written]), node)
-    inputs = given.get("inputs") if callee.target == "torch.autograd.grad" else None
-    surplus = inputs.surplus if inputs else None
+        _note_differentiation(m, roots, inputs, node)
+    surplus = inputs.surplus if inputs and is_grad else None
     result = _unknown(m, [callee, *args, *keywords.values()], "call", node)
     return lengths.counted(result, surplus)
 
 
-def _factors(m: Machine, node: cst.BaseExpression) -> list[Value]:
-    """The variables of a root such as `(y * grad).sum()`. Terms cannot tell a saved tensor from
-    one that was computed again, so this reads the syntax."""
-    if isinstance(node, cst.BinaryOperation):
-        return _factors(m, node.left) + _factors(m, node.right)
-    if isinstance(node, cst.Call) and isinstance(node.func, cst.Attribute):
-        return _factors(m, node.func.value) if node.func.attr.value in ("sum", "mean") else []
-    value = m.frame.names.get(node.value) if isinstance(node, cst.Name) else None
-    return [value] if value else []
+def _note_differentiation(m: Machine, roots: Value, inputs: Value | None, node: cst.Call) -> None:
+    reached = dict.fromkeys(roots.leaves())
+    # autograd skips the branches that do not lead to the `inputs`, which may be detached copies.
+    if inputs is None or any(leaf in m.path.inputs for leaf in inputs.leaves()):
+        for result in reversed(m.made_from):
+            if result in reached:
+                reached |= dict.fromkeys(m.made_from[result])
+    m.fault(Differentiation(list(reached)), node)
 
 
 def _unknown(m: Machine, parts: list[Value], label: str, node: cst.Call) -> Value:

@@ -152,7 +152,7 @@ def _method(scope: Scope | None) -> _FoundMethod | None:
     span = scope.module.span(scope.node)
     node = cst.ensure_type(span.node, cst.FunctionDef)
     takes_class = "classmethod" in functions.decorators(node)
-    return _FoundMethod(span, node, calls.enclosing_scope(scope), takes_class)
+    return _FoundMethod(span, node, scope, takes_class)
 
 
 def _takes_ctx(forward: _FoundMethod, backward: _FoundMethod | None) -> bool:
@@ -244,7 +244,8 @@ class _PathRun:
         return gradients, rest
 
     def _call(self, method: _FoundMethod, args: list[Value], rest: Value | None) -> Returned:
-        m, frame = self.m, Frame(method.span, method.scope)
+        m = self.m
+        frame = Frame(method.span, calls.enclosing_scope(method.scope), method=method.scope)
         if method.takes_class:
             args = [attributes.named(m, self.definition.scope, "cls"), *args]
         keywords = {p.name.value: m.unknown(p) for p in method.node.params.kwonly_params}

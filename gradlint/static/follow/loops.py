@@ -75,7 +75,7 @@ def _any_item(m: Machine, iterable: Value, node: cst.CSTNode) -> Value:
     item = m.unknown(node, [iterable])
     if iterable.born.op == "opaque" and iterable.born.data == "range":
         m.counters.add(item)
-    if iterable.is_tensor:
+    if iterable.is_tensor or iterable.born.op in ("chunk", "split", "unbind"):
         return item.share_memory_of(iterable, Sharing.VIEW)
     # As with `zip(rows, out)`: a write to the item may land in anything that was iterated.
     surplus = iterable.surplus

@@ -37,6 +37,8 @@ class Frame:
     names: dict[str, Value] = field(default_factory=dict)
     enclosing: Frame | None = None
     global_names: set[str] = field(default_factory=set)
+    method: Scope | None = None
+    """The frame's own scope, if it is one of the Function's methods."""
     returned: Value | None = None
     returned_at: cst.CSTNode | None = None
 
@@ -60,6 +62,8 @@ class Machine:
         self.has_star_inputs = False
         # The variables of loops over a `range`, which index a view and never a copy.
         self.counters: set[Value] = set()
+        # The operands of sums and products. A term cannot tell a tensor from its recomputation.
+        self.made_from: dict[Value, tuple[Value, ...]] = {}
         self.steps = 0
         # Enclosing loops that run an unknown number of times, and `try` blocks with handlers.
         self.loops = self.handlers = 0

@@ -60,7 +60,9 @@ def _assign_item(m: Machine, owner: Value, where: Value, value: Value, node: cst
         if items and in_range and not m.loops and owner not in (value, *(items_of(value) or ())):
             items[index or 0] = value
         else:
+            surplus = None if where.term.op == "slice" else owner.surplus
             m.release([owner, value], node)
+            owner.surplus = surplus
     elif isinstance(value, Context) or owner.is_const or type(owner) is not Value:
         m.release([value], node)
     elif key := attributes.key_name(where):

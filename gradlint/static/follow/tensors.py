@@ -44,6 +44,8 @@ def binary(m: Machine, op: str, left: Value, right: Value, node: cst.CSTNode) ->
             except ArithmeticError as error:
                 raise Unfollowable from error
     result = Value(_noted(m, m.apply(op, (left, right)), node), left.is_tensor or right.is_tensor)
+    if op in ("add", "sub", "mul", "div"):
+        m.made_from[result] = (left, right)
     return lengths.counted(result, lengths.shifted(op, left, right))
 
 
@@ -125,6 +127,8 @@ def _pure(m: Machine, name: str, args: list[Value], keywords: Keywords, node: cs
         )
     is_tensor = name in words.ONE_TENSOR or (name == "where" and len(args) == 3)
     result = Value(_term(m, name, args, keywords, node), is_tensor)
+    if name in ("sum", "mean"):
+        m.made_from[result] = (first,)
     if name in words.VIEWS:
         result.share_memory_of(first, Sharing.VIEW)
     elif name in words.CASTS or name in words.VIEWS_OR_COPIES:
