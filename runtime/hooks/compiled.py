@@ -23,7 +23,7 @@ from gradlint.runtime.trees import replace_leaves, tensors_in
 from gradlint.runtime.twins import graphs
 from gradlint.runtime.twins.pairing import Twins
 
-_RUNTIME = os.path.dirname(internals.__file__) + os.sep
+_RUNTIME = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _FUNCTIONS = "gradlint_functions"
 _traces: list[Twins] = []
 """Dynamo caches compiled graphs beyond any one trace, so they look the present one up."""
