@@ -47,8 +47,10 @@ RULE = Rule("GL404", "gradient-for-non-tensor", Severity.ERROR, __doc__)
 
 
 def check(function: FunctionModel) -> Iterator[Finding]:
+    # A path that computes with None never gets as far as returning.
+    paths = [path for path in function.finished_paths if not path.all(NoneUse)]
     for slot, declared in enumerate(function.inputs):
-        if fault := _fault(function, slot):
+        if fault := _fault(function, paths, slot):
             path, problem, related, severity = fault
             assert path.gradients
             yield RULE.finding(
@@ -63,9 +65,10 @@ def check(function: FunctionModel) -> Iterator[Finding]:
             )
 
 
-def _fault(function: FunctionModel, slot: int) -> tuple[Path, str, list[Related], Severity] | None:
-    # A path that computes with None never gets as far as returning.
-    paths, tensors = [path for path in function.finished_paths if not path.all(NoneUse)], []
+def _fault(
+    function: FunctionModel, paths: list[Path], slot: int
+) -> tuple[Path, str, list[Related], Severity] | None:
+    tensors = []
     for path in paths:
         gradient = path.gradient(slot)
         if gradient and gradient.is_const and (path.is_plausible or len(paths) == 1):

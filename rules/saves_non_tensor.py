@@ -82,14 +82,13 @@ def _is_no_tensor(function: FunctionModel, path: Path, value: Value) -> bool:
         whole = value.born.args[0] if value.born.op in ("index", "unpack") else value.born
         is_metadata = whole.op in ("shape", "size", "dim", "numel", "len", "metadata")
         return is_metadata or isinstance(value, Items) or (value.is_const and not value.is_none)
-    # A condition on the input may have told tensors from numbers.
-    if value.born in set(subterms(path.decisions)):
-        return False
     slot = value.born.data
     passed = [
         call.argument(slot, function.inputs[slot].name) for call in function.definition.call_sites
     ]
-    return any(isinstance(each, ast.Constant) and each.value is not None for each in passed)
+    is_literal = any(isinstance(each, ast.Constant) and each.value is not None for each in passed)
+    # A condition on the input may have told tensors from numbers.
+    return is_literal and value.born not in subterms(path.decisions)
 
 
 def _is_declared_otherwise(function: FunctionModel, path: Path, value: Value) -> bool:
@@ -97,12 +96,14 @@ def _is_declared_otherwise(function: FunctionModel, path: Path, value: Value) ->
         return False
     slot, definition = value.born.data, function.definition
     declared = function.inputs[slot]
+    if declared.annotation.endswith("Tensor") or not (declared.annotation or declared.has_default):
+        return False
     type_tests = [term for term in path.decisions if term.op in ("opaque", "is_tensor")]
     if value.born in set(subterms(type_tests)):
         return False
     # An annotation can be wrong, and code that reads `scale.dtype` shows that it is.
     code = source_of(definition.forward) + source_of(definition.backward)
-    if re.search(rf"(?<![\w.]){declared.name}\.[a-z]", code):
+    if f"{declared.name}." in code and re.search(rf"(?<![\w.]){declared.name}\.[a-z]", code):
         return False
     if annotation := declared.annotation.strip("'\""):
         types = set(re.findall(r"\w+\b(?!\.)", annotation)) - {"Optional", "Union", "None"}

@@ -8,6 +8,7 @@ import functools
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from types import ModuleType
 from typing import TYPE_CHECKING
 
 from gradlint.catalog import STATIC_RULES, rule_modules
@@ -70,12 +71,17 @@ class Checker:
         if filter.may_define_functions(document.text.encode(errors="replace")):
             from gradlint.static.source.discover import find_functions
 
+            checks = [
+                module
+                for module in rule_modules(STATIC_RULES)
+                if hasattr(module, "check") and settings.enables(module.RULE, path)
+            ]
             # Subclasses share their base's methods, and with them its faults.
             distinct: dict[object, Finding] = {}
             for definition in find_functions(self._project.module_from(path, document.text)):
                 result.functions += 1
                 result.headers += [(definition.name, n) for n in definition.intent_lines[-1:]]
-                for finding in _guarded(path, definition, comments, settings):
+                for finding in _guarded(definition, comments, settings, checks):
                     distinct.setdefault((finding.code, finding.location, finding.message), finding)
             found += [f for f in distinct.values() if f.location and f.location.path == path]
         if found or comments.directives:
@@ -91,27 +97,27 @@ class Checker:
 
 
 def _guarded(
-    path: str, definition: FunctionDefinition, comments: Comments, settings: Settings
+    definition: FunctionDefinition, comments: Comments, settings: Settings, rules: list[ModuleType]
 ) -> list[Finding]:
     """A Function that cannot be analysed is reported as such, and costs no other its check."""
     from gradlint.static.source.module import NeedsLayout
 
     try:
-        # Nine Functions in ten have nothing to point at, and a sketch is enough to show it.
+        # A sketch is enough for nearly every Function that gets no fix.
         with definition.scope.module.project.sketching(), contextlib.suppress(NeedsLayout):
-            return list(_findings(path, definition, comments, settings))
-        return list(_findings(path, definition, comments, settings))
+            return list(_findings(definition, comments, settings, rules))
+        return list(_findings(definition, comments, settings, rules))
     except Exception as error:
         if os.environ.get("GRADLINT_DEBUG") and not isinstance(
             error, (SyntaxError, RecursionError)
         ):
             raise
-        line = getattr(definition.scope.node, "lineno", 1)
+        path, line = definition.scope.module.path, getattr(definition.scope.node, "lineno", 1)
         return [unreadable_file.report_function(path, line, definition.name, error)]
 
 
 def _findings(
-    path: str, definition: FunctionDefinition, comments: Comments, settings: Settings
+    definition: FunctionDefinition, comments: Comments, settings: Settings, rules: list[ModuleType]
 ) -> Iterator[Finding]:
     from gradlint.static.fixes import fix_for
     from gradlint.static.follow.explore import build_model
@@ -120,11 +126,10 @@ def _findings(
     for line in definition.intent_lines:
         intent = intent.merged(comments.intent_at(line))
     function = build_model(definition, intent)
-    for rule in rule_modules(STATIC_RULES):
-        if hasattr(rule, "check") and settings.enables(rule.RULE, path):
-            for finding in rule.check(function):
-                # An `ignore` on the class also covers the findings at its calls.
-                lines = [finding.line or 0, *definition.intent_lines[-1:]]
-                is_ignored = any(comments.ignores(finding.code, line) for line in lines)
-                if not (is_ignored or finding.code in intent.ignore):
-                    yield dataclasses.replace(finding, fix=fix_for(function, finding))
+    for rule in rules:
+        for finding in rule.check(function):
+            # An `ignore` on the class also covers the findings at its calls.
+            lines = [finding.line or 0, *definition.intent_lines[-1:]]
+            is_ignored = any(comments.ignores(finding.code, line) for line in lines)
+            if not (is_ignored or finding.code in intent.ignore):
+                yield dataclasses.replace(finding, fix=fix_for(function, finding))

@@ -29,6 +29,7 @@ MAX_TOTAL_STEPS = 2400
 """No further path is started once a Function has cost this many steps."""
 MAX_STEPS_FOR_HELPERS = 800
 """Nor, after this many, one that differs only inside a helper."""
+_PRINTER = cst.Module([])
 
 
 @dataclass
@@ -166,7 +167,7 @@ def _takes_ctx(forward: _FoundMethod, backward: _FoundMethod | None) -> bool:
 
 def _input(span: Span, parameter: cst.Param) -> ForwardParameter:
     annotation = parameter.annotation
-    text = cst.Module([]).code_for_node(annotation.annotation) if annotation else ""
+    text = _PRINTER.code_for_node(annotation.annotation) if annotation else ""
     return ForwardParameter(
         parameter.name.value, SyntaxSite(span, parameter), parameter.default is not None, text
     )

@@ -15,6 +15,7 @@ from gradlint.static.source.scope import Definition, Scope, dotted_name
 
 _BASES = re.compile(r"torch\.autograd\.(?:function\.)?(?:Inplace)?Function")
 _OP_DECORATORS = ("torch.library.custom_op", "torch.library.triton_op")
+_ALIAS = re.compile(r"\b(\w+) *= *(?=([\w.]+)(?![\w.(]))")
 _HARMLESS_BASES = ("abc.ABC", "typing.Generic", "builtins.object")
 
 
@@ -95,11 +96,12 @@ class FunctionDefinition:
     @functools.cached_property
     def _nearby_calls(self) -> list[CallSite]:
         *_, top = self.scope.visible()
-        mentions = [line for line in top.module.lines if self.name in line and "=" in line]
-        aliases = re.findall(
-            rf"\b(\w+) *= *[\w.]*{self.name}(?:\.apply)?(?![\w.(])", "\n".join(mentions)
-        )
-        names = {self.name, *aliases}
+        mentions = [top.module.lines[n - 1] for n in _lines_with(top.module.text, self.name)]
+        names = {self.name} | {
+            alias
+            for alias, meaning in _ALIAS.findall("\n".join(mentions))
+            if meaning.endswith((self.name, f"{self.name}.apply"))
+        }
         # Resolving any other callee on those lines would read modules for nothing.
         return [
             site
@@ -116,8 +118,7 @@ class FunctionDefinition:
 
 
 def find_functions(top: Scope) -> Iterator[FunctionDefinition]:
-    text = top.module.text
-    for scope in _classes(top, _lines_matching(text, r"class\s")):
+    for scope in _classes(top, _lines_with(top.module.text, "class ", "class\t", "class\\")):
         if definition := _function_class(scope):
             yield definition
     for site in _calls_near(top, "register_autograd"):
@@ -237,10 +238,9 @@ def _function(target: Target) -> Scope | None:
     return target if is_function and isinstance(target, Scope) else None
 
 
-def _calls_near(top: Scope, *patterns: str) -> Iterator[CallSite]:
-    """The calls that span a line matching a pattern; the rest of the tree is not walked."""
-    # One by one, since only a pattern that starts with a literal is searched quickly.
-    lines = sorted(line for each in patterns for line in _lines_matching(top.module.text, each))
+def _calls_near(top: Scope, *words: str) -> Iterator[CallSite]:
+    """The calls that span a line with one of the words; the rest of the tree is not walked."""
+    lines = _lines_with(top.module.text, *words)
     pending: list[tuple[Scope, ast.AST]] = [(top, top.node)] if lines else []
     while pending:
         scope, node = pending.pop()
@@ -251,16 +251,18 @@ def _calls_near(top: Scope, *patterns: str) -> Iterator[CallSite]:
         pending += [(inner, child) for child in reversed(children)]
 
 
-def _lines_matching(text: str, pattern: str) -> list[int]:
-    lines, line, offset = [], 1, 0
-    for match in re.finditer(pattern, text):
-        line, offset = line + text.count("\n", offset, match.start()), match.start()
-        lines.append(line)
-    return lines
+def _lines_with(text: str, *words: str) -> list[int]:
+    lines = []
+    for word in filter(None, words):
+        line = 1
+        for before in text.split(word)[:-1]:
+            line += before.count("\n")
+            lines.append(line)
+    return sorted(lines)
 
 
 def _spans_any(node: ast.AST, lines: list[int]) -> bool:
-    if not isinstance(node, ast.stmt | ast.expr):
+    if not isinstance(node, (ast.stmt, ast.expr)):
         return True
     index = bisect.bisect_left(lines, node.lineno)
     return index < len(lines) and lines[index] <= (node.end_lineno or 0)

@@ -2,7 +2,7 @@
 
 `ast` is fast, so it validates the file and says where each definition lies. libcst, which the
 model is built from, then parses only the definitions and expressions that are asked for. Until
-there is something to report, a sketch of them will do.
+there is something to rewrite, a sketch of them will do.
 """
 
 from __future__ import annotations
@@ -43,7 +43,7 @@ class Module:
 
 
 class NeedsLayout(Exception):
-    """A sketch was asked where a node lies, or to be rewritten."""
+    """A sketch was asked for what only the parsed text can tell."""
 
 
 class Span:
@@ -70,10 +70,11 @@ class Span:
         text = "\n".join(lines) + "\n"
         refuse_deep_nesting(outline, text, module.path)
         self._parsed: cst.Module | None = None
+        self._sketcher = Sketcher(module.lines)
         self.node: cst.CSTNode
         if may_sketch:
             with contextlib.suppress(Unsketchable, cst.ParserSyntaxError), _validation().off():
-                self.node = Sketcher(module.lines)(outline)
+                self.node = self._sketcher(outline)
                 return
         try:
             with _validation().off():
@@ -100,6 +101,10 @@ class Span:
         return MetadataWrapper(self._tree, unsafe_skip_copy=True).resolve(PositionProvider)
 
     def locate(self, node: cst.CSTNode) -> Location:
+        if self._parsed is None and (twin := self._sketcher.twin(node)):
+            first, last, column = twin.lineno, twin.end_lineno or 0, self.module.column
+            left, right = column(first, twin.col_offset), column(last, twin.end_col_offset or 0)
+            return Location(self.module.path, first, left + 1, last, right + 1)
         start, end = self._positions[node].start, self._positions[node].end
         first, last = start.line + self._line_shift, end.line + self._line_shift
         return Location(self.module.path, first, start.column + 1, last, end.column + 1)

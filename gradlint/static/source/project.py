@@ -178,10 +178,8 @@ class Project:
 
     def _load(self, stem: str) -> Scope | None:
         if (path := self._files.get(stem)) is None:
-            is_file = os.path.isfile(stem + ".py")
-            path = self._files[stem] = (
-                stem + ".py" if is_file else os.path.join(stem, "__init__.py")
-            )
+            file, package = stem + ".py", os.path.join(stem, "__init__.py")
+            path = self._files[stem] = file if os.path.isfile(file) else package
         if path not in self._scopes:
             try:
                 self.module_from(path, self._read(path))

@@ -1,7 +1,8 @@
 """libcst's nodes, made from the outline in a fifth of the time that parsing the text again takes.
 
 A sketch is the tree that libcst would give, without its layout: whitespace, comments, commas and
-parentheses. It can be followed, but neither located nor rewritten.
+parentheses. A string in several parts, or with fields, is left empty, as nothing follows its text.
+A sketch can be followed, and most of it located, but it cannot be rewritten.
 """
 
 from __future__ import annotations
@@ -46,11 +47,23 @@ class Unsketchable(Exception):
 class Sketcher:
     def __init__(self, lines: Sequence[str]) -> None:
         self._lines = lines
+        self._outlines: dict[int, ast.AST] = {}
 
     def __call__(self, node: ast.AST | None) -> Any:
         if node is None:
             return None
-        return _HANDLERS.get(type(node), Sketcher.parsed)(self, node)
+        made = _HANDLERS.get(type(node), Sketcher.parsed)(self, node)
+        self._outlines[id(made)] = node
+        return made
+
+    def twin(self, node: cst.CSTNode) -> ast.expr | ast.stmt | None:
+        """The outline's node, where that starts and ends just as libcst's would."""
+        outline = self._outlines.get(id(node))
+        if isinstance(outline, ast.Tuple):
+            text = self.text(outline)
+            return None if text.startswith("(") or text.endswith(",") else outline
+        is_compound = isinstance(node, cst.BaseCompoundStatement | cst.GeneratorExp)
+        return outline if isinstance(outline, ast.expr | ast.stmt) and not is_compound else None
 
     def text(self, node: Any) -> str:
         # Columns count bytes.
@@ -73,8 +86,11 @@ class Sketcher:
         text = self.text(node)
         if kind in (int, float):
             return cst.Integer(text) if kind is int else cst.Float(text)
+        if kind not in (str, bytes):
+            return self.parsed(node)
         first = _ONE_STRING.match(text)
-        return cst.SimpleString(text) if first and first.end() == len(text) else self.parsed(node)
+        is_one = first and first.end() == len(text)
+        return cst.SimpleString(text) if is_one else cst.FormattedString(())
 
     def call(self, node: ast.Call) -> cst.Call:
         given: list[ast.expr | ast.keyword] = [*node.args, *node.keywords]
@@ -207,6 +223,7 @@ _HANDLERS: dict[type, Callable[[Sketcher, Any], cst.CSTNode]] = {
     ast.Name: lambda s, n: cst.Name(n.id),
     ast.Attribute: lambda s, n: cst.Attribute(s(n.value), _label(n.attr), _DOT),
     ast.Constant: Sketcher.constant,
+    ast.JoinedStr: lambda s, n: cst.FormattedString(()),
     ast.Call: Sketcher.call,
     ast.Subscript: Sketcher.subscript,
     ast.Tuple: lambda s, n: cst.Tuple(s.elements(n), (), ()),

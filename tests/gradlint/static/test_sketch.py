@@ -1,6 +1,7 @@
 """A Function is called clean from its sketch, so a sketch must be what libcst parses."""
 
 import ast
+import contextlib
 import dataclasses
 from pathlib import Path
 
@@ -44,14 +45,36 @@ def odd(a, /, b: "int" = 0x1F, *c: int, d, e=1_0.5e3, **f) -> None:
 '''
 
 
+def fields(node):
+    names = [field.name for field in dataclasses.fields(node)]
+    return [name for name in names if name not in LAYOUT and "whitespace" not in name]
+
+
 def without_layout(node):
     if isinstance(node, list | tuple):
         return [without_layout(each) for each in node]
     if not isinstance(node, cst.CSTNode):
         return node
-    names = [field.name for field in dataclasses.fields(node)]
-    kept = [name for name in names if name not in LAYOUT and "whitespace" not in name]
-    return type(node).__name__, {name: without_layout(getattr(node, name)) for name in kept}
+    if isinstance(node, cst.FormattedString | cst.ConcatenatedString):
+        return "text"
+    return type(node).__name__, {name: without_layout(getattr(node, name)) for name in fields(node)}
+
+
+def pairs(sketched, parsed):
+    if isinstance(sketched, list | tuple):
+        for each in zip(sketched, parsed, strict=True):
+            yield from pairs(*each)
+    elif isinstance(sketched, cst.CSTNode):
+        yield sketched, parsed
+        for name in () if isinstance(sketched, cst.FormattedString) else fields(sketched):
+            yield from pairs(getattr(sketched, name), getattr(parsed, name))
+
+
+def assert_alike(sketched, parsed):
+    assert without_layout(sketched.node) == without_layout(parsed.node)
+    for ours, theirs in pairs(sketched.node, parsed.node):
+        with contextlib.suppress(NeedsLayout):
+            assert sketched.locate(ours) == parsed.locate(theirs), theirs
 
 
 def both_spans(text):
@@ -66,7 +89,7 @@ def both_spans(text):
 
 def test_odd_syntax_is_sketched_as_it_is_parsed():
     for sketched, parsed in both_spans(ODD_SYNTAX):
-        assert without_layout(sketched.node) == without_layout(parsed.node)
+        assert_alike(sketched, parsed)
         with pytest.raises(NeedsLayout):
             sketched.locate(sketched.node)
 
@@ -76,7 +99,7 @@ def test_the_fixtures_are_sketched_as_they_are_parsed():
     assert paths
     for path in paths:
         for sketched, parsed in both_spans(path.read_text()):
-            assert without_layout(sketched.node) == without_layout(parsed.node), path
+            assert_alike(sketched, parsed)
 
 
 def test_rare_statements_are_left_to_the_parser():
