@@ -19,7 +19,7 @@ from gradlint.static.derive.problem import Problem, pose, pose_jvp
 from gradlint.static.derive.surrogates import surrogate_kind
 from gradlint.static.derive.tensor import Misfit, OutOfReach
 from gradlint.static.derive.trials import Trial, trials
-from gradlint.static.model import FunctionModel, Path
+from gradlint.static.paths import Exploration, Path
 from gradlint.static.source.module import SyntaxSite
 
 TOLERANCE = 1e-3
@@ -67,7 +67,7 @@ class Derivation:
         return self.outcome in (Conclusion.SCALED, Conclusion.WRONG, Conclusion.MISPLACED)
 
 
-def judge(function: FunctionModel) -> list[Derivation]:
+def judge(function: Exploration) -> list[Derivation]:
     if function.intent.surrogate:
         return []
     verdicts = []
@@ -87,13 +87,15 @@ def judge(function: FunctionModel) -> list[Derivation]:
     return [_placed(function, each, others) if each.fails else each for each in verdicts]
 
 
-def judge_jvp(function: FunctionModel) -> list[Derivation]:
+def judge_jvp(
+    function: Exploration, model: Exploration, of_backward: list[Derivation]
+) -> list[Derivation]:
     """The failures alone. A right backward shows that the trials fit, and is no surrogate."""
-    model, failures = function.forward_mode, []
-    if model is None or function.has_star_inputs or function.intent.scale is not None:
+    failures = []
+    if function.has_star_inputs or function.intent.scale is not None:
         return []
     trained = [slot for slot in range(len(function.inputs)) if function.gets_gradient(slot)]
-    for right in (each for each in function.verdicts if each.outcome is Conclusion.RIGHT):
+    for right in (each for each in of_backward if each.outcome is Conclusion.RIGHT):
         verdicts = []
         for path in model.finished_paths:
             problem = pose_jvp(model, path, right.problem.slot, trained)
@@ -115,7 +117,7 @@ def symmetry_that_explains(verdict: Derivation, intent: Intent) -> str | None:
     return None
 
 
-def _placed(function: FunctionModel, verdict: Derivation, others: list[int]) -> Derivation:
+def _placed(function: Exploration, verdict: Derivation, others: list[int]) -> Derivation:
     """Tries a failing gradient in each of the other slots."""
     path, slot = verdict.problem.path, verdict.problem.slot
     assert path.gradients and path.gradients.slots
@@ -134,7 +136,7 @@ def _placed(function: FunctionModel, verdict: Derivation, others: list[int]) -> 
     return verdict
 
 
-def _judge_paths(function: FunctionModel, paths: list[Path], slot: int) -> list[Derivation | None]:
+def _judge_paths(function: Exploration, paths: list[Path], slot: int) -> list[Derivation | None]:
     verdicts: list[Derivation | None] = []
     solved: dict[object, Derivation | None] = {}
     for path in paths:

@@ -17,7 +17,8 @@ from gradlint.static.events import Mark, Phase
 from gradlint.static.follow import attributes, calls, functions, lengths
 from gradlint.static.follow.decisions import Decisions, is_plausible
 from gradlint.static.follow.machine import Frame, Machine, Raised, Unfollowable
-from gradlint.static.model import ForwardParameter, FunctionModel, Path, Returned
+from gradlint.static.model import FunctionModel
+from gradlint.static.paths import ForwardParameter, Path, Returned
 from gradlint.static.source.discover import FunctionDefinition
 from gradlint.static.source.module import Span, SyntaxSite
 from gradlint.static.source.scope import Scope

@@ -10,7 +10,7 @@ import libcst as cst
 
 from gradlint.static.events import Escape, Event, NoneUse, Phase, SavedTupleUse, Write
 from gradlint.static.follow.decisions import Decisions
-from gradlint.static.model import Path
+from gradlint.static.paths import Path
 from gradlint.static.source.module import Span, SyntaxSite
 from gradlint.static.source.scope import Scope
 from gradlint.static.terms import NO_SOURCES, Term, TermTable

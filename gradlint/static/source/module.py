@@ -55,6 +55,13 @@ class Span:
         from gradlint.static.source.sketch import Sketcher, Unsketchable
 
         self.module = module
+        self._parsed: cst.Module | None = None
+        self._sketcher = Sketcher(module.lines)
+        self.node: cst.CSTNode
+        if may_sketch:
+            with contextlib.suppress(Unsketchable, cst.ParserSyntaxError), _validation().off():
+                self.node = self._sketcher(outline)
+                return
         decorators = getattr(outline, "decorator_list", [])
         first, last = min(n.lineno for n in (outline, *decorators)), outline.end_lineno or 0
         while decorators and not module.lines[first - 1].lstrip().startswith("@"):
@@ -69,13 +76,6 @@ class Span:
         self._line_shift = first - 2
         text = "\n".join(lines) + "\n"
         refuse_deep_nesting(outline, text, module.path)
-        self._parsed: cst.Module | None = None
-        self._sketcher = Sketcher(module.lines)
-        self.node: cst.CSTNode
-        if may_sketch:
-            with contextlib.suppress(Unsketchable, cst.ParserSyntaxError), _validation().off():
-                self.node = self._sketcher(outline)
-                return
         try:
             with _validation().off():
                 self._parsed = cst.parse_module(text)

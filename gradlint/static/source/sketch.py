@@ -15,6 +15,8 @@ from typing import Any
 
 import libcst as cst
 
+# Beyond these, the parser's own limit on nesting must be asked.
+_MAX_DEPTH, _MAX_PARSED_LENGTH = 40, 300
 _ONE_STRING = re.compile(
     r"""[rRbBuU]{0,2}(?:("{3}|'{3})(?:[^\\]|\\.)*?\1"""
     r"""|"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*')""",
@@ -48,11 +50,16 @@ class Sketcher:
     def __init__(self, lines: Sequence[str]) -> None:
         self._lines = lines
         self._outlines: dict[int, ast.AST] = {}
+        self._depth = 0
 
     def __call__(self, node: ast.AST | None) -> Any:
         if node is None:
             return None
+        self._depth += 1
+        if self._depth > _MAX_DEPTH:
+            raise Unsketchable
         made = _HANDLERS.get(type(node), Sketcher.parsed)(self, node)
+        self._depth -= 1
         self._outlines[id(made)] = node
         return made
 
@@ -72,11 +79,13 @@ class Sketcher:
         return b"\n".join(lines)[node.col_offset :].decode()
 
     def parsed(self, node: ast.AST) -> cst.CSTNode:
+        if len(text := self.text(node)) > _MAX_PARSED_LENGTH:
+            raise Unsketchable
         if isinstance(node, ast.expr):
-            return cst.parse_expression(f"({self.text(node)})")
+            return cst.parse_expression(f"({text})")
         if hasattr(node, "body") or hasattr(node, "cases"):
             raise Unsketchable
-        line = cst.parse_statement(self.text(node))
+        line = cst.parse_statement(text)
         return cst.ensure_type(line, cst.SimpleStatementLine).body[0]
 
     def constant(self, node: ast.Constant) -> cst.CSTNode:
@@ -86,6 +95,8 @@ class Sketcher:
         text = self.text(node)
         if kind in (int, float):
             return cst.Integer(text) if kind is int else cst.Float(text)
+        if node.value is ...:
+            return cst.Ellipsis()
         if kind not in (str, bytes):
             return self.parsed(node)
         first = _ONE_STRING.match(text)
@@ -150,6 +161,22 @@ class Sketcher:
         pairs = zip(node.ops, node.comparators, strict=True)
         links = [cst.ComparisonTarget(_OPERATORS[type(op)], self(right)) for op, right in pairs]
         return cst.Comparison(self(node.left), links)
+
+    def clauses(self, node: ast.ListComp | ast.GeneratorExp) -> cst.CompFor:
+        inner = None
+        for each in reversed(node.generators):
+            if each.is_async:
+                raise Unsketchable
+            tests = [cst.CompIf(self(test)) for test in each.ifs]
+            inner = cst.CompFor(self(each.target), self(each.iter), tests, inner)
+        assert inner is not None
+        return inner
+
+    def dictionary(self, node: ast.Dict) -> cst.Dict:
+        pairs = zip(map(self, node.keys), map(self, node.values), strict=True)
+        return cst.Dict(
+            [cst.DictElement(k, v) if k else cst.StarredDictElement(v) for k, v in pairs]
+        )
 
     def block(self, body: list[ast.stmt]) -> cst.BaseSuite:
         if self._lines[body[0].lineno - 1].encode()[: body[0].col_offset].strip():
@@ -233,6 +260,10 @@ _HANDLERS: dict[type, Callable[[Sketcher, Any], cst.CSTNode]] = {
     ast.BoolOp: Sketcher.boolean,
     ast.Compare: Sketcher.comparison,
     ast.IfExp: lambda s, n: cst.IfExp(s(n.test), s(n.body), s(n.orelse)),
+    ast.ListComp: lambda s, n: cst.ListComp(s(n.elt), s.clauses(n)),
+    ast.GeneratorExp: lambda s, n: cst.GeneratorExp(s(n.elt), s.clauses(n)),
+    ast.Dict: Sketcher.dictionary,
+    ast.Pass: lambda s, n: cst.Pass(),
     ast.Expr: lambda s, n: cst.Expr(s(n.value)),
     ast.Assign: lambda s, n: cst.Assign(
         [cst.AssignTarget(s(target), _SPACE, _SPACE) for target in n.targets], s(n.value)

@@ -27,6 +27,7 @@ def odd(a, /, b: "int" = 0x1F, *c: int, d, e=1_0.5e3, **f) -> None:
         if a < b <= c is not None not in d: return
     x[(0, 1)], x[(0), (1)], x[0,], x[()], x[a:b, ::2, None], [*y, z] = g(k=1, *a, **f)(i for i in a)
     x: int
+    {a: 1, **b}, [i for i, j in a if i if j for k in i], (i for i in a)
     x.y: int = -a ** +b @ ~c // 2 if a else (yield)
     x >>= a; del a, b; global G
     for i, *j in a, b:
