@@ -10,6 +10,7 @@ from __future__ import annotations
 import ast
 import contextlib
 import functools
+import re
 import warnings
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, NamedTuple
@@ -31,12 +32,20 @@ class Module:
         self.lines = text.split("\n")
         self.tree, self._is_whole = _outline(text)
         self._spans: dict[tuple[ast.AST, bool], Span] = {}
+        self._declared: dict[str, list[str]] = {}
 
     def span(self, outline: ast.stmt | ast.expr) -> Span:
         key = (outline, self.project.is_sketching and self._is_whole)
         if key not in self._spans:
             self._spans[key] = Span(self, *key)
         return self._spans[key]
+
+    def names_declared(self, keyword: str) -> list[str]:
+        """Those that follow `global` or `nonlocal` anywhere in the text."""
+        if keyword not in self._declared:
+            lists = re.findall(keyword + r" ([\w, ]+)", self.text)
+            self._declared[keyword] = [name.strip() for each in lists for name in each.split(",")]
+        return self._declared[keyword]
 
     def column(self, line: int, byte_offset: int) -> int:
         return len(self.lines[line - 1].encode()[:byte_offset].decode(errors="ignore"))

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from gradlint.static.source.module import Module
 
 Definition = ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef
+_COMPOUND = {kind for kind in ast.stmt.__subclasses__() if {"body", "cases"} & {*kind._fields}}
 _DYNAMIC_NAMES = re.compile(r"\b(?:globals|locals|vars|exec)\(")
 
 
@@ -53,14 +54,14 @@ class Scope:
             for name, binding in _bound_by(statement):
                 found.setdefault(name, []).append(binding)
         if isinstance(self.node, ast.FunctionDef | ast.AsyncFunctionDef):
-            for node in ast.walk(self.node.args):
-                if isinstance(node, ast.arg):
+            args = self.node.args
+            for node in (*args.posonlyargs, *args.args, args.vararg, *args.kwonlyargs, args.kwarg):
+                if node is not None:
                     found.setdefault(node.arg, []).append(None)
         if not isinstance(self.node, ast.ClassDef):
-            keyword = "global " if self.parent is None else "nonlocal "
-            for names in re.findall(keyword + r"([\w, ]+)", self.module.text):
-                for name in names.split(","):
-                    found.setdefault(name.strip(), []).append(None)
+            keyword = "global" if self.parent is None else "nonlocal"
+            for name in self.module.names_declared(keyword):
+                found.setdefault(name, []).append(None)
         return found
 
     def visible(self) -> Iterator[Scope]:
@@ -96,7 +97,7 @@ def _flatten(body: list[ast.stmt]) -> Iterator[ast.stmt]:
     while pending:
         statement = pending.pop()
         yield statement
-        if not isinstance(statement, Definition):
+        if type(statement) in _COMPOUND and not isinstance(statement, Definition):
             clauses = [*getattr(statement, "handlers", ()), *getattr(statement, "cases", ())]
             inner = [*getattr(statement, "body", ()), *(s for c in clauses for s in c.body)]
             inner += [*getattr(statement, "orelse", ()), *getattr(statement, "finalbody", ())]
@@ -124,6 +125,7 @@ def _bound_by(statement: ast.stmt) -> Iterator[tuple[str, Binding]]:
             targets = [statement.target]
         case ast.With() | ast.AsyncWith():
             targets = [item.optional_vars for item in statement.items if item.optional_vars]
-    for node in (node for target in targets for node in ast.walk(target)):
-        if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
-            yield node.id, None
+    for target in targets:
+        for node in ast.walk(target):
+            if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+                yield node.id, None
