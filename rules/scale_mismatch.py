@@ -63,8 +63,7 @@ def check(function: FunctionModel) -> Iterator[Finding]:
             message += f", but scale={function.intent.scale:g} is declared"
         elif causes:
             message += f": {causes[0].message} on line {causes[0].location.line}"
-        elif factor and "N" in dict(factor.powers):
-            message += ", where N is a count of elements"
+        message += factor.legend if factor else ""
         repair = (
             f"multiply the gradient by {factor.inverse()}" if factor and ratio else "correct it"
         )

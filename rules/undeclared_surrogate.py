@@ -58,6 +58,7 @@ def check(function: FunctionModel) -> Iterator[Finding]:
     evidence: dict[str, object] = {"kind": verdict.kind, "input": verdict.input_name}
     if factor and verdict.kind == "identity":
         shape = f"forward is the identity, and backward returns {factor} times the gradient"
+        shape += factor.legend
         evidence["factor"] = str(factor) if factor.powers else factor.number
         declaration = declaration if factor.powers else f"scale={factor}"
     yield RULE.finding(

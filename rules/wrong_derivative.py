@@ -53,12 +53,13 @@ RULE = Rule("GL102", "wrong-derivative", Severity.ERROR, __doc__)
 
 def check(function: FunctionModel) -> Iterator[Finding]:
     for verdict in function.verdicts:
-        measured, name = verdict.measured, verdict.input_name
+        name = verdict.input_name
         if not verdict.is_wrong or not verdict.problem.gradient.depends_on("grad"):
             continue
-        elements = zip(measured.at, measured.got, measured.true, strict=True)
-        at, got, true = max(elements, key=lambda element: abs(element[1] - element[2]))
-        detail = f"is not the derivative: at {at:.3g} it is {got:.4g}, and should be {true:.4g}"
+        witness = function.witness(verdict)
+        detail = f"is not the derivative: {witness}" if witness else "is not the derivative"
+        at, got, true = witness.worst if witness else (None, None, None)
+        point = witness and {"inputs": witness.inputs, "incoming": witness.incoming}
         outputs = verdict.problem.path.outputs
         computed = [outputs.site] if outputs and outputs.site else []
         symmetric = function.symmetry_that_explains(verdict)
@@ -70,7 +71,7 @@ def check(function: FunctionModel) -> Iterator[Finding]:
             subject=function.name,
             location=verdict.site.location,
             related=[Related(site.location, "forward returns this") for site in computed],
-            evidence={"input": name, "at": at, "got": got, "expected": true},
+            evidence={"input": name, "at": at, "got": got, "expected": true, "point": point},
             impact="the optimiser follows a direction that is not the slope of the loss",
             help=f"correct the formula, or {advice} on the class",
         )

@@ -65,6 +65,7 @@ def check(function: FunctionModel) -> Iterator[Finding]:
             detail = f"does not use the tangent of `{name}`"
         elif verdict.factor is not None:
             detail = f"returns {verdict.factor} times the true derivative along `{name}`"
+            detail += verdict.factor.legend
         else:
             detail = f"is not the derivative along `{name}`"
         assert problem.path.gradients and problem.path.gradients.site

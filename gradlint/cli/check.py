@@ -99,7 +99,8 @@ def check(
         if known := report.summary.get("baselined"):
             found = found if report.findings else "nothing new"
             found += f", but the baseline hid {counted(known, 'finding')}"
-        console.say(f"Checked {checked}: {found}.{fixed}{_fixable(report.findings)}")
+        fixable = "" if "-" in paths else _fixable(report.findings)
+        console.say(f"Checked {checked}: {found}.{fixed}{fixable}")
     else:
         console.say("warning: no Python files found under the given paths")
     sys.exit(1 if failed else 0)
@@ -124,5 +125,8 @@ def _save(repair: Repair) -> None:
 
 def _fixable(findings: Sequence[Finding]) -> str:
     fixes = [finding.fix for finding in findings if finding.fix]
-    flags = "--fix" if all(fix.is_safe for fix in fixes) else "--fix --unsafe-fixes"
+    safe = sum(fix.is_safe for fix in fixes)
+    if 0 < safe < len(fixes):
+        return f" {safe} fixable with `--fix`, {len(fixes) - safe} more with `--unsafe-fixes`."
+    flags = "--fix" if safe else "--fix --unsafe-fixes"
     return f" {len(fixes)} fixable with `{flags}`." if fixes else ""

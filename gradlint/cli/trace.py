@@ -164,7 +164,7 @@ def trace(words: tuple[str, ...], reporting: Reporting, **choices: Any) -> None:
     # Checked here, so that a mistake is named before the program has run.
     settings = reporting.selection.over(settings_for(root))
     # Which modules the program imports is not known yet, so any source file may be an input.
-    sources = [path for path in reporting.destinations if path.endswith((".py", ".ipynb"))]
+    sources = [path for path in reporting.destinations if path.lower().endswith((".py", ".ipynb"))]
     reporting.prepare([*program.inputs(), *sources])
     if not has_torch():
         raise Failure(TORCH_MISSING)

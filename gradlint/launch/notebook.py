@@ -12,6 +12,7 @@ import re
 import textwrap
 from collections.abc import Iterator
 
+from gradlint.static.cells import Line
 from gradlint.static.notebook import Notebook
 from gradlint.static.source.module import parse_quietly
 
@@ -36,6 +37,9 @@ class RunnableNotebook(Notebook):
         ends = [*self._starts[1:], len(self._lines)]
         for (number, _), start, end in zip(self._cells, self._starts, ends, strict=False):
             yield number, ast.increment_lineno(ast.parse("\n".join(self._lines[start:end])), start)
+
+    def _lines_of(self, number: int, source: str) -> list[Line]:
+        return [Line("", code) for code in self._python_of(number, source).split("\n")]
 
     def _python_of(self, number: int, source: str) -> str:
         match self._json:

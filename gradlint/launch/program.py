@@ -29,7 +29,7 @@ class Program:
 
     @property
     def notebook(self) -> str | None:
-        return self.script if self.script and self.script.endswith(".ipynb") else None
+        return self.script if self.script and self.script.lower().endswith(".ipynb") else None
 
     def inputs(self) -> Iterator[str]:
         """Paths that it may read. Not all of them exist."""
@@ -63,7 +63,7 @@ def _is_for_python(path: str) -> bool:
     if os.path.isdir(path):
         return any(os.path.exists(os.path.join(path, f"__main__.{e}")) for e in ("py", "pyc"))
     is_executable = os.path.isfile(path) and os.access(path, os.X_OK | os.R_OK)
-    if not is_executable or path.endswith((".py", ".ipynb")):
+    if not is_executable or path.lower().endswith((".py", ".ipynb")):
         return os.path.exists(path)
     with open(path, "rb") as file:
         start = file.readline(256)
@@ -86,7 +86,7 @@ def _python(interpreter: str, arguments: Sequence[str]) -> Program:
     script = arguments[at]
     if not os.path.exists(script):
         raise BadProgram(f"no such script: {script}")
-    if script.endswith(".ipynb"):
+    if script.lower().endswith(".ipynb"):
         command = (interpreter, *arguments[:at], "-m", "gradlint.launch.kernel", *arguments[at:])
     return Program(command, script=script)
 

@@ -87,7 +87,8 @@ def _result(entry: Placed, codes: list[str]) -> dict[str, Any]:
         "message": _message(entry.message),
         "locations": [location],
         "relatedLocations": related,
-        "partialFingerprints": {"primaryLocationLineHash": entry.fingerprint},
+        # GitHub computes `primaryLocationLineHash` itself, and warns of any other value.
+        "partialFingerprints": {"gradlintIdentity/v1": entry.fingerprint},
         "properties": {"impact": encodable(finding.impact), "help": encodable(finding.help)},
     }
 

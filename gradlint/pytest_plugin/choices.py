@@ -124,5 +124,5 @@ def _prepare_files(choices: Choices, config: pytest.Config) -> None:
     written = choices.new_baseline.path if choices.new_baseline else None
     paths = [path for path in (output, written) if path]
     # Any source file may be a test, as when the flag's own argument was forgotten.
-    sources = [path for path in paths if path.endswith((".py", ".ipynb"))]
+    sources = [path for path in paths if path.lower().endswith((".py", ".ipynb"))]
     delivery.prepare(paths, [*sources, *([str(config.inipath)] if config.inipath else [])])

@@ -40,7 +40,9 @@ class Analysis:
 
     def result_for(self, text: str) -> FileResult:
         """What would be found if the buffer held `text`."""
-        return self._new_checker().check(self.buffer.path, self._settings, _encode(text))
+        return self._new_checker().check(
+            self.buffer.path, self._settings, _encode(text), vets_fixes=False
+        )
 
     def with_safe_fixes(self) -> str:
         path, data = self.buffer.path, _encode(self.buffer.text)

@@ -97,6 +97,6 @@ def _python_path(item: lsp.TextDocumentItem, root: str | None) -> str | None:
     if item.uri.startswith("untitled:") and is_python:
         return os.path.abspath(os.path.join(root or os.curdir, "untitled.py"))
     path = to_fs_path(item.uri) if item.uri.startswith("file:") else None
-    if path is None or path.endswith(".ipynb") or not (is_python or path.endswith(".py")):
+    if path is None or path.lower().endswith(".ipynb") or not (is_python or path.endswith(".py")):
         return None
     return os.path.abspath(path)

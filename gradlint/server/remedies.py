@@ -10,7 +10,6 @@ from gradlint.findings import Edit, Finding
 from gradlint.server.analysis import Analysis
 from gradlint.static.checker import FileResult
 from gradlint.static.document import apply_edits
-from gradlint.static.repair import is_better
 
 _ADVISED_DECLARATION = re.compile(r"`# gradlint: (surrogate|scale=[^`]+)`")
 _OPENING = re.compile(r"#\s*gradlint\s*:\s*")
@@ -28,9 +27,8 @@ class Remedy(NamedTuple):
 def remedies(finding: Finding, analysis: Analysis) -> Iterator[Remedy]:
     if fix := finding.fix:
         text = apply_edits(analysis.buffer.text, fix.edits)
-        if is_better(finding, analysis.result, analysis.result_for(text)):
-            caution = "" if fix.is_safe else " (can change the gradient)"
-            yield Remedy(f"Fix {finding.code}: {fix.title}{caution}", text, fix.is_safe)
+        caution = "" if fix.is_safe else " (can change the gradient)"
+        yield Remedy(f"Fix {finding.code}: {fix.title}{caution}", text, fix.is_safe)
     if finding.line is None or finding.code.startswith(_ABOUT_INPUT):
         return
     advised = _ADVISED_DECLARATION.search(finding.help)

@@ -43,8 +43,11 @@ class Checker:
     def paths_read(self) -> frozenset[str]:
         return self._project.paths
 
-    def check(self, path: str, settings: Settings, data: bytes | None = None) -> FileResult:
-        """`data` stands in for the file's contents, as an editor's unsaved buffer does."""
+    def check(
+        self, path: str, settings: Settings, data: bytes | None = None, *, vets_fixes: bool = True
+    ) -> FileResult:
+        """`data` stands in for the file's contents, as an editor's unsaved buffer does. Without
+        `vets_fixes`, the findings keep the fixes that would not work."""
         path, result, document = os.path.abspath(path), FileResult(), None
         try:
             data = filter.read(path) if data is None else data
@@ -52,6 +55,13 @@ class Checker:
                 return result
             document = open_document(path, data)
             self._check_document(document, settings, result)
+            if vets_fixes and any(finding.fix for finding in result.findings):
+                result.findings = [
+                    dataclasses.replace(each, fix=None)
+                    if each.fix and not self._mends(each, document, settings, result.findings)
+                    else each
+                    for each in result.findings
+                ]
         except (OSError, SyntaxError, UnicodeError) as error:
             is_enabled = settings.enables(unreadable_file.RULE, path)
             result.findings = [unreadable_file.report(path, error)] if is_enabled else []
@@ -65,17 +75,34 @@ class Checker:
 
         return Project(self._unsaved)
 
+    def _mends(
+        self, finding: Finding, document: Document, settings: Settings, before: list[Finding]
+    ) -> bool:
+        """Tries the fix, on those Functions alone that it can reach."""
+        from gradlint.static.fixes.vetting import is_better, may_share_code
+        from gradlint.static.source.discover import find_functions
+
+        assert finding.fix
+        path, checks = document.path, _checks(document.path, settings)
+        try:
+            text = open_document(path, document.edited(finding.fix.edits)).text
+            comments = Comments(text)
+            with self._project.trying(path, text) as module:
+                reached = [d for d in find_functions(module) if may_share_code(d, finding.subject)]
+                found = [f for d in reached for f in _guarded(d, comments, settings, checks)]
+        except (OSError, SyntaxError, UnicodeError):
+            return False
+        distinct = {(f.code, f.location, f.message): f for f in reversed(found)}
+        after = [f for f in distinct.values() if f.location and f.location.path == path]
+        return bool(reached) and is_better(finding, before, after)
+
     def _check_document(self, document: Document, settings: Settings, result: FileResult) -> None:
         path, comments = document.path, Comments(document.text)
         found = list(malformed_directive.report(path, comments))
         if filter.may_define_functions(document.text.encode(errors="replace")):
             from gradlint.static.source.discover import find_functions
 
-            checks = [
-                module
-                for module in rule_modules(STATIC_RULES)
-                if hasattr(module, "check") and settings.enables(module.RULE, path)
-            ]
+            checks = _checks(path, settings)
             # Subclasses share their base's methods, and with them its faults.
             distinct: dict[object, Finding] = {}
             for definition in find_functions(self._project.module_from(path, document.text)):
@@ -94,6 +121,13 @@ class Checker:
                 for finding in found
                 if finding.code in enabled and not comments.ignores(finding.code, finding.line or 0)
             ]
+
+
+def _checks(path: str, settings: Settings) -> list[ModuleType]:
+    modules = rule_modules(STATIC_RULES)
+    return [
+        each for each in modules if hasattr(each, "check") and settings.enables(each.RULE, path)
+    ]
 
 
 def _guarded(

@@ -62,7 +62,7 @@ def apply_edits(text: str, edits: Iterable[Edit]) -> str:
 
 def open_document(path: str, data: bytes) -> Document:
     """Raises OSError, SyntaxError or UnicodeError for a file that cannot be read."""
-    if path.endswith(".ipynb"):
+    if path.lower().endswith(".ipynb"):
         from gradlint.static.notebook import Notebook
 
         return Notebook(path, data)

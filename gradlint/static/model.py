@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     import libcst as cst
 
     from gradlint.static.derive.verdict import Derivation
+    from gradlint.static.derive.witness import Witness
 
 __all__ = ["FunctionModel", "Path", "Returned"]
 
@@ -51,6 +52,11 @@ class FunctionModel(Exploration):
         from gradlint.static.derive.verdict import symmetry_that_explains
 
         return symmetry_that_explains(verdict, self.intent)
+
+    def witness(self, verdict: Derivation) -> Witness | None:
+        from gradlint.static.derive.witness import find_witness
+
+        return find_witness(verdict.problem)
 
     def gets_none(self, slot: int) -> bool:
         """Whether backward is known to return None for the input on every path."""

@@ -9,12 +9,9 @@ import re
 from collections.abc import Iterable
 
 from gradlint.findings import Edit, Finding, Location
+from gradlint.static.cells import Line, as_python
 from gradlint.static.document import Document, apply_edits, split_lines
-from gradlint.static.filter import may_define_functions
 from gradlint.static.limits import MAX_SOURCE_BYTES, refuse_size
-from gradlint.static.source.module import parse_quietly
-
-_MAGIC = re.compile(r"^([ \t]*)(?:[\w, ]+=\s*)?(?:[!?]|%%?[A-Za-z]).*$|^([ \t]*)[\w.]+\?+$", re.M)
 
 
 class Notebook(Document):
@@ -30,14 +27,18 @@ class Notebook(Document):
             raise OSError(f"it is not a Jupyter notebook of format 4 ({error})") from error
         refuse_size(sum(len(source) for _, source in self._cells), MAX_SOURCE_BYTES)
         self._starts: list[int] = []
-        lines: list[str] = []
+        lines: list[Line] = []
         for number, source in self._cells:
             self._starts.append(len(lines))
-            lines += self._python_of(number, re.sub(r"\r\n?", "\n", source)).split("\n")
-        return "\n".join(lines) + "\n"
+            lines += self._lines_of(number, re.sub(r"\r\n?", "\n", source))
+        self._margins = [line.margin for line in lines]
+        return "\n".join(line.code for line in lines) + "\n"
 
-    def _python_of(self, number: int, source: str) -> str:
-        return _as_python(source)
+    def _lines_of(self, number: int, source: str) -> list[Line]:
+        return as_python(source)
+
+    def _margin_at(self, line_index: int) -> str:
+        return self._margins[min(line_index, len(self._margins) - 1)]
 
     def _cell_at(self, line_index: int) -> int:
         return max(bisect.bisect_right(self._starts, line_index) - 1, 0)
@@ -46,8 +47,12 @@ class Notebook(Document):
         if location.path != self.path or not self._cells:
             return location
         cell = self._cell_at(location.line - 1)
+        margin, text = self._margin_at(location.line - 1), super().locate(location).text
         return dataclasses.replace(
-            super().locate(location),
+            location,
+            text=text and margin + text,
+            column=location.column + len(margin),
+            end_column=location.end_column + len(self._margin_at(location.end_line - 1)),
             line=location.line - self._starts[cell],
             end_line=location.end_line - self._starts[cell],
             cell=self._cells[cell][0],
@@ -56,7 +61,10 @@ class Notebook(Document):
     def present(self, finding: Finding) -> Finding:
         def in_cell(mention: re.Match[str]) -> str:
             line = int(mention[1])
-            return f"line {line - self._starts[self._cell_at(line - 1)]}"
+            cell = self._cell_at(line - 1)
+            is_elsewhere = cell != self._cell_at((finding.line or line) - 1)
+            where = f" of cell {self._cells[cell][0]}" if is_elsewhere else ""
+            return f"line {line - self._starts[cell]}{where}"
 
         message = re.sub(r"(?<=on )line (\d+)", in_cell, finding.message)
         return super().present(dataclasses.replace(finding, message=message))
@@ -66,22 +74,11 @@ class Notebook(Document):
         for edit in sorted(edits, key=lambda edit: edit.start, reverse=True):
             index = self._cell_at(edit.start)
             cell, start = notebook["cells"][self._cells[index][0] - 1], self._starts[index]
-            shifted = Edit(edit.start - start, edit.end - start, edit.lines)
+            lines = tuple(self._margin_at(edit.start) + line for line in edit.lines)
+            shifted = Edit(edit.start - start, edit.end - start, lines)
             source = apply_edits("".join(cell["source"]), [shifted])
             cell["source"] = source if isinstance(cell["source"], str) else split_lines(source)
         return _formatted_like(self.data, notebook)
-
-
-def _as_python(source: str) -> str:
-    """The same number of lines, without magics. A cell in another language is left blank."""
-    for candidate in (source, _MAGIC.sub(r"\1\2pass", source)):
-        try:
-            parse_quietly(candidate)
-        except (SyntaxError, ValueError, RecursionError, MemoryError):
-            continue
-        return candidate
-    # A broken cell matters, and is reported, only if a Function may be in it.
-    return candidate if may_define_functions(source.encode()) else "\n" * source.count("\n")
 
 
 def _formatted_like(original: bytes, notebook: object) -> bytes:

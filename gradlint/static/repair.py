@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import difflib
 import os
 import shutil
@@ -11,9 +10,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from gradlint.config import Settings
-from gradlint.findings import Finding, Severity, display_path
+from gradlint.findings import display_path
 from gradlint.static.checker import Checker, FileResult
 from gradlint.static.document import open_document, split_lines
+from gradlint.static.fixes.vetting import is_better
 
 
 @dataclass
@@ -59,11 +59,13 @@ def repair(
     new_checker: Callable[[], Checker] = Checker,
 ) -> Repair:
     def check(data: bytes) -> FileResult:
-        return new_checker().check(path, settings, data)
+        return new_checker().check(path, settings, data, vets_fixes=False)
 
     state = Repair(path, data, data, check(data))
     while _improve(state, check, unsafe):
         state.count += 1
+    if any(finding.fix for finding in state.result.findings):
+        state.result = new_checker().check(path, settings, state.data)
     return state
 
 
@@ -74,24 +76,7 @@ def _improve(state: Repair, check: Callable[[bytes], FileResult], unsafe: bool) 
             continue
         data = open_document(state.path, state.data).edited(finding.fix.edits)
         result = check(data)
-        if is_better(finding, state.result, result):
+        if is_better(finding, state.result.findings, result.findings):
             state.data, state.result = data, result
             return True
     return False
-
-
-def is_better(fixed: Finding, before: FileResult, after: FileResult) -> bool:
-    """The finding is gone, and only a derivative fault that it was hiding may have appeared."""
-    old, new = _tally(before), _tally(after)
-    appeared = {code for code, _ in new - old}
-    may_appear = set() if fixed.code.startswith("GL1") else {"GL101", "GL102"}
-    key = (fixed.code, fixed.subject)
-    return new[key] < old[key] and appeared <= may_appear
-
-
-def _tally(result: FileResult) -> collections.Counter[tuple[str, str]]:
-    return collections.Counter(
-        (finding.code, finding.subject)
-        for finding in result.findings
-        if finding.severity is not Severity.NOTE or finding.fix
-    )

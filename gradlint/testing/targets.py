@@ -77,7 +77,7 @@ def submodule_defining(package: Source, name: str) -> str | None:
 
 def _file(path: str) -> Source:
     if not (path.endswith(".py") and os.path.isfile(path)):
-        advice = "; `gradlint trace` runs notebooks" * path.endswith(".ipynb")
+        advice = "; `gradlint trace` runs notebooks" * path.lower().endswith(".ipynb")
         raise BadTarget(f"cannot import {path}: it is not a `.py` file{advice}")
     return source_at(path)
 

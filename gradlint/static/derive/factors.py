@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from gradlint.static.derive.measure import measure
 from gradlint.static.derive.problem import Problem
@@ -19,6 +19,8 @@ class Factor:
 
     number: float
     powers: tuple[tuple[str, float], ...] = ()
+    unrounded: float = field(default=0.0, compare=False)
+    """The inverse of a rounded seventh would be 6.9999."""
 
     def __str__(self) -> str:
         def product(sign: int) -> list[str]:
@@ -31,7 +33,13 @@ class Factor:
         return "-" * (self.number < 0) + "/".join(["*".join(above), *product(-1)])
 
     def inverse(self) -> Factor:
-        return Factor(_rounded(1 / self.number), tuple((n, -power) for n, power in self.powers))
+        number = 1 / (self.unrounded or self.number)
+        return Factor(_rounded(number), tuple((n, -power) for n, power in self.powers), number)
+
+    @property
+    def legend(self) -> str:
+        """Ends a sentence that names the factor."""
+        return f", where {SIZE} is a count of elements" if SIZE in dict(self.powers) else ""
 
 
 def explain(problem: Problem, trial: Trial, ratio: float) -> Factor | None:
@@ -58,7 +66,7 @@ def explain(problem: Problem, trial: Trial, ratio: float) -> Factor | None:
             # Whether a mean covers one dimension or several depends on ranks that are not known.
             is_count = name == SIZE and power.is_integer()
             powers.append((name, math.copysign(1, power) if is_count else power))
-    return Factor(_rounded(number), tuple(powers))
+    return Factor(_rounded(number), tuple(powers), number)
 
 
 def _rounded(number: float) -> float:

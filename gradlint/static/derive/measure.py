@@ -72,7 +72,7 @@ def measure(problem: Problem, trial: Trial, zeroed: Iterable[Term] = ()) -> Samp
     raise Misfit
 
 
-def _require_conditions(problem: Problem, point: Point, *, on_gradients: bool) -> None:
+def require_conditions(problem: Problem, point: Point, *, on_gradients: bool) -> None:
     """Those on the inputs alone can reject a trial before forward is evaluated."""
     for condition, holds in problem.conditions.items():
         if on_gradients == any(term.op == "grad" for term in subterms([condition])):
@@ -89,7 +89,7 @@ def _add_point(
     within: tuple[str, ...],
 ) -> None:
     point = Point(leaves)
-    _require_conditions(problem, point, on_gradients=False)
+    require_conditions(problem, point, on_gradients=False)
     outputs = {index: as_tensor(point(term)) for index, term in problem.outputs.items()}
     weights = {index: sample(output.shape, "signed", rng) for index, output in outputs.items()}
     value: Tensor = leaves[problem.wanted]
@@ -97,7 +97,7 @@ def _add_point(
         got = _by_tangents(problem, point, weights[0])
     else:
         point.values |= {problem.incoming[index]: weight for index, weight in weights.items()}
-        _require_conditions(problem, point, on_gradients=True)
+        require_conditions(problem, point, on_gradients=True)
         got = sum_to(as_tensor(point(problem.gradient)), value.shape).data
 
     flat_weights = [number for weight in weights.values() for number in weight.data]
@@ -128,7 +128,7 @@ def _by_tangents(problem: Problem, point: Point, weight: Tensor) -> list[float]:
     for element in range(len(data)):
         unit = Tensor(shape, [float(index == element) for index in range(len(data))])
         there = point.moved(tangent, unit)
-        _require_conditions(problem, there, on_gradients=True)
+        require_conditions(problem, there, on_gradients=True)
         if (pushed := as_tensor(there(problem.gradient))).shape != weight.shape:
             raise Misfit
         got.append(sum(w * number for w, number in zip(weight.data, pushed.data, strict=True)))

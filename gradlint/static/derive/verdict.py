@@ -222,6 +222,9 @@ def _failure(
         return None
     if (factor is None or "N" in names) and _may_state_a_size(problem):
         return None
+    # With one number to a row, many a wrong formula is a multiple of the right one.
+    if trial is not failures[0][0] and all(shape[-1:] in ((), (1,)) for shape in trial.shapes()):
+        return Derivation(Conclusion.WRONG, problem, failures[0][1])
     return Derivation(Conclusion.SCALED, problem, measured, factor=factor)
 
 

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import ast
+import re
 
 import libcst as cst
 
 from gradlint.findings import Finding, Fix
-from gradlint.static.events import AttributeSet
+from gradlint.static.fixes.options import has_no_gradient
 from gradlint.static.fixes.rewriting import appended, replacing
 from gradlint.static.model import FunctionModel
-
-_PLAIN_TYPES = ("int", "float", "bool", "str")
 
 
 def fix(function: FunctionModel, finding: Finding) -> Fix | None:
@@ -31,7 +30,10 @@ def fix(function: FunctionModel, finding: Finding) -> Fix | None:
     else:
         return None
     # None for a tensor would trade a loud error for a silently missing gradient.
-    is_safe = all(_is_option(function, slot) for slot in range(returned, required))
+    is_safe = all(has_no_gradient(function, slot) for slot in range(returned, required))
+    # On a path that was not explored, what is wrapped here may be a tuple already.
+    is_safe &= isinstance(site.node, cst.Tuple) or function.is_exhaustive
+    is_safe &= not _is_shared(function, site.location.line)
     return Fix("return None for the remaining inputs", is_safe, replacing(site, padded))
 
 
@@ -42,17 +44,14 @@ def _may_be_tuple(function: FunctionModel) -> bool:
     )
 
 
-def _is_option(function: FunctionModel, slot: int) -> bool:
-    if slot >= len(function.inputs):
-        return False
-    declared = function.inputs[slot]
-    values = [(path, path.inputs[slot]) for path in function.paths if slot < len(path.inputs)]
-    if any(value.is_tensor for _, value in values):
-        return False
-    calls = [call.call.args[slot:][:1] for call in function.definition.call_sites]
-    return (
-        declared.has_default
-        or declared.annotation in _PLAIN_TYPES
-        or any(isinstance(argument, ast.Constant) for passed in calls for argument in passed)
-        or any(store.value is value for path, value in values for store in path.all(AttributeSet))
-    )
+def _is_shared(function: FunctionModel, line: int) -> bool:
+    """Whether the `return` may serve another forward too, whose inputs are not these."""
+    definition, backward = function.definition, function.definition.backward
+    if backward is None or not isinstance(backward.node, ast.FunctionDef):
+        return True
+    if not backward.node.lineno <= line <= (backward.node.end_lineno or 0):
+        return True
+    text, name = backward.module.text, re.escape(definition.name)
+    if backward.parent is not definition.scope:
+        return len(re.findall(rf"\b{backward.node.name}\b(?!=)", text)) > 2 or not definition.is_op
+    return bool(re.search(rf"\bclass\s+\w+\s*\([^)]*\b{name}\b|\b{name}\.(?:backward|vjp)\b", text))

@@ -68,6 +68,16 @@ class Project:
             scope = self._scopes[path] = Scope(module, module.tree, None)
         return scope
 
+    @contextlib.contextmanager
+    def trying(self, path: str, text: str) -> Iterator[Scope]:
+        """The module with another text, which later imports of it must not see."""
+        scopes, resolved = dict(self._scopes), dict(self._resolved)
+        try:
+            yield self.module_from(path, text)
+        finally:
+            self._scopes |= scopes
+            self._resolved = resolved
+
     def resolve(self, scope: Scope, dotted: str) -> Target:
         """What a dotted name means when used in `scope`."""
         key = (scope, dotted)

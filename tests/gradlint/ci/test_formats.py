@@ -100,7 +100,7 @@ def test_fingerprints_survive_moved_lines_and_tell_twins_apart(cli, project, wro
     def fingerprints():
         issues = json.loads(cli("check", "--output-format", "gitlab").stdout)
         run = json.loads(cli("check", "--output-format", "sarif").stdout)["runs"][0]
-        hashes = [r["partialFingerprints"]["primaryLocationLineHash"] for r in run["results"]]
+        hashes = [r["partialFingerprints"]["gradlintIdentity/v1"] for r in run["results"]]
         assert hashes == [issue["fingerprint"] for issue in issues]
         return hashes
 

@@ -83,11 +83,78 @@ def test_a_fix_that_can_change_a_gradient_needs_the_flag(name, tmp_path):
     assert (check("--fix", path).exit_code, path.read_text()) == (1, source_of(name))
 
 
-@pytest.mark.parametrize(("parameter", "is_safe"), [("alpha: float", True), ("alpha", False)])
-def test_a_trailing_none_is_safe_only_for_an_option(parameter, is_safe, tmp_path):
+SHORT = """\
+import torch
+class Op(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, {parameter}):
+        {forward}
+    @staticmethod
+    def backward(ctx, grad):
+        return 2 * grad
+def use(x, learnt):
+    return Op.apply(x, {argument})
+"""
+LAST_INPUTS = [
+    ("p=None", "return 2 * x if p is None else 2 * x + p", "learnt", False),
+    ("p=None", "return 2 * x if p is None else 2 * x + p", "None", False),
+    ("p=1.0", "return 2 * x + p", "0.5", False),
+    ("p", "ctx.p = p; return 2 * x + p", "learnt", False),
+    ("p", "ctx.p = p; return 2 * x + ctx.p", "learnt", False),
+    ("p", "return 2 * x + (p or 0)", "learnt", False),
+    ("p", "return 2 * x + locals()['p']", "learnt", False),
+    ("p", "return torch.add(2 * x, other=p)", "learnt", False),
+    ("p: float", "return 2 * x + p", "learnt", False),
+    ("p: 'float | torch.Tensor'", "return 2 * x + p", "1.0", False),
+    ("p: float", "return 2 * x + p", "0.5", True),
+    ("p: int", "return 2 * x + p", "len(x)", True),
+    ("p", "ctx.p = p; return 2 * x", "learnt", True),
+    ("p", "return 2 * x + 1 if p else 2 * x", "learnt", True),
+    ("p", "return 2 * x + (p > 0)", "learnt", True),
+]
+
+
+@pytest.mark.parametrize(("parameter", "forward", "argument", "is_safe"), LAST_INPUTS)
+def test_a_safe_fix_leaves_every_gradient_right(parameter, forward, argument, is_safe, tmp_path):
+    path, namespace = tmp_path / "op.py", {}
+    source = SHORT.format(parameter=parameter, forward=forward, argument=argument)
+    path.write_text(source)
+    assert ("fixable with `--fix`" in check(path).stderr) == is_safe
+    check("--fix", path)
+    assert (path.read_text() != source) == is_safe
+    check("--fix", "--unsafe-fixes", path)
+    exec(path.read_text(), namespace)
+    # Whatever this file passes, another may pass a tensor, unless the signature forbids it.
+    call = namespace["use"] if is_safe and ":" in parameter else namespace["Op"].apply
+    x, learnt = torch.ones(3).double().requires_grad_(), torch.tensor(0.7).double().requires_grad_()
+    assert torch.autograd.gradcheck(call, (x, learnt), raise_exception=False) == is_safe
+
+
+def test_a_backward_that_a_subclass_shares_has_no_safe_fix(tmp_path):
     path = tmp_path / "op.py"
-    path.write_text(source_of("none").replace("alpha", parameter).replace("x * y", "x * y + alpha"))
-    assert check("--fix", path).exit_code == (0 if is_safe else 1)
+    source = SHORT.format(parameter="p: int", forward="return 2 * x", argument="1")
+    source += "class Biased(Op):\n    @staticmethod\n    def forward(ctx, x, bias):\n"
+    source += "        return 2 * x + bias\n"
+    path.write_text(source)
+    assert (check("--fix", path).exit_code, path.read_text()) == (1, source)
+
+
+@pytest.mark.parametrize("code", sorted(FIXES.keys() - {"GL401"}))
+def test_no_other_fix_is_safe(code, tmp_path):
+    path = tmp_path / "op.py"
+    example = re.search(r"```python\n(.*?)```", all_rules()[code].doc, re.DOTALL)[1]
+    path.write_text(f"import torch\n{example}")
+    findings = json.loads(check("--select", code, "--output-format", "json", path).stdout)[
+        "findings"
+    ]
+    assert {finding["fix"]["safe"] for finding in findings} == {False}
+
+
+def test_safe_and_unsafe_fixes_are_counted_apart(tmp_path):
+    (tmp_path / "a.py").write_text(source_of("factor"))
+    (tmp_path / "b.py").write_text(source_of("none"))
+    assert "1 fixable with `--fix`, 1 more with `--unsafe-fixes`." in check(tmp_path).stderr
+    assert "Fixed 1 finding. 1 fixable with `--fix --unsafe" in check("--fix", tmp_path).stderr
 
 
 SAVED_AS = {
@@ -138,7 +205,12 @@ def test_a_fix_that_would_break_another_branch_is_not_applied(tmp_path):
         backward="return grad, grad, None",
     )
     path.write_text(source)
-    assert (check("--fix", "--unsafe-fixes", path).exit_code, path.read_text()) == (1, source)
+    announced = check("--output-format", "json", path)
+    assert [finding["fix"] for finding in json.loads(announced.stdout)["findings"]] == [None]
+    assert "fixable" not in announced.stderr
+    result = check("--fix", "--unsafe-fixes", path)
+    assert (result.exit_code, path.read_text()) == (1, source)
+    assert "fixable" not in result.stderr
 
 
 def test_a_notebook_is_fixed_in_its_cell(tmp_path):
