@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 NO_SOURCES: frozenset[Term] = frozenset()
+_PLAIN = operator.attrgetter("plain")
 
 # These read only the shape or type of their first argument, never its elements.
 METADATA_OPS = frozenset(
@@ -55,7 +57,7 @@ class TermTable:
             term = self._terms[key] = Term(op, args, data)
             if op == "touched":
                 term.plain = args[0].plain
-            elif args and (plain := tuple([arg.plain for arg in args])) != args:
+            elif args and (plain := tuple(map(_PLAIN, args))) != args:
                 term.plain = self.make(op, plain, data)
         return term
 

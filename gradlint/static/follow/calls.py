@@ -12,19 +12,21 @@ from gradlint.static.follow import attributes, builtins, expressions, functions,
 from gradlint.static.follow import vocabulary as words
 from gradlint.static.follow.machine import Frame, Machine, Unfollowable
 from gradlint.static.source.module import SyntaxSite
-from gradlint.static.source.scope import Scope
+from gradlint.static.source.scope import Scope, dotted_name
 from gradlint.static.values import Closure, Context, Items, Named, Value
 
 MAX_CALL_DEPTH = 3
 MAX_HELPER_LINES = 60
 _NESTED_BACKWARD = ("torch.autograd.grad", "torch.autograd.backward")
 
+_CODE = {Context, Closure}
+
 Keywords = dict[str, Value]
 
 
 def call(m: Machine, node: cst.Call) -> Value:
     receiver, method = None, ""
-    if isinstance(node.func, cst.Attribute):
+    if type(node.func) is cst.Attribute:
         receiver, method = expressions.evaluate(m, node.func.value), node.func.attr.value
         callee = attributes.read(m, receiver, method, node) if isinstance(receiver, Named) else None
     else:
@@ -103,7 +105,7 @@ def _method(
         return builtins.call_list_method(m, receiver, name, args, node)
     given = [*args, *keywords.values()]
     is_torch = receiver.is_tensor or name.endswith("_") or name in words.TENSOR_METHODS
-    takes_code = any(isinstance(value, Context | Closure) for value in given)
+    takes_code = not _CODE.isdisjoint(map(type, given))
     if not is_torch or takes_code or name == "backward" or type(receiver) is not Value:
         return _unknown(m, [receiver, *given], name, node)
     if not is_exact and not (len(args) == 1 and args[0].term.op in ("shape", "size")):
@@ -128,16 +130,25 @@ def _known(
         return _library(m, target, args, keywords, node)
     if not isinstance(target, Scope) or not isinstance(target.node, ast.FunctionDef):
         return None
-    takes_ctx = any(isinstance(value, Context) for value in (*args, *keywords.values()))
+    takes_ctx = Context in map(type, (*args, *keywords.values()))
     if len(m.calls) >= MAX_CALL_DEPTH or not (
         takes_ctx or _is_worth_reading(m, target, target.node)
     ):
+        return None
+    if _is_wrapped(target.node):
         return None
     span = target.module.span(target.node)
     assert isinstance(span.node, cst.FunctionDef)
     if "classmethod" in functions.decorators(span.node):
         args = [callee.owner or m.unknown("cls"), *args]
     return _inline(m, Frame(span, enclosing_scope(target)), span.node, args, keywords, node)
+
+
+def _is_wrapped(outline: ast.FunctionDef) -> bool:
+    """Spares reading a helper that its decorator would then keep from being inlined."""
+    callees = [each.func if isinstance(each, ast.Call) else each for each in outline.decorator_list]
+    names = filter(None, map(dotted_name, callees))
+    return not all(map(words.TRANSPARENT_DECORATOR.search, names))
 
 
 def _is_worth_reading(m: Machine, helper: Scope, outline: ast.FunctionDef) -> bool:
@@ -150,7 +161,7 @@ def _is_worth_reading(m: Machine, helper: Scope, outline: ast.FunctionDef) -> bo
     if len(lines) > MAX_HELPER_LINES:
         return False
     # All that a `kernel[grid](...)` launcher tells is which of backward's gradients are None.
-    return (m.phase is Phase.BACKWARD and not m.calls) or not any("](" in line for line in lines)
+    return (m.phase is Phase.BACKWARD and not m.calls) or "](" not in "\n".join(lines)
 
 
 def enclosing_scope(function: Scope) -> Scope:
@@ -186,7 +197,7 @@ def _library(
     module, _, name = dotted.rpartition(".")
     if module == "builtins":
         return None if keywords else builtins.call_builtin(m, name, args, node)
-    if any(isinstance(value, Context | Closure) for value in (*args, *keywords.values())):
+    if not _CODE.isdisjoint(map(type, (*args, *keywords.values()))):
         return None
     if dotted in ("torch.linalg.norm", "torch.linalg.vector_norm") and len(args) == 1:
         module, name = "torch", "norm"

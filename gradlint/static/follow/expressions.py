@@ -127,7 +127,7 @@ def _binary(m: Machine, node: cst.BinaryOperation) -> Value:
 
 def _unary(m: Machine, node: cst.UnaryOperation) -> Value:
     value = evaluate(m, node.expression)
-    if isinstance(node.operator, cst.Not):
+    if type(node.operator) is cst.Not:
         term = truth(m, value)
         return m.const(not term.data) if term.op == "const" else Value(m.terms.make("not", (term,)))
     m.use(value, node)
@@ -183,7 +183,7 @@ def position(m: Machine, node: cst.Subscript) -> Value:
     parts = []
     for element in node.slice:
         part = element.slice
-        if isinstance(part, cst.Slice):
+        if type(part) is cst.Slice:
             bounds = (part.lower, part.upper, part.step)
             values = [m.const(None) if each is None else evaluate(m, each) for each in bounds]
             parts.append(Value(m.apply("slice", values)))
