@@ -44,7 +44,8 @@ class Notebook(Document):
         return max(bisect.bisect_right(self._starts, line_index) - 1, 0)
 
     def locate(self, location: Location) -> Location:
-        if location.path != self.path or not self._cells:
+        # A trace may borrow a place from `check`, which has put it in its cell already.
+        if location.path != self.path or not self._cells or location.cell is not None:
             return location
         cell = self._cell_at(location.line - 1)
         margin, text = self._margin_at(location.line - 1), super().locate(location).text
