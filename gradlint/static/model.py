@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
     from gradlint.static.derive.verdict import Derivation
     from gradlint.static.derive.witness import Witness
+    from gradlint.static.kernels.usage import KernelUsage
 
 __all__ = ["FunctionModel", "Path", "Returned"]
 
@@ -47,6 +48,17 @@ class FunctionModel(Exploration):
         from gradlint.static.derive.verdict import judge_jvp
 
         return judge_jvp(self, self.forward_mode, self.verdicts) if self.forward_mode else []
+
+    @functools.cached_property
+    def kernels(self) -> KernelUsage | None:
+        """How it calls Triton and C kernels; None if it reaches none."""
+        from gradlint.static.kernels.reach import may_reach_kernel
+
+        if not may_reach_kernel(self.definition):
+            return None
+        from gradlint.static.kernels.calls import follow
+
+        return follow(self.definition)
 
     def symmetry_that_explains(self, verdict: Derivation) -> str | None:
         from gradlint.static.derive.verdict import symmetry_that_explains

@@ -74,7 +74,8 @@ def test_torch_confirms_each_error(rule, tmp_path):
     elif any(each.severity is Severity.ERROR for each in findings(tmp_path, bad)):
         with pytest.raises((RuntimeError, ValueError, AttributeError, NameError, TypeError)):
             gradcheck(bad)
-    if "surrogate" not in example(rule, "Good"):
+    # An example with a kernel needs a GPU or an extension to run.
+    if not re.search("surrogate|import triton|import fused", example(rule, "Good")):
         gradcheck(example(rule, "Good"))
 
 

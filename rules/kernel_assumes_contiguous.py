@@ -1,0 +1,172 @@
+"""A kernel gets a tensor's memory with neither `contiguous()` nor the strides that it needs.
+
+An incoming gradient has whatever strides the next operation's backward gave it: all zero after
+`sum()`, swapped after a transpose. The kernel then reads the wrong elements, or past the end.
+`view` and `reshape` do not help, since they keep the strides when they can.
+
+Helpers and decorators are followed. A tensor whose strides the code tests is not reported.
+
+An input is a note, since its callers may all pass contiguous tensors. It is a warning if a call
+passes a transpose, if only backward lacks the `contiguous()`, or if forward's kernel reads it and
+the Function is public, with no wrapper in its file.
+
+Bad:
+
+```python
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def double(source, target, count, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(target + at, 2 * tl.load(source + at, at < count), at < count)
+
+
+class Double(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return 2 * x
+
+    @staticmethod
+    def backward(ctx, grad):
+        out, count = grad.new_empty(grad.shape), grad.numel()
+        double[(triton.cdiv(count, 256),)](grad, out, count, 256)
+        return out
+```
+
+Good:
+
+```python
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def double(source, target, count, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(target + at, 2 * tl.load(source + at, at < count), at < count)
+
+
+class Double(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return 2 * x
+
+    @staticmethod
+    def backward(ctx, grad):
+        out, count = grad.new_empty(grad.shape), grad.numel()
+        double[(triton.cdiv(count, 256),)](grad.contiguous(), out, count, 256)
+        return out
+```
+"""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections.abc import Iterator
+
+from gradlint.catalog import Rule
+from gradlint.findings import Finding, Severity
+from gradlint.static.events import Phase
+from gradlint.static.kernels.reach import may_make_contiguous
+from gradlint.static.kernels.usage import KernelCall, KernelUsage, leaves, strided_source
+from gradlint.static.model import FunctionModel
+from gradlint.static.source.discover import source_of
+from gradlint.static.terms import Term, subterms
+
+RULE = Rule("GL309", "kernel-assumes-contiguous", Severity.WARNING, __doc__)
+
+_PARAMETER = re.compile(r"weight|bias|gamma|beta|^[wb]\d*$", re.IGNORECASE)
+_TRANSPOSE = re.compile(r"\.(?:m?T|(?:t|transpose|permute|expand)\([^()]*\))$")
+
+
+def check(function: FunctionModel) -> Iterator[Finding]:
+    if not (usage := function.kernels):
+        return
+    asked = [term.args[0] for term in subterms(usage.conditions) if term.op == "stride"]
+    tested = set(subterms(asked))
+    # One finding for the inputs and one for the gradients: the first of the gravest.
+    found: dict[str, Finding] = {}
+    for call in usage.calls:
+        for tensor, lacks in _exposed(usage, call):
+            severity = None if tensor in tested else _severity(function, usage, call, tensor)
+            earlier = found.get(tensor.op)
+            if severity and (not earlier or (severity is Severity.WARNING is not earlier.severity)):
+                found[tensor.op] = _finding(function, usage, call, tensor, lacks, severity)
+    yield from found.values()
+
+
+def _finding(
+    function: FunctionModel,
+    usage: KernelUsage,
+    call: KernelCall,
+    tensor: Term,
+    lacks: str,
+    severity: Severity,
+) -> Finding:
+    is_input, name = tensor.op == "input", usage.name_of(tensor)
+    kind = "input" if is_input else "incoming gradient"
+    when = "the input is a transpose or a slice" if is_input else "`sum()` or a transpose follows"
+    return RULE.finding(
+        f"the {kind} `{name}` reaches `{call.name}` with neither `contiguous()` nor {lacks}",
+        subject=function.name,
+        location=call.site.location,
+        related=call.in_helper,
+        evidence={"input" if is_input else "output": tensor.data},
+        impact=f"the kernel reads the wrong elements when {when}",
+        help=f"pass `{name}.contiguous()`",
+        severity=severity,
+    )
+
+
+def _exposed(usage: KernelUsage, call: KernelCall) -> Iterator[tuple[Term, str]]:
+    """Each tensor that the kernel reads as if it were contiguous, and what the kernel lacks."""
+    # An extension may be told the strides in another call.
+    given = subterms(call.arguments.values()) if call.grid else usage.strides
+    strided = {strided_source(term.args[0]) for term in given if term.op == "stride"}
+    for parameter, argument in call.arguments.items():
+        for leaf in leaves(argument):
+            is_pointer = leaf.op == "data_ptr"
+            if not (tensor := strided_source(leaf.args[0] if is_pointer else leaf)):
+                continue
+            if call.body and isinstance(parameter, str):
+                if tensor not in strided and call.body.indexes(parameter):
+                    yield tensor, "its strides"
+                elif call.body.assumes_unit_stride(parameter):
+                    yield tensor, "its last stride"
+            elif tensor not in strided and (is_pointer or (call.grid and tensor.op == "grad")):
+                yield tensor, "its strides"
+
+
+def _severity(
+    function: FunctionModel, usage: KernelUsage, call: KernelCall, tensor: Term
+) -> Severity | None:
+    slot, name, sites = tensor.data, usage.name_of(tensor), function.definition.call_sites
+    if tensor.op == "grad":
+        outputs = [each.born for path in function.paths for each in path.output_values[slot:][:1]]
+        is_scalar = all(each.op in ("sum", "mean") and len(each.args) == 1 for each in outputs)
+        return None if outputs and is_scalar else Severity.WARNING
+    # Parameters, indices and tables are contiguous in practice, and a wrapper may see to the rest.
+    if function.gets_none(slot) or _PARAMETER.search(name):
+        return None
+    if any(
+        _TRANSPOSE.search(ast.unparse(given))
+        for site in sites
+        if (given := site.argument(slot, name))
+    ):
+        return Severity.WARNING
+    if any("contig" in source_of(each.scope) or may_make_contiguous(each.scope) for each in sites):
+        return None
+    if call.phase is Phase.BACKWARD:
+        forward = [each for each in usage.calls if each.phase is Phase.FORWARD]
+        given_to_forward = subterms(term for each in forward for term in each.arguments.values())
+        is_sure = any(
+            t.data == "contiguous" and tensor in map(strided_source, t.args)
+            for t in given_to_forward
+        )
+    else:
+        is_wrapped = any(isinstance(site.scope.node, ast.FunctionDef) for site in sites)
+        is_sure = not (is_wrapped or function.definition.is_op or function.name.startswith("_"))
+    return Severity.WARNING if is_sure else Severity.NOTE

@@ -1,0 +1,182 @@
+"""The kernel rules, on variants of one Function: planted faults and their near misses."""
+
+import pytest
+
+from gradlint.static import check_file
+
+KERNELS = """
+import functools
+import triton
+import triton.language as tl
+
+@triton.jit
+def flat(source, target, count, BLOCK: tl.constexpr, CAUSAL: tl.constexpr = True):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(target + at, tl.load(source + at, at < count), at < count)
+
+@triton.jit
+def rows(source, target, stride, BLOCK: tl.constexpr):
+    source += tl.program_id(0) * stride
+    columns = tl.arange(0, BLOCK)
+    tl.store(target + columns, tl.load(source + columns))
+
+@triton.jit
+def strided(source, target, stride, step, BLOCK: tl.constexpr):
+    columns = tl.arange(0, BLOCK)
+    columns = columns * step
+    tl.store(target, tl.load(source + tl.program_id(0) * stride + columns))
+
+@triton.jit
+def scalar(source, target):
+    tl.store(target, tl.load(source))
+
+def launch(x, causal=True):
+    out = x.new_empty(x.shape)
+    flat[lambda meta: (triton.cdiv(x.numel(), meta["BLOCK"]),)](x, out, x.numel(), 256, causal)
+    return out
+
+def dense(x):
+    return x if x.stride(-1) == 1 else x.contiguous()
+
+def guard(function):
+    return lambda ctx, *args: function(ctx, *(each.contiguous() for each in args))
+
+def logged(function):
+    return functools.wraps(function)(lambda *args: function(*args))
+"""
+
+FUNCTION = """
+import torch
+import triton
+from fused import _C, unseen
+from kernels import dense, flat, guard, launch, logged, rows, scalar, strided
+
+class Op(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, causal):
+        {forward}
+        return out
+
+    @staticmethod
+    {decorator}
+    def backward(ctx, grad):
+        out, n = grad.new_empty(grad.shape), grad.numel()
+        {backward}
+        return out, None
+
+{caller}
+"""
+
+DEFAULTS = {
+    "forward": "out = launch(x.contiguous())",
+    "backward": "out = launch(grad.contiguous())",
+    "decorator": "",
+    "caller": "",
+}
+
+
+@pytest.fixture
+def found(tmp_path):
+    def check(**parts):
+        (tmp_path / "kernels.py").write_text(KERNELS)
+        (tmp_path / "op.py").write_text(FUNCTION.format(**DEFAULTS | parts))
+        findings = check_file(str(tmp_path / "op.py"))
+        codes = ("GL001", "GL309", "GL310", "GL311")
+        return " ".join(f"{each.severity}[{each.code}]" for each in findings if each.code in codes)
+
+    return check
+
+
+@pytest.mark.parametrize(
+    ("backward", "is_fault"),
+    [
+        ("out = launch(grad)", True),
+        ("out = launch(grad.reshape(-1).float())", True),
+        ("grad.contiguous(); out = launch(grad)", True),
+        ("rows[(n,)](grad, out, grad.stride(0), 256)", True),
+        ("strided[(n,)](grad, out, *out.stride(), 256)", True),
+        ("unseen[(n,)](grad, out)", True),
+        ("_C.run(grad.data_ptr(), out.data_ptr(), n)", True),
+        ("out = launch(grad.contiguous().view(-1))", False),
+        ("assert grad.is_contiguous(); out = launch(grad)", False),
+        ("grad = dense(grad); rows[(n,)](grad, out, grad.stride(0), 256)", False),
+        ("(grad,) = (g.contiguous() for g in [grad]); out = launch(grad)", False),
+        ("strided[(n,)](grad, out, grad.stride(0), grad.stride(1), 256)", False),
+        ("scalar[(1,)](grad, out)", False),
+        ("_C.run(grad.data_ptr(), out.data_ptr(), grad.stride())", False),
+        ("_C.run(grad, out)", False),
+        ("print(grad.data_ptr())", False),
+    ],
+)
+def test_layout_of_the_incoming_gradient(found, backward, is_fault):
+    assert found(backward=backward) == "warning[GL309]" * is_fault
+
+
+@pytest.mark.parametrize(
+    ("name", "is_fault"), [("logged", True), ("guard", False), ("unseen", False)]
+)
+def test_a_decorator_is_read_or_trusted(found, name, is_fault):
+    assert found(decorator=f"@{name}", backward="out = launch(grad)") == "warning[GL309]" * is_fault
+
+
+@pytest.mark.parametrize(
+    ("caller", "expected"),
+    [
+        ("", "warning[GL309]"),
+        ("def op(x): return Op.apply(x.t(), True)", "warning[GL309]"),
+        ("def op(x): return Op.apply(x, True)", "note[GL309]"),
+        ("def op(x): return Op.apply(x.t().contiguous(), True)", ""),
+    ],
+)
+def test_layout_of_an_input_depends_on_its_callers(found, caller, expected):
+    assert found(forward="out = launch(x)", caller=caller) == expected
+
+
+def test_an_input_is_saved_before_it_is_made_contiguous(found):
+    forward = "ctx.save_for_backward(x); out = launch(x.contiguous())"
+    assert found(forward=forward, backward="out = launch(ctx.saved_tensors[0])") == "warning[GL309]"
+
+
+@pytest.mark.parametrize(
+    ("before", "grid", "is_fault"),
+    [
+        ("pass", "(n // 256,)", True),
+        ("assert n > 0", "(max(1, int(n / 256)),)", True),
+        ("pass", "lambda meta: (n // meta['BLOCK'],)", True),
+        ("pass", "((n + 255) // 256,)", False),
+        ("pass", "(-(-n // 256),)", False),
+        ("pass", "(n // 256 + 1,)", False),
+        ("pass", "(n // grad.shape[-1],)", False),
+        ("assert grad.shape[-1] % 512 == 0", "(n // 256,)", False),
+        ("assert n in (256, 512)", "(n // 256,)", False),
+        ("out[n // 256 * 256 :] = 0", "(n // 256,)", False),
+        ("n = torch.nn.functional.pad(grad, (0, 3)).numel()", "(n // 256,)", False),
+    ],
+)
+def test_grid(found, before, grid, is_fault):
+    backward = f"{before}; flat[{grid}](grad.contiguous(), out, n, 256)"
+    assert found(backward=backward) == "warning[GL310]" * is_fault
+
+
+KEEP = "ctx.causal = causal; "
+TRITON, EXTENSION = "out = launch(x.contiguous(), causal)", "out, state = _C.run(x, causal)"
+
+
+@pytest.mark.parametrize(
+    ("forward", "backward", "expected"),
+    [
+        (TRITON, "out = launch(grad.contiguous())", "warning"),
+        (TRITON, "flat[(n,)](grad.contiguous(), out, n, 1)", "warning"),
+        (KEEP + TRITON, "causal = ctx.causal; out = launch(grad.contiguous(), False)", "warning"),
+        (KEEP + TRITON, "out = launch(grad.contiguous(), ctx.causal)", ""),
+        ("assert causal; " + TRITON, "out = launch(grad.contiguous(), True)", ""),
+        (EXTENSION, "out = _C.back(grad, out, True)", "warning"),
+        (KEEP + EXTENSION, "out = _C.back(grad)", "warning"),
+        (KEEP + EXTENSION + "; ctx.save_for_backward(state)", "_C.back(grad, out)", "note"),
+        (EXTENSION + "; ctx.save_for_backward(state)", "_C.back(grad, out)", ""),
+        (KEEP + EXTENSION, "out = _C.back(grad, True) if ctx.causal else grad", ""),
+        (KEEP + EXTENSION, "out = _C.back(grad, ctx)", ""),
+    ],
+)
+def test_option(found, forward, backward, expected):
+    assert found(forward=forward, backward=backward) == (expected and f"{expected}[GL311]")
