@@ -130,7 +130,7 @@ class _Calls(Walk):
                     return result
             elif reach.is_extension(scope, name) and "contig" not in name:
                 return self._extension(node, name, args, keywords)
-            elif target in (f"torch.{view}" for view in _VIEWS) and args:
+            elif isinstance(target, str) and target.removeprefix("torch.") in _VIEWS and args:
                 return self.make("view", args, name)
             elif target == "builtins.divmod":
                 self.usage.remainders.append(self.make("Mod", args))

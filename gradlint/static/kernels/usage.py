@@ -68,7 +68,7 @@ class KernelUsage:
     ctx_escapes: bool = False
 
     def name_of(self, leaf: Term) -> str:
-        return (self.inputs if leaf.op == "input" else self.incoming)[leaf.data]
+        return (self.inputs if leaf.op == "input" else self.incoming)[int(leaf.data)]
 
 
 def strided_source(term: Term) -> Term | None:
