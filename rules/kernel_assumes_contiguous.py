@@ -83,7 +83,8 @@ _TRANSPOSE = re.compile(r"\.(?:m?T|(?:t|transpose|permute|expand)\([^()]*\))$")
 
 
 def check(function: FunctionModel) -> Iterator[Finding]:
-    if not (usage := function.kernels):
+    # Without a backward, nothing tells its data from its packed weights and tables.
+    if function.definition.backward is None or not (usage := function.kernels):
         return
     asked = [term.args[0] for term in subterms(usage.conditions) if term.op == "stride"]
     tested = set(subterms(asked))

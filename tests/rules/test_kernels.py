@@ -180,3 +180,11 @@ TRITON, EXTENSION = "out = launch(x.contiguous(), causal)", "out, state = _C.run
 )
 def test_option(found, forward, backward, expected):
     assert found(forward=forward, backward=backward) == (expected and f"{expected}[GL311]")
+
+
+@pytest.mark.parametrize(("method", "codes"), [("backward", ["GL309"]), ("other", [])])
+def test_a_function_for_inference_only_is_left_alone(tmp_path, method, codes):
+    source = FUNCTION.format(**DEFAULTS | {"forward": "out = launch(x)"})
+    (tmp_path / "kernels.py").write_text(KERNELS)
+    (tmp_path / "ops.py").write_text(source.replace("def backward", f"def {method}"))
+    assert [f.code for f in check_file(str(tmp_path / "ops.py")) if f.code < "GL4"] == codes
