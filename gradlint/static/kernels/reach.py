@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import re
 import sys
+import weakref
 from collections.abc import Iterator
 
 from gradlint.static.source.discover import FunctionDefinition, source_of
@@ -15,10 +16,12 @@ MAX_DEPTH = 4
 
 _LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "triton", "einops", "scipy"}
 _CALLEE = re.compile(r"(?<![\w.])(?<!def )([A-Za-z_][\w.]*)\(")
-_RAW_MEMORY = re.compile(r"[\w)]\[.*\]\(|\.data_ptr\(")
+_RAW_MEMORY = re.compile(r"\[(?<=[\w)]\[).*\]\(|\.data_ptr\(")
 _PLAIN_DECORATOR = re.compile(
     r"staticmethod|classmethod|custom_[fb]wd|once_differentiable|^torch\."
 )
+# Helpers are shared, so each is searched once.
+_callees: weakref.WeakKeyDictionary[Scope, list[str]] = weakref.WeakKeyDictionary()
 
 
 def may_reach_kernel(definition: FunctionDefinition) -> bool:
@@ -60,7 +63,13 @@ def may_make_contiguous(function: Scope) -> bool:
     return False
 
 
-def _global_callees(function: Scope) -> Iterator[str]:
+def _global_callees(function: Scope) -> list[str]:
+    if function not in _callees:
+        _callees[function] = list(_find_global_callees(function))
+    return _callees[function]
+
+
+def _find_global_callees(function: Scope) -> Iterator[str]:
     for name in dict.fromkeys(_CALLEE.findall(source_of(function))):
         head = name.partition(".")[0]
         owner = next((scope for scope in function.visible() if head in scope.bindings), None)
