@@ -74,11 +74,14 @@ RULE = Rule("GL310", "grid-rounds-down", Severity.WARNING, __doc__)
 def check(function: FunctionModel) -> Iterator[Finding]:
     if not (usage := function.kernels):
         return
+    definition = function.definition
+    if "pad" in source_of(definition.forward).lower():
+        return  # Backward's sizes are those that forward has padded.
     for call in usage.calls:
         quotients = _quotients(call.grid) if call.grid else ()
         if any(_drops_a_block(usage, call, *each) for each in quotients):
-            callers = [source_of(site.scope) for site in function.definition.call_sites]
-            if not any(re.search(r" % |pad\(", text) for text in callers):
+            callers = [source_of(site.scope) for site in definition.call_sites]
+            if not any(re.search(r" % |(?i:pad)", text) for text in callers):
                 yield RULE.finding(
                     f"the grid of `{call.name}` rounds down, and the size may not divide",
                     subject=function.name,

@@ -78,7 +78,7 @@ from gradlint.static.terms import Term, subterms
 
 RULE = Rule("GL309", "kernel-assumes-contiguous", Severity.WARNING, __doc__)
 
-_PARAMETER = re.compile(r"weight|bias|gamma|beta|^[wb]\d*$", re.IGNORECASE)
+_PARAMETER = re.compile(r"weight|bias|gamma|beta|(^|_)[wb]\d*$", re.IGNORECASE)
 _TRANSPOSE = re.compile(r"\.(?:m?T|(?:t|transpose|permute|expand)\([^()]*\))$")
 
 

@@ -65,6 +65,7 @@ def check(function: FunctionModel) -> Iterator[Finding]:
     if not usage or not backward or usage.ctx_escapes:
         return
     recalled, tested = set(subterms(usage.recalled)), set(subterms(usage.conditions))
+    is_pair = len({(call.phase, call.name) for call in usage.calls}) == 2
     for option, keys in _options(usage).items():
         if function.gets_gradient(option.data) or _is_pinned(usage, option):
             continue
@@ -76,7 +77,8 @@ def check(function: FunctionModel) -> Iterator[Finding]:
             for call in backward
             for key, value in _keyed(call)
             if key in keys and value.op == "const" and (kept or value.data is not None)
-            if isinstance(key, str) or type(value.data) is bool  # A place alone is weak evidence.
+            # A place alone is weak evidence, and none unless the two kernels are a pair.
+            if isinstance(key, str) or (type(value.data) is bool and is_pair)
             if option not in recalled or (type(value.data) is bool and option not in tested)
             if option not in map(_bare, call.arguments.values())
         ]

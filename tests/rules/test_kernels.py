@@ -171,6 +171,7 @@ TRITON, EXTENSION = "out = launch(x.contiguous(), causal)", "out, state = _C.run
         (KEEP + TRITON, "out = launch(grad.contiguous(), ctx.causal)", ""),
         ("assert causal; " + TRITON, "out = launch(grad.contiguous(), True)", ""),
         (EXTENSION, "out = _C.back(grad, out, True)", "warning"),
+        (EXTENSION, "_C.start_timer(True); out = _C.back(grad, out)", ""),
         (KEEP + EXTENSION, "out = _C.back(grad)", "warning"),
         (KEEP + EXTENSION + "; ctx.save_for_backward(state)", "_C.back(grad, out)", "note"),
         (EXTENSION + "; ctx.save_for_backward(state)", "_C.back(grad, out)", ""),
