@@ -3,13 +3,18 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN := $(abspath $(VENV))/bin
 
-.PHONY: demo test lint types layers docs
+.PHONY: demo test coverage lint types layers docs
 
 demo: $(VENV)/.installed
 	$(BIN)/python fixtures/demo/run.py
 
 test: lint types layers
 	$(BIN)/python -m pytest -q -n auto
+
+coverage: $(VENV)/.installed
+	$(BIN)/coverage erase
+	$(BIN)/coverage run -m pytest -q -n auto; status=$$?; \
+	$(BIN)/coverage combine -q && $(BIN)/coverage report && exit $$status
 
 docs: $(VENV)/.installed
 	$(BIN)/gradlint rule --all > docs/rules.md

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import signal
 import subprocess
+import sys
 import time
 from collections.abc import Collection, Iterator
 
@@ -64,6 +65,12 @@ def end(processes: Collection[psutil.Process]) -> None:
     limit = time.monotonic() + 5
     while any(map(is_alive, processes)) and time.monotonic() < limit:
         time.sleep(_POLL_SECONDS)
+
+
+def save_coverage() -> None:
+    """In a process that `end` is to kill: coverage.py would otherwise save only at exit."""
+    with contextlib.suppress(Exception):  # Seldom is it imported, and running.
+        sys.modules["coverage"].Coverage.current().save()
 
 
 def death(status: int) -> str:

@@ -17,6 +17,7 @@ import psutil
 from gradlint.launch.journal import Journal, State
 from gradlint.launch.monitor import Monitor
 from gradlint.launch.options import MOST_PASSES, UnsupportedTorch
+from gradlint.launch.processes import save_coverage
 from gradlint.results.process import Results
 
 _GRACE_SECONDS = 5.0
@@ -88,6 +89,7 @@ class _JournalKeeper(Monitor):
     def _wait_to_be_ended(self) -> None:
         """Exiting would make a launcher or another rank go on, or run its error handlers."""
         _flush_output()
+        save_coverage()
         self._save_state()
         try:
             while psutil.pid_exists(self._supervisor):

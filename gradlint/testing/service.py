@@ -18,7 +18,7 @@ import psutil
 
 from gradlint.config import ConfigError
 from gradlint.launch.options import UnsupportedTorch
-from gradlint.launch.processes import end, family_of, is_alive
+from gradlint.launch.processes import end, family_of, is_alive, save_coverage
 from gradlint.testing import messages
 from gradlint.testing.messages import REPLY, REQUEST, STACK, STATUS, Raised, collect, post
 
@@ -48,6 +48,7 @@ class _Service:
                 reply = self._guarded(request)
                 if os.getpid() != self._pid:  # The tested code forked, and both came back.
                     return
+                save_coverage()
                 post(self._folder, REPLY, reply)
             self._reap()
             time.sleep(messages.POLL_SECONDS)
