@@ -7,6 +7,8 @@ from __future__ import annotations
 
 import os
 
+from gradlint.version import __version__
+
 # Not `typing.TYPE_CHECKING`: every Python process under `gradlint trace` imports this package.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -17,7 +19,6 @@ if TYPE_CHECKING:
 
     from gradlint.report import GradientError, Report
 
-__version__ = "0.1.0"
 __all__ = ["GradientError", "__version__", "trace", "verify"]
 
 # In a clone, `rules/` and `runtime/` lie beside this package, and the clone hides an installed

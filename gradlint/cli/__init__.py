@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from gradlint import __version__
+from gradlint.version import __version__
 
 COMMANDS = ("check", "trace", "test", "rule", "server")
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from gradlint.launch.monitor import Monitor
 from gradlint.launch.options import TORCH_MISSING, TraceOptions, has_torch
+from gradlint.merging import merge
 from gradlint.report import GradientError, Report
-from gradlint.results.merging import merge
 from gradlint.results.process import Results
 
 

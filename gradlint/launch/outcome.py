@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from gradlint.findings import Finding, Location
 from gradlint.launch.processes import death
 from gradlint.launch.supervisor import Ending, Outcome
+from gradlint.merging import merge
 from gradlint.output.coverage import conclusion, coverage_lines, listed
 from gradlint.output.text import counted
 from gradlint.report import Report
 from gradlint.results.coverage import undecided
-from gradlint.results.merging import merge
 from gradlint.results.status import Status
 from gradlint.runtime.codes import replay_unfinished
 

@@ -6,7 +6,7 @@ import importlib
 from collections.abc import Callable
 
 from gradlint.findings import Finding
-from gradlint.report import Report
+from gradlint.results.report_data import ReportData
 
 FORMATS = ("full", "concise", "json", "github", "sarif", "gitlab", "junit", "html")
 TEXT_FORMATS = ("full", "concise")
@@ -16,7 +16,7 @@ CONSOLE_FORMATS = (*TEXT_FORMATS, "github")
 
 
 def render(
-    report: Report,
+    report: ReportData,
     format: str,
     *,
     color: bool = False,

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from gradlint.findings import Finding
 from gradlint.output.text import BOLD, SEVERITY_STYLES, harmless, paint, position
-from gradlint.report import Report
+from gradlint.results.report_data import ReportData
 
 
-def render(report: Report, color: bool) -> str:
+def render(report: ReportData, color: bool) -> str:
     return "".join(_line(finding, color) for finding in report.findings)
 
 

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from gradlint.output.text import counted, tally
-from gradlint.report import Report
 from gradlint.results.coverage import undecided
 from gradlint.results.evidence import JVP, VMAP, Answer
 from gradlint.results.expectations import NOT_CHECKED
+from gradlint.results.report_data import ReportData
 from gradlint.results.status import Status
 
 _REASONS_SHOWN = 6
@@ -82,7 +82,7 @@ def gaps(summary: Mapping[str, Any]) -> Iterator[str]:
         yield f"the tracer failed {counted(errors, 'time')}"
 
 
-def hidden(report: Report) -> Iterator[str]:
+def hidden(report: ReportData) -> Iterator[str]:
     """What was found, and is not shown."""
     summary = report.summary
     if summary.get("baselined"):
@@ -96,7 +96,7 @@ def shortfall(summary: Mapping[str, Any]) -> str | None:
     return summary.get("incomplete") or (undecided(summary) if "nodes" in summary else None)
 
 
-def conclusion(report: Report) -> str:
+def conclusion(report: ReportData) -> str:
     """ "Found no problems" is kept for a trace that needs no reservation."""
     reservations = " and ".join([*hidden(report), *gaps(report.summary)])
     if report.findings:

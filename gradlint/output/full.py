@@ -8,13 +8,13 @@ from typing import Any
 
 from gradlint.findings import Finding, Location
 from gradlint.output.text import BLUE, BOLD, SEVERITY_STYLES, harmless, paint, position, width
-from gradlint.report import Report
+from gradlint.results.report_data import ReportData
 
 _WRAP_AT = 100
 _CONTEXT_KEYS = ("module", "step", "inputs", "ranks", "occurrences", "repro")
 
 
-def render(report: Report, color: bool) -> str:
+def render(report: ReportData, color: bool) -> str:
     return "".join("\n".join(_lines(finding, color)) + "\n\n" for finding in report.findings)
 
 

@@ -7,7 +7,7 @@ import re
 from gradlint.findings import Severity
 from gradlint.output.hosted import Placed, advice, placed
 from gradlint.output.text import harmless
-from gradlint.report import Report
+from gradlint.results.report_data import ReportData
 
 _COMMANDS = {Severity.ERROR: "error", Severity.WARNING: "warning", Severity.NOTE: "notice"}
 _IN_MESSAGE = {ord("%"): "%25", ord("\r"): "%0D", ord("\n"): "%0A"}
@@ -15,7 +15,7 @@ _IN_PROPERTY = {**_IN_MESSAGE, ord(":"): "%3A", ord(","): "%2C"}
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029]")
 
 
-def render(report: Report, color: bool) -> str:
+def render(report: ReportData, color: bool) -> str:
     return "".join(map(_command, placed(report)))
 
 

@@ -7,12 +7,12 @@ import json
 from gradlint.findings import Severity
 from gradlint.output.hosted import placed
 from gradlint.output.text import encodable
-from gradlint.report import Report
+from gradlint.results.report_data import ReportData
 
 _SEVERITIES = {Severity.ERROR: "critical", Severity.WARNING: "major", Severity.NOTE: "info"}
 
 
-def render(report: Report, color: bool) -> str:
+def render(report: ReportData, color: bool) -> str:
     issues = [
         {
             "description": encodable(f"{entry.finding.code}: {entry.message}"),

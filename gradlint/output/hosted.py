@@ -12,7 +12,7 @@ from pathlib import Path
 
 from gradlint.findings import Finding, Location
 from gradlint.identity import identity_of
-from gradlint.report import Report
+from gradlint.results.report_data import ReportData
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Placed:
         return self.span.line if self.span else 1
 
 
-def placed(report: Report) -> Iterator[Placed]:
+def placed(report: ReportData) -> Iterator[Placed]:
     seen: Counter[str] = Counter()
     for finding in report.findings:
         where = finding.location

@@ -6,10 +6,10 @@ import json
 import math
 from typing import Any
 
-from gradlint.report import Report
+from gradlint.results.report_data import ReportData
 
 
-def render(report: Report, color: bool) -> str:
+def render(report: ReportData, color: bool) -> str:
     return json.dumps(_strict(report.to_dict()), indent=2) + "\n"
 
 

@@ -10,13 +10,13 @@ from gradlint.findings import Finding, Severity
 from gradlint.output import full
 from gradlint.output.hosted import placed
 from gradlint.output.text import harmless
-from gradlint.report import Report
+from gradlint.results.report_data import ReportData
 
 _TOTALS = {"tests": "testcase", "failures": "failure", "errors": "error", "skipped": "skipped"}
 
 
 def render(
-    report: Report,
+    report: ReportData,
     color: bool,
     fails: Callable[[Finding], bool] = lambda finding: finding.severity is not Severity.NOTE,
 ) -> str:
@@ -40,7 +40,7 @@ def render(
             case.attrib |= {"file": path, "line": str(entry.line)}
         outcome = SubElement(case, "failure" if fails(finding) else "skipped")
         outcome.attrib |= {"message": harmless(entry.message), "type": finding.severity.value}
-        outcome.text = full.render(Report([finding]), False).rstrip()
+        outcome.text = full.render(ReportData([finding]), False).rstrip()
     for function, tested in report.summary.get("tested", {}).items():
         if tested["verdict"] != "failed":  # Those have their findings.
             case = add_case("gradlint", harmless(function))

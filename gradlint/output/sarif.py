@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from gradlint import __version__
 from gradlint.catalog import Rule, all_rules
 from gradlint.findings import Location
 from gradlint.output.hosted import Placed, placed, repository_path, span_of, with_cell
 from gradlint.output.text import encodable
-from gradlint.report import Report
+from gradlint.results.report_data import ReportData
+from gradlint.version import __version__
 
 _SCHEMA = (
     "https://docs.oasis-open.org/sarif/sarif/v2.1.0/errata01/os/schemas/sarif-schema-2.1.0.json"
@@ -23,7 +23,7 @@ _MAX_DESCRIPTION = 1024
 _MAX_RELATED = 100
 
 
-def render(report: Report, color: bool) -> str:
+def render(report: ReportData, color: bool) -> str:
     codes = sorted({finding.code for finding in report.findings})
     rules = [_rule(all_rules()[code]) for code in codes]
     run = {
@@ -36,7 +36,7 @@ def render(report: Report, color: bool) -> str:
     return json.dumps({"$schema": _SCHEMA, "version": "2.1.0", "runs": [run]}, indent=2) + "\n"
 
 
-def _category(report: Report) -> str:
+def _category(report: ReportData) -> str:
     """An upload replaces the last one of its category, so each pass and script has its own."""
     if "nodes" not in report.summary:
         return "gradlint/check/"

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections import Counter
 
-from gradlint.report import Report
+from gradlint.results.report_data import ReportData
 
 
-def render(report: Report) -> str:
+def render(report: ReportData) -> str:
     counts = Counter((finding.code, finding.name) for finding in report.findings)
     rows = sorted(counts.items(), key=lambda row: (-row[1], row[0]))
     width = len(str(max(counts.values(), default=0)))

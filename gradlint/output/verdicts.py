@@ -11,7 +11,7 @@ from typing import Any
 from gradlint.findings import Severity
 from gradlint.output.coverage import hidden
 from gradlint.output.text import SEVERITY_STYLES, counted, harmless, paint, tally, width
-from gradlint.report import Report
+from gradlint.results.report_data import ReportData
 from gradlint.results.status import Status
 
 _STYLES = {"verified": "32", "failed": SEVERITY_STYLES[Severity.ERROR], "surrogate": "36"}
@@ -73,7 +73,7 @@ def _maker_names(names: list[str]) -> dict[str, str]:
     return {name: each if uses[each] == 1 else spelt(name) for name, each in short.items()}
 
 
-def totals(report: Report) -> str:
+def totals(report: ReportData) -> str:
     """ "Found no problems" is kept for a run that decided every Function."""
     summary = report.summary
     verdicts = collections.Counter(entry["verdict"] for entry in summary["tested"].values())

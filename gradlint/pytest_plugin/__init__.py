@@ -6,12 +6,11 @@ import re
 import sys
 from typing import TYPE_CHECKING
 
+from gradlint.pytest_plugin.constants import DEFAULT_MAX_CALLS, MARKER, RULES_MARKER
+
 if TYPE_CHECKING:
     import pytest
 
-MARKER = "no_gradlint"
-RULES_MARKER = "gradlint"
-DEFAULT_MAX_CALLS = 8
 _OLDEST = {"pytest": (7, 0), "pluggy": (1, 2)}
 """For `Item.path` and `hookimpl(wrapper=True)`. The `pytest` extra states the same."""
 

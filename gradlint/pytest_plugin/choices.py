@@ -15,7 +15,7 @@ from gradlint.config import ConfigError, Settings, settings_for
 from gradlint.findings import Severity
 from gradlint.launch.options import TORCH_MISSING, TraceOptions, has_torch
 from gradlint.output import FORMATS
-from gradlint.pytest_plugin import DEFAULT_MAX_CALLS
+from gradlint.pytest_plugin.constants import DEFAULT_MAX_CALLS
 
 _DEFAULT_WORK = 20_000
 """The torch calls, in one Function's replays, after which no more are begun."""

@@ -11,10 +11,10 @@ from typing import Any
 
 from gradlint import delivery
 from gradlint.findings import Finding, in_source_order
+from gradlint.merging import merge
 from gradlint.output import render
 from gradlint.pytest_plugin.choices import Choices
 from gradlint.results.graph import GraphSummary, combined
-from gradlint.results.merging import merge
 from gradlint.results.process import Results
 
 _GRAPHS_KEPT_APART = 200

@@ -9,12 +9,12 @@ from typing import Any
 
 from gradlint.findings import Finding
 from gradlint.launch.monitor import Monitor
+from gradlint.merging import merge
 from gradlint.output import coverage, render
 from gradlint.pytest_plugin import digest, excuses
 from gradlint.pytest_plugin.choices import Choices
 from gradlint.pytest_plugin.markers import Marks
 from gradlint.report import Report
-from gradlint.results.merging import merge
 from gradlint.results.process import Results
 from gradlint.results.status import Status
 from gradlint.runtime.session.cap import CallCap

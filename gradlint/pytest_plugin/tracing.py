@@ -10,8 +10,9 @@ import pytest
 
 from gradlint.config import ConfigError, settings_for
 from gradlint.launch.options import UnsupportedTorch
-from gradlint.pytest_plugin import MARKER, files
+from gradlint.pytest_plugin import files
 from gradlint.pytest_plugin.choices import Choices
+from gradlint.pytest_plugin.constants import MARKER
 from gradlint.pytest_plugin.markers import marks_of
 
 if TYPE_CHECKING:

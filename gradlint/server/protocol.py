@@ -9,10 +9,10 @@ from lsprotocol import types as lsp
 from pygls.lsp.server import LanguageServer
 from pygls.uris import to_fs_path
 
-from gradlint import __version__
 from gradlint.server.actions import FIX_ALL, QUICK_FIX, code_actions
 from gradlint.server.buffer import Buffer
 from gradlint.server.session import Session
+from gradlint.version import __version__
 
 _WATCHED = ("**/*.py", "**/pyproject.toml", "**/gradlint.toml")
 

@@ -6,9 +6,9 @@ import collections
 import dataclasses
 from typing import Any
 
+from gradlint.merging import merge
 from gradlint.output.coverage import listed
 from gradlint.report import Report
-from gradlint.results.merging import merge
 from gradlint.results.process import Results
 from gradlint.results.status import Status
 from gradlint.results.undecided import undecided_functions

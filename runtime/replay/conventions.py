@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -17,18 +17,26 @@ from gradlint.runtime.record.call import Call, Slot
 from gradlint.runtime.replay.sandbox import widened
 from gradlint.runtime.trees import replace_leaves
 
-if TYPE_CHECKING:
-    from gradlint.runtime.replay.replay import Replay
+
+class Replayed(Protocol):
+    """What a convention reads of a `Replay`."""
+
+    call: Call
+    wide: torch.dtype | None
+    points: dict[int, Tensor]
+
+    def value_of(self, index: int) -> Tensor: ...
+
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
-Adjustment = Callable[["Replay", int, Tensor], Tensor]
+Adjustment = Callable[[Replayed, int, Tensor], Tensor]
 
 
-def _unchanged(replay: Replay, index: int, direction: Tensor) -> Tensor:
+def _unchanged(replay: Replayed, index: int, direction: Tensor) -> Tensor:
     return direction
 
 
-def _with_wide_dtypes(replay: Replay, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+def _with_wide_dtypes(replay: Replayed, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
     lifted: Arguments = replace_leaves(
         (args, kwargs), torch.dtype, lambda dtype: widened(dtype, replay.wide)
     )
@@ -41,14 +49,14 @@ class Convention:
     """Restricts directions to those in which the backward is meant to be right."""
     displace: Adjustment = _unchanged
     """Applies the rescaling that the backward is meant to apply."""
-    arguments: Callable[[Replay, tuple[Any, ...], dict[str, Any]], Arguments] = _with_wide_dtypes
+    arguments: Callable[[Replayed, tuple[Any, ...], dict[str, Any]], Arguments] = _with_wide_dtypes
     excuse: str | None = None
     """Why a mismatch is deliberate, for ops whose intent cannot be stated."""
     advice: str | None = None
     """What to do about a mismatch that is a known trap."""
 
 
-def _hermitian(replay: Replay, index: int, direction: Tensor) -> Tensor:
+def _hermitian(replay: Replayed, index: int, direction: Tensor) -> Tensor:
     """These ops read one triangle, and return the gradient for a symmetric matrix."""
     call = replay.call
     if "pinv" in call.callee.name and not (call.kwargs.get("hermitian") or True in call.args[1:]):
@@ -56,7 +64,7 @@ def _hermitian(replay: Replay, index: int, direction: Tensor) -> Tensor:
     return (direction + direction.mH) / 2 if direction.dim() >= 2 else direction
 
 
-def _triangular_factor(replay: Replay, index: int, direction: Tensor) -> Tensor:
+def _triangular_factor(replay: Replayed, index: int, direction: Tensor) -> Tensor:
     call = replay.call
     factor = (
         call.args[0] if call.callee.short_name == "cholesky_inverse" else call.argument("input2")
@@ -66,7 +74,7 @@ def _triangular_factor(replay: Replay, index: int, direction: Tensor) -> Tensor:
     return direction.triu() if call.argument("upper") else direction.tril()
 
 
-def _normalised(replay: Replay, index: int, direction: Tensor) -> Tensor:
+def _normalised(replay: Replayed, index: int, direction: Tensor) -> Tensor:
     """CTC's backward is right only for moves that keep each frame's probabilities summing to 1."""
     log_probs = replay.points[index]
     slack = max(
@@ -78,7 +86,7 @@ def _normalised(replay: Replay, index: int, direction: Tensor) -> Tensor:
     return direction - (log_probs.softmax(-1) * direction).sum(-1, keepdim=True)
 
 
-def _embedding_rows(replay: Replay, index: int, direction: Tensor) -> Tensor:
+def _embedding_rows(replay: Replayed, index: int, direction: Tensor) -> Tensor:
     call = replay.call
     if call.argument("weight") != Slot(index):
         return direction
@@ -93,12 +101,12 @@ def _embedding_rows(replay: Replay, index: int, direction: Tensor) -> Tensor:
     return direction
 
 
-def _without_max_norm(replay: Replay, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+def _without_max_norm(replay: Replayed, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
     """The weight was renormalised in place, outside the graph; the snapshot shows the result."""
     return args, {**kwargs, "max_norm": None} if "max_norm" in kwargs else kwargs
 
 
-def _same_arguments(replay: Replay, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+def _same_arguments(replay: Replayed, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
     return args, kwargs
 
 

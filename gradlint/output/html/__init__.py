@@ -5,25 +5,25 @@ from __future__ import annotations
 from importlib.resources import files
 from xml.etree.ElementTree import Element
 
-from gradlint import __version__
 from gradlint.output.html.findings import findings_section
 from gradlint.output.html.gradients import gradients_section
 from gradlint.output.html.graph import graph_section
 from gradlint.output.html.markup import serialised, tag
 from gradlint.output.html.modules import modules_section
 from gradlint.output.html.summary import headline, summary_section
-from gradlint.report import Report
 from gradlint.results.graph import combined
+from gradlint.results.report_data import ReportData
+from gradlint.version import __version__
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _FRAME_STYLE = "width:100%;height:720px;border:1px solid #8884;border-radius:8px;resize:vertical"
 
 
-def render(report: Report, color: bool = False) -> str:
+def render(report: ReportData, color: bool = False) -> str:
     return _page(report, None)
 
 
-def framed(report: Report) -> str:
+def framed(report: ReportData) -> str:
     """The page inside a frame, which keeps a notebook's styles and its own apart."""
     # Without the base, a link to a section would load the notebook itself into the frame.
     page = _page(report, tag("base", href="about:srcdoc"))
@@ -32,7 +32,7 @@ def framed(report: Report) -> str:
     return serialised(frame)
 
 
-def _page(report: Report, base: Element | None) -> str:
+def _page(report: ReportData, base: Element | None) -> str:
     sections = [findings_section(report.findings)] if report.findings else []
     graph = combined(report.graphs)
     if graph.verdicts:

@@ -10,7 +10,7 @@ from xml.etree.ElementTree import Element
 from gradlint.output import coverage
 from gradlint.output.html.markup import MARKS, Content, badge, meter, prose, split, tag, worst
 from gradlint.output.text import counted, tally
-from gradlint.report import Report
+from gradlint.results.report_data import ReportData
 
 _ROWS_OPEN = 6
 _MEANINGS = {
@@ -22,7 +22,7 @@ _MEANINGS = {
 }
 
 
-def headline(report: Report) -> str:
+def headline(report: ReportData) -> str:
     if report.findings:
         return tally(report.findings)
     if coverage.shortfall(report.summary):
@@ -33,7 +33,7 @@ def headline(report: Report) -> str:
     return "No findings to show" if hides_some else "No problems found"
 
 
-def summary_section(report: Report) -> Element:
+def summary_section(report: ReportData) -> Element:
     summary = report.summary
     caveats = list(_caveats(report))
     status = "failed" if report.failing() else "inconclusive" if caveats else "verified"
@@ -70,7 +70,7 @@ def _facts(summary: Mapping[str, Any]) -> Iterator[str]:
         yield f"torch {summary['torch']}"
 
 
-def _caveats(report: Report) -> Iterator[str]:
+def _caveats(report: ReportData) -> Iterator[str]:
     if shortfall := coverage.shortfall(report.summary):
         yield coverage.sentence(shortfall)
     # The tracer's errors are spelt out below.

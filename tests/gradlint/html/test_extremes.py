@@ -6,12 +6,12 @@ import re
 import pytest
 
 from gradlint.findings import Finding, Severity
+from gradlint.merging import merge
 from gradlint.output import render
 from gradlint.output.html.folding import folded_tree
 from gradlint.output.html.steps import MAX_STEPS, steps_of
 from gradlint.report import Report
 from gradlint.results.graph import ELSEWHERE, MAX_PLACES, GraphSummary, combined
-from gradlint.results.merging import merge
 from gradlint.results.process import Results
 from gradlint.results.status import Status
 
