@@ -13,7 +13,7 @@ from gradlint.static.follow.decisions import Decisions
 from gradlint.static.paths import Path
 from gradlint.static.source.module import Span, SyntaxSite
 from gradlint.static.source.scope import Scope
-from gradlint.static.terms import NO_SOURCES, Term, TermTable
+from gradlint.static.terms import NO_SOURCES, Term, TermTable, subterms
 from gradlint.static.values import Closure, Context, Items, Value
 
 MAX_STEPS = 8000
@@ -64,6 +64,8 @@ class Machine:
         self.counters: set[Value] = set()
         # The operands of sums and products. A term cannot tell a tensor from its recomputation.
         self.made_from: dict[Value, tuple[Value, ...]] = {}
+        # The tensors that each `data_ptr()` points into.
+        self.addresses: dict[Term, list[Value]] = {}
         self.steps = 0
         # Enclosing loops that run an unknown number of times, and `try` blocks with handlers.
         self.loops = self.handlers = 0
@@ -155,6 +157,9 @@ class Machine:
         """Hand values to unknown code, which may write any of them into any other."""
         pending, exposed = list(values), {}
         self.note_operands(leaf for value in pending for leaf in value.leaves())
+        if self.addresses:
+            terms = subterms(map(self.term_of, pending))
+            pending += [tensor for term in terms for tensor in self.addresses.get(term, ())]
         while pending:
             value = pending.pop()
             if value not in exposed and value.term.op != "const":

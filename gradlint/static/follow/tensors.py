@@ -118,7 +118,10 @@ def _pure(m: Machine, name: str, args: list[Value], keywords: Keywords, node: cs
         return m.unknown(name, keywords.values())
     first = args[0]
     if name in words.METADATA_METHODS:
-        return Value(m.terms.make("metadata", (first.born.plain, m.apply("tuple", args[1:])), name))
+        term = m.terms.make("metadata", (first.born.plain, m.apply("tuple", args[1:])), name)
+        if name == "data_ptr":
+            m.addresses.setdefault(term, []).append(first)
+        return Value(term)
     if name == "view":
         m.record(Operation(name, first, args[1:]), node)
     if name in ("max", "min") and _names_a_dimension(args, keywords):
