@@ -11,6 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from gradlint.findings import Finding, Location, Related, Severity
+from gradlint.results.extent import Extent
 
 STATIC_RULES = "gradlint.rules"
 RUNTIME_RULES = "gradlint.runtime.codes"
@@ -41,6 +42,7 @@ class Rule:
         impact: str = "",
         help: str = "",
         severity: Severity | None = None,
+        extent: Extent | None = None,
     ) -> Finding:
         return Finding(
             code=self.code,
@@ -53,6 +55,7 @@ class Rule:
             evidence=dict(evidence or {}),
             impact=impact,
             help=help,
+            extent=extent or Extent(),
         )
 
 

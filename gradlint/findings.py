@@ -6,8 +6,10 @@ import enum
 import linecache
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
+
+from gradlint.results.extent import Extent
 
 
 class Severity(str, enum.Enum):
@@ -85,6 +87,15 @@ class Finding:
     help: str = ""
     """What to do about it."""
     fix: Fix | None = None
+    extent: Extent = field(default=Extent(), repr=False, compare=False)
+
+    def also_at(self, other: Finding | None) -> Finding:
+        """With the extent of another finding for the same cause, unless that one did no harm."""
+        if other is None or (
+            other.severity is Severity.NOTE and self.severity is not Severity.NOTE
+        ):
+            return self
+        return replace(self, extent=self.extent | other.extent)
 
     @property
     def path(self) -> str | None:

@@ -48,6 +48,8 @@ def _with_spread(finding: Finding, occurrences: int, ranks: set[int]) -> Finding
     evidence = dict(finding.evidence)
     if occurrences > 1:
         evidence["occurrences"] = occurrences
+    if len(modules := finding.extent.modules) > 1:
+        evidence["modules"] = modules
     if ranks:
         evidence["ranks"] = sorted(ranks)
         label = f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, sorted(ranks)))}"
@@ -64,6 +66,12 @@ def _summary(results: Results, undecided: dict[str, str]) -> dict[str, Any]:
         "nodes": sum(by_status.values()),
         **by_status,
         "repeated": results.repeated,
+        "failed_again": {
+            "nodes": results.failed_again.total(),
+            "custom_functions": {
+                name: nodes for name, nodes in results.failed_again.items() if name and nodes
+            },
+        },
         "steps": results.steps,
         "optimiser_steps": results.updates,
         "optimisers": results.optimisers,

@@ -21,6 +21,7 @@ from typing import NamedTuple
 import torch
 
 import gradlint
+from gradlint.results.graph import Place
 from gradlint.runtime import internals
 
 
@@ -96,6 +97,10 @@ class Site(NamedTuple):
     """The line that called `torch.utils.checkpoint` around this one."""
     module: str
     """The path of the innermost running module, such as `blocks.3.attn`."""
+
+    def place_of(self, op: str) -> Place:
+        line = self.inner
+        return (self.module, op, line.path if line else "", line.number if line else 0)
 
 
 NOWHERE = Site(None, None, None, "")

@@ -9,10 +9,10 @@ from gradlint.findings import Finding, Location
 from gradlint.launch.processes import death
 from gradlint.launch.supervisor import Ending, Outcome
 from gradlint.merging import merge
-from gradlint.output.coverage import conclusion, coverage_lines, listed
+from gradlint.output.coverage import conclusion, coverage_lines, listed, repeats
 from gradlint.output.text import counted
 from gradlint.report import Report
-from gradlint.results.coverage import undecided
+from gradlint.results.coverage import counted_once, undecided
 from gradlint.results.status import Status
 from gradlint.runtime.codes import replay_unfinished
 
@@ -68,7 +68,7 @@ def shortfall(report: Report, outcome: Outcome, *, require_verified: bool = Fals
 
 
 def summary_lines(report: Report) -> Iterator[str]:
-    summary = report.summary
+    summary = counted_once(report.summary)
     if summary.get("stopped"):
         passes = f"{summary['steps']} backward pass{'es' * (summary['steps'] != 1)}"
         yield f"Stopped the program after {passes}; `--steps all` lets it finish."
@@ -77,13 +77,14 @@ def summary_lines(report: Report) -> Iterator[str]:
         yield f"Saw {counted(updates, 'optimiser step')}." if updates else _NO_STEP
     if summary["watched"]:
         yield f"Of the backward passes, {summary['watched']} were only watched for NaN and Inf."
+    if repeated := repeats(report.summary):
+        yield repeated
     yield from coverage_lines(summary)
     split = [
         f"{summary[status.value]} {status.value}" for status in Status if summary[status.value]
     ]
-    repeats = f" ({summary['repeated']} more repeated them)" if summary["repeated"] else ""
     yield (
         f"Traced {counted(summary['nodes'], 'node')} in {counted(summary['steps'], 'step')}"
-        f"{repeats}{': ' if split else ''}{', '.join(split)}. "
+        f"{': ' if split else ''}{', '.join(split)}. "
         f"{conclusion(report)}"
     )

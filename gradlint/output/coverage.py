@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from gradlint.output.text import counted, tally
-from gradlint.results.coverage import undecided
+from gradlint.results.coverage import counted_once, undecided
 from gradlint.results.evidence import JVP, VMAP, Answer
 from gradlint.results.expectations import NOT_CHECKED
 from gradlint.results.report_data import ReportData
@@ -64,13 +64,25 @@ def extent_of(summary: Mapping[str, Any], function: str) -> list[str]:
     return facts
 
 
+def repeats(summary: Mapping[str, Any]) -> str | None:
+    """What later steps added to the nodes that are counted."""
+    again = summary.get("failed_again", {}).get("nodes", 0)
+    if not (total := summary.get("repeated", 0) + again):
+        return None
+    outcome = f", of which {again} failed again" * bool(again)
+    return (
+        f"Later steps repeated a counted node (same line, same shapes) {counted(total, 'time')}"
+        f"{outcome}."
+    )
+
+
 def gaps(summary: Mapping[str, Any]) -> Iterator[str]:
     """The parts of a trace for which having no finding means nothing."""
     if functions := list(summary.get("undecided_functions", ())):
         yield f"the custom Function{'s' * (len(functions) > 1)} {_quoted(functions)} went undecided"
     left = summary.get("inconclusive", 0) + summary.get("skipped", 0)
-    if 2 * left > summary.get("nodes", 0):
-        yield f"{left} of {counted(summary['nodes'], 'node')} went undecided"
+    if 2 * left > (nodes := counted_once(summary).get("nodes", 0)):
+        yield f"{left} of {counted(nodes, 'node')} went undecided"
     if patterns := summary.get("unmatched_only"):
         yield f"`--only` matched nothing with {_quoted(patterns)}"
     for (flag, status, _), modules in _expectations(summary).items():
@@ -84,7 +96,7 @@ def gaps(summary: Mapping[str, Any]) -> Iterator[str]:
 
 def hidden(report: ReportData) -> Iterator[str]:
     """What was found, and is not shown."""
-    summary = report.summary
+    summary = counted_once(report.summary)
     if summary.get("baselined"):
         yield f"the baseline hid {counted(summary['baselined'], 'finding')}"
     elif summary.get("failed") and not report.failing():
@@ -169,7 +181,7 @@ def _by_reason(summary: Mapping[str, Any]) -> list[tuple[tuple[str, str], dict[s
 
 def _function_lines(summary: Mapping[str, Any], already_said: set[str]) -> Iterator[str]:
     """Those that most need a look come first: the undecided, the unverified, the coarsest."""
-    counts, reasons = summary["custom_functions"], summary["undecided_functions"]
+    counts, reasons = counted_once(summary)["custom_functions"], summary["undecided_functions"]
 
     def concern(name: str) -> tuple[bool, bool, float]:
         is_verified = set(counts.get(name, ())) == {Status.VERIFIED.value}

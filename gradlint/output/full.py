@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from gradlint.findings import Finding, Location
+from gradlint.output.coverage import listed
 from gradlint.output.text import BLUE, BOLD, SEVERITY_STYLES, harmless, paint, position, width
 from gradlint.results.report_data import ReportData
 
@@ -79,7 +80,10 @@ def _underline(source: str, location: Location, symbol: str) -> str:
 
 def _context(evidence: Mapping[str, Any]) -> str:
     present = [key for key in _CONTEXT_KEYS if evidence.get(key) not in (None, "", [], (), {})]
-    return "; ".join(f"{key} {_plain(evidence[key])}" for key in present)
+    facts = {key: f"{key} {_plain(evidence[key])}" for key in present}
+    if modules := evidence.get("modules"):
+        facts["module"] = f"modules {listed(modules)}"
+    return "; ".join(facts.values())
 
 
 def _plain(value: Any) -> str:

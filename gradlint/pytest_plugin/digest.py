@@ -8,6 +8,7 @@ from typing import TypedDict
 from gradlint.findings import Finding, Severity
 from gradlint.pytest_plugin.excuses import was_raised, was_returned
 from gradlint.report import Report
+from gradlint.results.coverage import counted_once
 from gradlint.results.status import Status
 
 
@@ -36,7 +37,8 @@ def function_counts(report: Report, excused: Sequence[Finding]) -> dict[str, dic
     at_fault = {f.subject for f in report.failing() if not (was_raised(f) or was_returned(f))}
     labels = {f.subject: "not finite" for f in excused if was_returned(f)}
     labels |= {f.subject: "raised" for f in excused if was_raised(f)}
-    functions = {name: dict(counts) for name, counts in report.summary["custom_functions"].items()}
+    once = counted_once(report.summary)["custom_functions"]
+    functions = {name: dict(counts) for name, counts in once.items()}
     for name, counts in functions.items():
         subject = name.rpartition(".")[2]
         if subject in labels.keys() - at_fault and "failed" in counts:

@@ -42,8 +42,9 @@ class Files:
         for finding in findings:
             key = (finding.code, finding.severity, finding.location, finding.subject)
             # By name, so that the files do not depend on which worker was first.
-            if key not in self._findings or test < self._findings[key][0]:
-                self._findings[key] = (test, finding)
+            first, known = self._findings.get(key, (test, finding))
+            stands = finding.also_at(known) if test < first else known.also_at(finding)
+            self._findings[key] = (min(test, first), stands)
 
     def write(self, summary: Mapping[str, Any]) -> Iterator[str]:
         """Yields lines for the terminal. `summary` holds what only the whole run can tell."""

@@ -15,6 +15,7 @@ from gradlint.pytest_plugin import digest, excuses
 from gradlint.pytest_plugin.choices import Choices
 from gradlint.pytest_plugin.markers import Marks
 from gradlint.report import Report
+from gradlint.results.coverage import counted_once
 from gradlint.results.process import Results
 from gradlint.results.status import Status
 from gradlint.runtime.session.cap import CallCap
@@ -134,7 +135,7 @@ class TracedTest:
 
     def digest(self, test: str) -> digest.Digest:
         report, unshown = self._report, self.unshown()
-        summary, functions = report.summary, digest.function_counts(report, unshown)
+        summary, functions = counted_once(report.summary), digest.function_counts(report, unshown)
         remarks = [finding for finding in unshown if not excuses.was_raised(finding)]
         uncovered = sum(not self._marks.cover(finding) for finding in report.findings)
         return digest.Digest(

@@ -31,6 +31,8 @@ class Results:
     watched: int = 0
     """The steps that `--watch` only watched."""
     repeated: int = 0
+    failed_again: collections.Counter[str | None] = field(default_factory=collections.Counter)
+    """Of the failed nodes, those that had failed in an earlier step, by custom Function or None."""
     nodes: collections.Counter[tuple[Status, str]] = field(default_factory=collections.Counter)
     """By status and reason."""
     functions: dict[str, collections.Counter[Status]] = field(default_factory=_counters)
@@ -55,18 +57,22 @@ class Results:
     """By job and rank."""
     torch_version: str | None = None
 
-    def count(self, place: Place, status: Status, nodes: int, reason: str) -> None:
+    def count(
+        self, place: Place, status: Status, nodes: int, reason: str, *, is_drawn: bool = True
+    ) -> None:
         if nodes:
             self.nodes[status, reason] += nodes
             if not self.nodes[status, reason]:
                 del self.nodes[status, reason]
-            self.graph.count(place, status.value, nodes)
+            self.graph.count(place, status.value, nodes * is_drawn)
 
     def add(self, key: Key, finding: Finding, occurrences: int = 1) -> None:
         """The first finding for a cause stands, unless a later one is more severe."""
         known = self.findings.get(key)
         if known is None or not known.severity.reaches(finding.severity):
-            self.findings[key] = finding
+            self.findings[key] = finding.also_at(known)
+        else:
+            self.findings[key] = known.also_at(finding)
         self.occurrences[key] += occurrences
 
     def absorb(self, other: Results) -> None:
@@ -76,6 +82,7 @@ class Results:
         self.optimisers = max(self.optimisers, other.optimisers)
         self.watched = max(self.watched, other.watched)
         self.repeated += other.repeated
+        self.failed_again += other.failed_again
         self.nodes += other.nodes
         self.internal_errors += other.internal_errors
         self.torch_version = self.torch_version or other.torch_version

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from gradlint.findings import Finding, Severity
 from gradlint.results.checksums import differ
+from gradlint.results.extent import Extent, ParameterPlace
 from gradlint.results.ranks import Copy, Group, ParameterKey, RankRecord, Step, Tie
 
 _NAMES_SHOWN = 3
@@ -131,4 +132,5 @@ def _named(finding: Finding, names: list[str]) -> Finding:
         message=finding.message.replace("{names}", shown),
         subject=names[0],
         evidence={**finding.evidence, "parameters": names[:_NAMES_KEPT]},
+        extent=Extent(parameters=frozenset(ParameterPlace("", name) for name in names)),
     )

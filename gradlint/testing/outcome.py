@@ -9,6 +9,7 @@ from typing import Any
 from gradlint.merging import merge
 from gradlint.output.coverage import listed
 from gradlint.report import Report
+from gradlint.results.extent import Extent
 from gradlint.results.process import Results
 from gradlint.results.status import Status
 from gradlint.results.undecided import undecided_functions
@@ -35,6 +36,7 @@ def report_of(outcome: Outcome) -> Report:
         "triton_interpreter": bool(setting and setting.interprets_triton),
         "torch": setting and setting.torch_version,
     }
+    del report.summary["failed_again"]  # Here the steps are trials, and none repeats another.
     return report
 
 
@@ -62,8 +64,10 @@ def _name_in(case: Case) -> str | None:
 def _own_results(case: Case) -> Results:
     """Under the case's key, and without the Functions that merely ran beside it."""
     results, name = case.examination.results, _name_in(case)
+    extent = Extent(functions=frozenset([case.key]))
     own = dataclasses.replace(
         results,
+        findings={k: dataclasses.replace(f, extent=extent) for k, f in results.findings.items()},
         functions={case.key: collections.Counter(results.functions[name] if name else ())},
         evidence={case.key: results.evidence[name]} if name in results.evidence else {},
         nodes=results.nodes.copy(),

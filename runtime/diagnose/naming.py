@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from torch import Tensor
 from torch.nn import Module, Parameter
 
+from gradlint.results.extent import Extent, ParameterPlace
 from gradlint.runtime.diagnose.source import location_of
 from gradlint.runtime.record.lineage import Lineages
 
@@ -22,6 +23,20 @@ def parameter_names(models: Sequence[Module], wanted: Sequence[Tensor]) -> dict[
         found = [pair for each in others for pair in _parameters_of(each)]
         names = {id(p): name for name, p in sorted(found, key=lambda pair: len(pair[0]))} | names
     return names
+
+
+def extent_of(models: Sequence[Module], named: Sequence[tuple[Tensor, str]]) -> Extent:
+    """Every module that holds one of the parameters. The name is for one that no model holds."""
+    loose = {id(parameter): name for parameter, name in named}
+    held = [
+        (id(parameter), ParameterPlace(path, name))
+        for model in (models if named else ())
+        for path, module in model.named_modules(prefix=type(model).__name__)
+        for name, parameter in module.named_parameters(recurse=False)
+        if id(parameter) in loose
+    ]
+    others = [ParameterPlace("", loose[key]) for key in loose.keys() - {key for key, _ in held}]
+    return Extent(parameters=frozenset([*(place for _, place in held), *others]))
 
 
 def _parameters_of(module: Module) -> Iterator[tuple[str, Parameter]]:

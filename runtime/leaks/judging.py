@@ -13,6 +13,7 @@ from gradlint.results.expectations import (
     Expectation,
     ExpectationResult,
 )
+from gradlint.results.extent import Extent
 from gradlint.runtime.codes import RuntimeRule, future_leak, sample_leak
 from gradlint.runtime.diagnose.source import location_of
 from gradlint.runtime.leaks.axes import align
@@ -86,4 +87,5 @@ def _finding(
         },
         impact=rule.impact,
         help=rule.help,
+        extent=Extent(frozenset([site.place_of(op.op)])),
     )

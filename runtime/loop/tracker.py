@@ -90,7 +90,7 @@ class GradientTracker:
     def findings(self, *, may_go_on: bool) -> Iterator[tuple[RuntimeRule, Finding]]:
         for rule in self.rules:
             for fault in rule.faults(may_go_on=may_go_on):
-                yield fault.rule, fault.finding(self.name_of)
+                yield fault.rule, fault.finding(self.name_of, self._sites.models)
 
     def name_of(self, leaf: Tensor) -> str:
         if id(leaf) not in self._names:

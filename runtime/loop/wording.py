@@ -7,11 +7,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
+from torch.nn import Module
 
 from gradlint.findings import Finding, Related, Severity
 from gradlint.runtime.codes import (
     RuntimeRule,
 )
+from gradlint.runtime.diagnose.naming import extent_of
 from gradlint.runtime.diagnose.source import location_of
 from gradlint.runtime.sites import Line
 
@@ -32,8 +34,9 @@ class LoopFault:
     help: str | None = None
     is_note: bool = False
 
-    def finding(self, name_of: Callable[[Tensor], str]) -> Finding:
-        names = [name_of(leaf) for leaf in self.leaves if leaf is not None]
+    def finding(self, name_of: Callable[[Tensor], str], models: Sequence[Module] = ()) -> Finding:
+        named = [(leaf, name_of(leaf)) for leaf in self.leaves if leaf is not None]
+        names = [name for _, name in named]
         shown = ", ".join(f"`{name}`" for name in names[:_NAMES_SHOWN]) or "the parameters"
         shown += f" and {len(names) - _NAMES_SHOWN} more" * (len(names) > _NAMES_SHOWN)
         location = location_of(self.line)
@@ -47,4 +50,5 @@ class LoopFault:
             impact=self.rule.impact,
             help=self.help or self.rule.help,
             severity=Severity.NOTE if self.is_note else None,
+            extent=extent_of(models, named),
         )

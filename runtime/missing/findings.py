@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+from torch import Tensor
 from torch.nn import Module
 
 from gradlint.findings import Finding, Related, Severity
@@ -14,7 +15,7 @@ from gradlint.runtime.codes import (
     term_without_gradient,
     unused_parameter,
 )
-from gradlint.runtime.diagnose.naming import assigned_name, parameter_names
+from gradlint.runtime.diagnose.naming import assigned_name, extent_of, parameter_names
 from gradlint.runtime.diagnose.source import definition_of, inference_block_around, location_of
 from gradlint.runtime.missing.untrained import Untrained, UntrainedFinder
 from gradlint.runtime.record.lineage import How, Lineages
@@ -50,10 +51,10 @@ def missing_gradients(
     in_eval = {id(p) for model in models if not model.training for p in model.parameters()}
     for group in groups:
         group.is_excused |= finder.is_teacher(group, in_eval)
-        yield _of_untrained(group, names, lineages)
+        yield _of_untrained(group, names, lineages, models)
     explained = {id(each) for group in groups for each in group.parameters}
     trained = {id(each) for bit, each in lineages.parameters.items() if finder.is_trained(bit)}
-    idle: dict[Line | None, dict[str, None]] = {}
+    idle: dict[Line | None, list[tuple[Tensor, str]]] = {}
     for model in models:
         ids = {id(each) for each in model.parameters()}
         for name, each in model.named_parameters() if ids & trained else ():
@@ -63,14 +64,13 @@ def missing_gradients(
             is_blank = each.grad is None or (lineages.has_assigned and bool(lineages.bit_of(each)))
             is_idle = is_trainable and is_blank and id(each) not in trained
             if is_idle and id(each) not in explained and not finder.shapes_a_loss(each):
-                idle.setdefault(lineages.made_at.get(id(each)), {})[name] = None
+                idle.setdefault(lineages.made_at.get(id(each)), []).append((each, name))
     for line, unused in idle.items():
-        message = f"{_listed(list(unused))} took no part in any loss"
-        yield _finding(unused_parameter.RULE, message, next(iter(unused)), line, list(unused))
+        yield _of_unused(line, unused, models)
 
 
 def _of_untrained(
-    group: Untrained, names: dict[int, str], lineages: Lineages
+    group: Untrained, names: dict[int, str], lineages: Lineages, models: Sequence[Module]
 ) -> tuple[RuntimeRule, Finding]:
     cut = group.cut
     listed = [names.get(id(each)) or assigned_name(each, lineages) for each in group.parameters]
@@ -106,19 +106,22 @@ def _of_untrained(
         impact=rule.impact,
         help=cure,
         severity=severity,
+        extent=extent_of(models, list(zip(group.parameters, listed, strict=True))),
     )
 
 
-def _finding(
-    rule: RuntimeRule, message: str, subject: str, line: Line | None, names: list[str]
+def _of_unused(
+    line: Line | None, unused: Sequence[tuple[Tensor, str]], models: Sequence[Module]
 ) -> tuple[RuntimeRule, Finding]:
+    rule, names = unused_parameter.RULE, list(dict.fromkeys(name for _, name in unused))
     return rule, rule.finding(
-        message,
-        subject=subject,
+        f"{_listed(names)} took no part in any loss",
+        subject=names[0],
         location=location_of(line),
         evidence={"parameters": names[:_NAMES_KEPT]},
         impact=rule.impact,
         help=rule.help,
+        extent=extent_of(models, unused),
     )
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from gradlint.results.evidence import Entry, note_entry
 from gradlint.results.graph import Place
@@ -17,7 +18,16 @@ from gradlint.runtime.session.graph_summary import place_of, place_of_unowned
 from gradlint.runtime.session.selection import Key, ReplaySelection, key_of, name_of
 from gradlint.runtime.verdict import REAL_STEP, SECOND_DERIVATIVE, Verdict, status_of
 
-_Count = tuple[Place, Status, int, str, str | None]
+
+class _Count(NamedTuple):
+    place: Place
+    status: Status
+    nodes: int
+    reason: str
+    function: str | None = None
+    has_failed_before: bool = False
+
+
 _UNSEEN = "no call that the tracer saw made it; run its forward inside the trace, as eager code"
 
 
@@ -27,6 +37,9 @@ class NodeCounter:
         self._overflowed: dict[Key, list[_Count]] = {}
         """Earlier steps' calls whose real gradient was not finite, as under a loss scaler."""
         self._overflowing: dict[Key, list[_Count]] = collections.defaultdict(list)
+        self._failed: collections.Counter[Key] = collections.Counter()
+        """For each signature and place, the most calls that failed in one earlier step."""
+        self._failing: collections.Counter[Key] = collections.Counter()
 
     def count_unowned(self, names: Iterable[str], reason: str = _UNSEEN) -> None:
         for name, nodes in collections.Counter(names).items():
@@ -58,41 +71,58 @@ class NodeCounter:
             "try `torch.autograd.gradgradcheck` on it"
         )
         is_decided = status in (Status.VERIFIED, Status.FAILED)
-        self._results.count(place_of(call, order), status, nodes, "" if is_decided else reason)
+        count = _Count(place_of(call, order), status, nodes, "" if is_decided else reason)
+        self._book(self._remembered(call, count))
 
     def end_step(self) -> None:
         self._selection.end_step()
         self._overflowed |= self._overflowing
         self._overflowing.clear()
+        self._failed |= self._failing
+        self._failing.clear()
 
     def _count_first_order(self, call: Call, flow: Flow, verdict: Verdict) -> None:
         key, callee = key_of(call, flow.creates_graph), call.callee
         for earlier in self._overflowed.pop(key, ()):
-            self._withdraw(*earlier)
+            self._withdraw(earlier)
         name = name_of(callee) if callee.is_third_party else None
         reason = f"{callee.name}: {verdict.reason}" if verdict.reason else ""
-        self._results.count(place_of(call), verdict.status, flow.nodes, reason)
+        count = _Count(place_of(call), verdict.status, flow.nodes, reason, name)
         if name is not None:
             self._note_function(name, call, verdict, flow.nodes)
         if flow.creates_graph:
             call.second_order_status = _second_order_status(verdict)
         call.was_counted = True
         if any(each.reason == NOT_FINITE for each in verdict.on(REAL_STEP)):
-            self._overflowing[key].append(
-                (place_of(call), verdict.status, flow.nodes, reason, name)
-            )
+            count = self._remembered(call, count, lasts=False)
+            self._overflowing[key].append(count)
         else:
+            count = self._remembered(call, count)
             self._selection.settle(call, flow.creates_graph)
+        self._book(count)
 
-    def _withdraw(
-        self, place: Place, status: Status, nodes: int, reason: str, name: str | None
-    ) -> None:
+    def _remembered(self, call: Call, count: _Count, *, lasts: bool = True) -> _Count:
+        """Says whether the call has failed before. A count that may be withdrawn does not last."""
+        if count.status is not Status.FAILED:
+            return count
+        key = (call.signature, count.place)
+        is_again = self._failing[key] < self._failed[key]
+        self._failing[key] += lasts or is_again
+        return count._replace(has_failed_before=is_again)
+
+    def _book(self, count: _Count) -> None:
+        place, status, nodes, reason, function, is_again = count
+        self._results.count(place, status, nodes, reason, is_drawn=not is_again)
+        if is_again:
+            self._results.failed_again[function] += nodes
+
+    def _withdraw(self, count: _Count) -> None:
         """A later step's call takes the place of one that overflowed."""
-        results = self._results
-        results.count(place, status, -nodes, reason)
-        results.repeated += nodes
+        results, name = self._results, count.function
+        self._book(count._replace(nodes=-count.nodes))
+        results.repeated += count.nodes
         if name is not None:
-            results.functions[name] -= collections.Counter({status: nodes})
+            results.functions[name] -= collections.Counter({count.status: count.nodes})
             entry = results.evidence[name].get((REAL_STEP, None))
             if entry is not None and entry.reason == NOT_FINITE:
                 del results.evidence[name][REAL_STEP, None]

@@ -21,9 +21,8 @@ Leaves = dict[int, tuple[Tensor, Place]]
 
 
 def place_of(call: Call, order: int = 1) -> Place:
-    line = call.site.inner
     op = call.callee.name + f" ({derivative(order)})" * (order > 1)
-    return (call.site.module, op, line.path if line else "", line.number if line else 0)
+    return call.site.place_of(op)
 
 
 def place_of_unowned(node_name: str) -> Place:

@@ -58,7 +58,7 @@ class LoopSession:
     def install_watch(self, patches: Patches) -> None:
         def report(fault: LoopFault | None) -> None:
             if fault is not None:
-                found = [(fault.rule, fault.finding(self.tracker.name_of))]
+                found = [(fault.rule, fault.finding(self.tracker.name_of, sites.models))]
                 self._reviewer.report_provisionally("watch", found)
             self._monitor.changed()
 

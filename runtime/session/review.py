@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import dataclasses
 import functools
 import math
 import os
@@ -17,7 +18,8 @@ from gradlint.launch.monitor import Monitor
 from gradlint.launch.options import TraceOptions
 from gradlint.launch.progress import progress
 from gradlint.results.evidence import FORMULA
-from gradlint.results.process import Results
+from gradlint.results.extent import Extent
+from gradlint.results.process import Key, Results
 from gradlint.results.status import Status
 from gradlint.runtime.checks.chains import Chains, as_link
 from gradlint.runtime.codes import (
@@ -39,6 +41,7 @@ from gradlint.runtime.session.cap import CallCap
 from gradlint.runtime.session.counting import NodeCounter
 from gradlint.runtime.session.examples import example_of
 from gradlint.runtime.session.exploration import Exploration
+from gradlint.runtime.session.graph_summary import place_of
 from gradlint.runtime.session.joint import JointReview
 from gradlint.runtime.session.precedents import Precedents
 from gradlint.runtime.session.reproducers import is_about, with_reproducer
@@ -257,9 +260,9 @@ class Reviewer:
     def _report_for_now(self, call: Call, verdict: Verdict) -> None:
         """So that a crash in a later replay does not lose the finding."""
         for fault in verdict.faults:
-            finding, key = place(fault, call, self._results.steps, self._options.spares_packages)
+            finding, key = self._placed(fault, call, call)
             if not self.declarations.silence(fault.rule, finding, call.callee):
-                self._results.provisional[key] = finding
+                self._results.provisional[key] = finding.also_at(self._results.provisional.get(key))
                 self._monitor.changed()
 
     def report_provisionally(
@@ -269,33 +272,41 @@ class Reviewer:
         if not self._options.is_training:
             wanted = () if self._options.only else (parameter_without_gradient.RULE,)
             findings = [(rule, finding) for rule, finding in findings if rule in wanted]
-        self._provisional[source] = {
-            (rule.code, f.path, f.line, f.location is None and f.subject): f
-            for rule, f in findings
-            if not self.declarations.silence(rule, f, None)
-        }
+        kept = self._provisional[source] = {}
+        for rule, f in findings:
+            if not self.declarations.silence(rule, f, None):
+                key = (rule.code, f.path, f.line, f.location is None and f.subject)
+                kept[key] = f.also_at(kept.get(key))
         self._results.provisional = dict(collections.ChainMap(*self._provisional.values()))
 
     def announce(self) -> None:
         self._monitor.changed()
 
     def report(self, fault: Fault, call: Call, flow: Flow | None = None) -> None:
+        finding, key = self._placed(fault, fault.variant or call, call)
         if fault.variant is not None:
             call, flow = fault.variant, None
-        finding, key = place(fault, call, self._results.steps, self._options.spares_packages)
         if not self.declarations.silence(fault.rule, finding, fault.culprit or call.callee):
             known = self._results.findings.get(key)
             is_new = fault.fails and (known is None or known.severity is Severity.NOTE)
             if is_new and self._options.repro is not None:
                 finding = with_reproducer(finding, fault, call, flow, self._options.repro)
             if known and RETURNED in known.evidence and RETURNED not in finding.evidence:
-                del self._results.findings[key]  # This time it reached a `.grad`.
+                # This time it reached a `.grad`.
+                finding = finding.also_at(self._results.findings.pop(key))
             self._results.add(key, finding)
             self._monitor.changed()
             # Afterwards, so that a crash while it is sought does not lose the finding.
             if is_new and not self._options.is_training and is_about(fault, call):
                 self._results.findings[key] = self._with_witness(finding, fault, call)
                 self._monitor.changed()
+
+    def _placed(self, fault: Fault, shown: Call, real: Call) -> tuple[Finding, Key]:
+        """`shown` is the real call, or the variant of it that has the fault."""
+        finding, key = place(fault, shown, self._results.steps, self._options.spares_packages)
+        callees = [each for each in (real.callee, fault.culprit) if each and each.is_third_party]
+        extent = Extent(frozenset([place_of(real)]), functions=frozenset(map(name_of, callees)))
+        return dataclasses.replace(finding, extent=extent), key
 
     def _with_witness(self, finding: Finding, fault: Fault, call: Call) -> Finding:
         order = 2 if fault.rule is incorrect_second_derivative.RULE else 1
