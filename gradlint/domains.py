@@ -17,6 +17,7 @@ EITHER = {
 }
 """Names that leave it to the input which of two domains is meant."""
 NAMES = ("symmetric", "positive-definite", "positive", *EITHER, *itertools.chain(*EITHER.values()))
+OF_MATRICES = ("symmetric", "positive-definite", "lower-triangular", "upper-triangular")
 SPELLING = "|".join(
     name.replace("-", "[-_ ]").replace("ised", "i[sz]ed")
     for name in sorted(NAMES, key=len, reverse=True)

@@ -19,11 +19,7 @@ def _is_plain_data(sequence: list[Any] | tuple[Any, ...]) -> bool:
     return (
         len(sequence) > _LONGEST_INDEX
         and type(sequence) is list
-        and type(sequence[0])
-        in (
-            int,
-            float,
-        )
+        and type(sequence[0]) in (int, float)
     )
 
 

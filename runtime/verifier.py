@@ -129,37 +129,28 @@ class Verifier:
 
     def verify_order(self, call: Call, order: int) -> Verdict:
         """Only its third derivative, or a higher one."""
-        intent, reason = self.intents(call.callee), call.obstacle
-        try:
-            if reason is None:
-                with leaving_no_trace(call):
-                    replay, is_faithful = next(replays_of(call, self.on_run))
-                    inquiry = Inquiry(replay, is_faithful, None, intent, None, True, self.verify)
-                    return self._inquire(inquiry, [second_order.check_of(order)])
-        except (ReplayRefused, ValuesLost, Irreproducible) as error:
-            reason = str(error)
-        except (MemoryError, torch.OutOfMemoryError):
-            reason = TOO_LITTLE_MEMORY
-        return Verdict.of(not_asked(reason))
+
+        def ask() -> Verdict:
+            inquiry = self._inquiry(call, second_order=True)
+            return self._inquire(inquiry, [second_order.check_of(order)])
+
+        return _unless_hindered(call, ask)
 
     def verify_rules(self, call: Call, use: Use) -> Verdict:
         """Only its domains and its `jvp` and `vmap` rules, for it may have no backward."""
-        intent, reason = self.intents(call.callee), call.obstacle
-        try:
-            if reason is None:
-                with leaving_no_trace(call):
-                    call.domains = domain.domains_met(call, intent)
-                    replay, is_faithful = next(replays_of(call, self.on_run))
-                    inquiry = Inquiry(replay, is_faithful, None, intent, None, False, self.verify)
-                    inquiry.use = use
-                    return self._of_rules(inquiry)
-        except (ReplayRefused, ValuesLost, Irreproducible) as error:
-            reason = str(error)
-        except (MemoryError, torch.OutOfMemoryError):
-            reason = TOO_LITTLE_MEMORY
-        return Verdict.of(not_asked(reason), check=VMAP if use.in_dims else JVP)
+        check = VMAP if use.in_dims else JVP
+        return _unless_hindered(call, lambda: self._of_rules(call, use), check)
 
-    def _of_rules(self, inquiry: Inquiry) -> Verdict:
+    def _inquiry(self, call: Call, *, second_order: bool) -> Inquiry:
+        """In the widest precision, apart from any real backward."""
+        replay, is_faithful = next(replays_of(call, self.on_run))
+        intent = self.intents(call.callee)
+        return Inquiry(replay, is_faithful, None, intent, None, second_order, self.verify)
+
+    def _of_rules(self, call: Call, use: Use) -> Verdict:
+        call.domains = domain.domains_met(call, self.intents(call.callee))
+        inquiry = self._inquiry(call, second_order=False)
+        inquiry.use = use
         # A `jvp` rule may follow a backward that is a surrogate.
         if jvp_rule.CHECK.applies(inquiry):
             with contextlib.suppress(ReplayError):
@@ -227,6 +218,19 @@ class Verifier:
             if obstacle is None and (is_unfounded or is_wrong):
                 obstacle = f"the {check.name} check did not hold"
         return Verdict(inquiry.evidence)
+
+
+def _unless_hindered(call: Call, ask: Callable[[], Verdict], check: str = FORMULA) -> Verdict:
+    reason = call.obstacle
+    try:
+        if reason is None:
+            with leaving_no_trace(call):
+                return ask()
+    except (ReplayRefused, ValuesLost, Irreproducible) as error:
+        reason = str(error)
+    except (MemoryError, torch.OutOfMemoryError):
+        reason = TOO_LITTLE_MEMORY
+    return Verdict.of(not_asked(reason), check=check)
 
 
 def _as_note(evidence: Evidence) -> Evidence:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import click
 
 from gradlint.cli import Failure, console
-from gradlint.cli.options import reporting_options
+from gradlint.cli.options import exclude_option, reporting_options
 from gradlint.cli.reporting import Reporting, warn_of_entries
 from gradlint.config import settings_for
 from gradlint.findings import Finding, display_path, in_source_order
@@ -30,13 +30,7 @@ if TYPE_CHECKING:
 @click.option("--fix", is_flag=True, help="Apply the safe fixes.")
 @click.option("--diff", is_flag=True, help="Show what --fix would change, and change nothing.")
 @click.option("--unsafe-fixes", is_flag=True, help="Include fixes that can change a gradient.")
-@click.option(
-    "--exclude",
-    "--extend-exclude",
-    multiple=True,
-    metavar="PATTERNS",
-    help="Leave out these files and folders, as well as the configuration's.",
-)
+@exclude_option
 @click.option("--force-exclude", is_flag=True, help="Apply excludes to named files too.")
 @click.option(
     "--respect-gitignore/--no-respect-gitignore",
@@ -65,7 +59,6 @@ def check(
     if diff and reporting.new_baseline:
         raise Failure("`--diff` changes nothing, so it cannot be combined with `--write-baseline`")
     job = Job(reporting.selection.over)
-    patterns = tuple(pattern for listed in exclude for pattern in listed.split(",") if pattern)
     if "-" in paths:
         if fix or diff or len(paths) > 1:
             raise Failure("`-` cannot be combined with other paths, `--fix` or `--diff`")
@@ -73,7 +66,7 @@ def check(
         name, data = os.path.abspath(stdin_filename), sys.stdin.buffer.read()
         files, results = [name], {name: Checker().check(name, job.settings(name), data)}
     else:
-        files = Discovery(patterns, force_exclude, respect_gitignore).files(paths or [os.curdir])
+        files = Discovery(exclude, force_exclude, respect_gitignore).files(paths or [os.curdir])
         reporting.prepare(files)
         # A bad configuration is an error, even if no file that it governs holds a Function.
         governing = map(settings_for, {os.path.dirname(path) for path in files})

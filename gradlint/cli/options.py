@@ -1,4 +1,4 @@
-"""The options that both passes take."""
+"""The options that several commands take."""
 
 from __future__ import annotations
 
@@ -18,6 +18,21 @@ if TYPE_CHECKING:
     from gradlint.baseline import Baseline
 
 _FILE = click.Path(dir_okay=False, readable=False)
+
+repro_option = click.option(
+    "--repro",
+    type=click.Path(file_okay=False, resolve_path=True),
+    metavar="DIR",
+    help="Write a pytest file, with its tensors, for each failing call.",
+)
+exclude_option = click.option(
+    "--exclude",
+    "--extend-exclude",
+    multiple=True,
+    callback=lambda ctx, param, values: tuple(filter(None, ",".join(values).split(","))),
+    metavar="PATTERNS",
+    help="Leave out these files and folders, as well as the configuration's.",
+)
 
 
 def reporting_options(command: Callable[..., None]) -> Callable[..., None]:

@@ -11,7 +11,7 @@ import click
 
 from gradlint.catalog import all_rules
 from gradlint.cli import Failure, console
-from gradlint.cli.options import reporting_options
+from gradlint.cli.options import exclude_option, reporting_options, repro_option
 from gradlint.cli.reporting import Reporting, warn_of_entries
 from gradlint.config import CONFIG_FILES, settings_for
 from gradlint.findings import Finding
@@ -82,20 +82,9 @@ class _Positive(click.FloatRange):
     metavar="1|2",
     help="With 2, check second derivatives too.",
 )
-@click.option(
-    "--repro",
-    type=click.Path(file_okay=False, resolve_path=True),
-    metavar="DIR",
-    help="Write a pytest file, with its tensors, for each failing call.",
-)
+@repro_option
 @click.option("--require-verified", is_flag=True, help="Exit with 3 if a Function was not decided.")
-@click.option(
-    "--exclude",
-    "--extend-exclude",
-    multiple=True,
-    metavar="PATTERNS",
-    help="Leave out these files and folders, as well as the configuration's.",
-)
+@exclude_option
 @reporting_options
 def test(
     targets: tuple[str, ...],
@@ -133,9 +122,8 @@ def test(
 
     if reporting.output_format not in CONSOLE_FORMATS and reporting.output_file is None:
         raise click.UsageError(f"--output-format {reporting.output_format} needs --output-file")
-    patterns = tuple(pattern for listed in exclude for pattern in listed.split(",") if pattern)
     try:
-        resolved = [resolve(text, patterns) for text in targets]
+        resolved = [resolve(text, exclude) for text in targets]
         surveys = survey(resolved)
         for each in surveys:
             options_for(each.source.path)  # A bad configuration is named before anything has run.

@@ -10,7 +10,7 @@ import click
 
 from gradlint.catalog import all_rules
 from gradlint.cli import Failure, console
-from gradlint.cli.options import reporting_options
+from gradlint.cli.options import reporting_options, repro_option
 from gradlint.cli.reporting import Reporting, warn_of_entries
 from gradlint.config import settings_for
 from gradlint.findings import display_path
@@ -114,12 +114,7 @@ def _length(steps: str | None, *, watch: bool) -> dict[str, Any]:
     metavar="SECONDS",
     help="Give up on a replay that takes this much longer than it should.",
 )
-@click.option(
-    "--repro",
-    type=click.Path(file_okay=False, resolve_path=True),
-    metavar="DIR",
-    help="Write a pytest file, with its tensors, for each failing call.",
-)
+@repro_option
 @click.option(
     "--require-verified",
     is_flag=True,

@@ -9,7 +9,8 @@ from gradlint.findings import Finding, Location
 from gradlint.launch.processes import death
 from gradlint.launch.supervisor import Ending, Outcome
 from gradlint.merging import merge
-from gradlint.output.coverage import conclusion, coverage_lines, listed, repeats
+from gradlint.names import listed, quoted
+from gradlint.output.coverage import conclusion, coverage_lines, repeats
 from gradlint.output.text import counted
 from gradlint.report import Report
 from gradlint.results.coverage import counted_once, undecided
@@ -56,7 +57,7 @@ def shortfall(report: Report, outcome: Outcome, *, require_verified: bool = Fals
         return "the program was ended, because a replay hung"
     if outcome.untraced:
         return (
-            f"{listed([f'`{command}`' for command in outcome.untraced])} used torch but was not "
+            f"{quoted(outcome.untraced)} used torch but was not "
             "traced: a Python process needs gradlint installed, the PYTHONPATH that it inherits, "
             "and none of -I, -E and -S"
         )

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from gradlint.names import listed, quoted
 from gradlint.output.text import counted, tally
 from gradlint.results.coverage import counted_once, undecided
 from gradlint.results.evidence import JVP, VMAP, Answer
@@ -14,17 +15,7 @@ from gradlint.results.status import Status
 
 _REASONS_SHOWN = 6
 _FUNCTIONS_SHOWN = 5
-_NAMES_SHOWN = 3
 _OPEN = ("inconclusive", "skipped", "undecided_functions", "tracer_errors")
-
-
-def listed(names: Sequence[str]) -> str:
-    rest = len(names) - _NAMES_SHOWN
-    return ", ".join(names[:_NAMES_SHOWN]) + (f" and {rest} more" if rest > 0 else "")
-
-
-def _quoted(names: Sequence[str]) -> str:
-    return listed([f"`{name}`" for name in names])
 
 
 def sentence(text: str) -> str:
@@ -79,12 +70,12 @@ def repeats(summary: Mapping[str, Any]) -> str | None:
 def gaps(summary: Mapping[str, Any]) -> Iterator[str]:
     """The parts of a trace for which having no finding means nothing."""
     if functions := list(summary.get("undecided_functions", ())):
-        yield f"the custom Function{'s' * (len(functions) > 1)} {_quoted(functions)} went undecided"
+        yield f"the custom Function{'s' * (len(functions) > 1)} {quoted(functions)} went undecided"
     left = summary.get("inconclusive", 0) + summary.get("skipped", 0)
     if 2 * left > (nodes := counted_once(summary).get("nodes", 0)):
         yield f"{left} of {counted(nodes, 'node')} went undecided"
     if patterns := summary.get("unmatched_only"):
-        yield f"`--only` matched nothing with {_quoted(patterns)}"
+        yield f"`--only` matched nothing with {quoted(patterns)}"
     for (flag, status, _), modules in _expectations(summary).items():
         if status == NOT_CHECKED:
             yield f"{flag} was not checked{_in_modules(modules)}"
@@ -165,7 +156,7 @@ def _expectations(summary: Mapping[str, Any]) -> dict[tuple[str, str, str], list
 
 
 def _in_modules(modules: Sequence[str]) -> str:
-    return f" in {_quoted(modules)}" if modules else ""
+    return f" in {quoted(modules)}" if modules else ""
 
 
 def _by_reason(summary: Mapping[str, Any]) -> list[tuple[tuple[str, str], dict[str, int]]]:

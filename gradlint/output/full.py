@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from gradlint.findings import Finding, Location
-from gradlint.output.coverage import listed
+from gradlint.names import listed
 from gradlint.output.text import BLUE, BOLD, SEVERITY_STYLES, harmless, paint, position, width
 from gradlint.results.report_data import ReportData
 

@@ -6,11 +6,11 @@ import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 
 from gradlint.findings import Finding, Severity
+from gradlint.names import quoted
 from gradlint.results.checksums import differ
 from gradlint.results.extent import Extent, ParameterPlace
 from gradlint.results.ranks import Copy, Group, ParameterKey, RankRecord, Step, Tie
 
-_NAMES_SHOWN = 3
 _NAMES_KEPT = 100
 _NOISE = 1e-5
 """Of the step's largest gradient. A smaller one may be nothing but rounding."""
@@ -125,11 +125,9 @@ def _start_equal(copies: Sequence[Copy]) -> bool:
 
 
 def _named(finding: Finding, names: list[str]) -> Finding:
-    shown = ", ".join(f"`{name}`" for name in names[:_NAMES_SHOWN])
-    shown += f" and {len(names) - _NAMES_SHOWN} more" * (len(names) > _NAMES_SHOWN)
     return dataclasses.replace(
         finding,
-        message=finding.message.replace("{names}", shown),
+        message=finding.message.replace("{names}", quoted(names)),
         subject=names[0],
         evidence={**finding.evidence, "parameters": names[:_NAMES_KEPT]},
         extent=Extent(parameters=frozenset(ParameterPlace("", name) for name in names)),

@@ -7,7 +7,7 @@ import dataclasses
 from typing import Any
 
 from gradlint.merging import merge
-from gradlint.output.coverage import listed
+from gradlint.names import listed
 from gradlint.report import Report
 from gradlint.results.extent import Extent
 from gradlint.results.process import Results

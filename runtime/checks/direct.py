@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from gradlint.results.evidence import FORMULA, Answer
+from gradlint.runtime.dtypes import is_narrow
 from gradlint.runtime.numerics import tolerances
 from gradlint.runtime.numerics.closeness import rounding_tolerance
 from gradlint.runtime.numerics.differentiable import Gradients
@@ -75,7 +76,7 @@ def prove(
         yield []
     expected = needs_random.setdefault(call.signature, None) if is_generic else True
     if expected is None:
-        expected = torch.finfo(call.coarsest_dtype).bits < 32
+        expected = is_narrow(call.coarsest_dtype)
     if not expected and _is_cheaper_in_float32(call):
         if (asked := _measure_all(call, flow, guard, scales, False, torch.float32)) is None:
             return None

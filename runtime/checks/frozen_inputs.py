@@ -7,9 +7,7 @@ from collections.abc import Iterator
 
 from gradlint.runtime.checks.inquiry import Check, Inquiry
 from gradlint.runtime.checks.probing import MAX_IN_TURN
-from gradlint.runtime.codes import (
-    latent_fault,
-)
+from gradlint.runtime.codes import latent_fault
 from gradlint.runtime.record.call import Slot
 from gradlint.runtime.replay.replay import ReplayError
 from gradlint.runtime.verdict import (

@@ -9,9 +9,7 @@ import torch
 from torch import Tensor
 
 from gradlint.runtime.checks.inquiry import Check, Inquiry
-from gradlint.runtime.codes import (
-    latent_fault,
-)
+from gradlint.runtime.codes import latent_fault
 from gradlint.runtime.verdict import (
     Evidence,
     failed,

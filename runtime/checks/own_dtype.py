@@ -11,12 +11,11 @@ from gradlint.results.evidence import FORMULA, Answer
 from gradlint.results.status import Status
 from gradlint.runtime.checks import formula
 from gradlint.runtime.checks.inquiry import Check, Inquiry
+from gradlint.runtime.dtypes import is_narrow
 from gradlint.runtime.numerics import tolerances
 from gradlint.runtime.numerics.closeness import distance, magnitude, sizes_of
 from gradlint.runtime.numerics.regions import FEW_OUTPUTS, edges
-from gradlint.runtime.numerics.vectors import (
-    random_vector,
-)
+from gradlint.runtime.numerics.vectors import random_vector
 from gradlint.runtime.replay.replay import Replay
 from gradlint.runtime.verdict import Evidence, held, undecided
 
@@ -60,7 +59,7 @@ def _worst_gap(wide: Replay, exact: Replay, index: int) -> float:
 
 
 def _applies(inquiry: Inquiry) -> bool:
-    is_half = torch.finfo(inquiry.call.coarsest_dtype).bits < 32
+    is_half = is_narrow(inquiry.call.coarsest_dtype)
     is_widened = is_half and inquiry.replay.wide is not None
     return is_widened and inquiry.is_first_custom_call and inquiry.status is Status.VERIFIED
 

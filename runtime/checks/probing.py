@@ -7,18 +7,14 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
-from gradlint.runtime.codes import (
-    RuntimeRule,
-)
+from gradlint.runtime.codes import RuntimeRule
 from gradlint.runtime.numerics import tolerances
 from gradlint.runtime.numerics.closeness import first_difference, rounding_tolerance, sizes_of
 from gradlint.runtime.numerics.differentiable import Gradients
 from gradlint.runtime.numerics.vectors import random_vector, unflatten
 from gradlint.runtime.replay.replay import Replay, ReplayError
 from gradlint.runtime.sites import lines_of
-from gradlint.runtime.verdict import (
-    Fault,
-)
+from gradlint.runtime.verdict import Fault
 
 MAX_IN_TURN = 8
 """How many inputs or outputs are singled out, one after another."""

@@ -7,9 +7,7 @@ from collections.abc import Iterator, Sequence
 from gradlint.results.status import Status
 from gradlint.runtime.checks import formula
 from gradlint.runtime.checks.inquiry import Check, Inquiry
-from gradlint.runtime.codes import (
-    latent_fault,
-)
+from gradlint.runtime.codes import latent_fault
 from gradlint.runtime.explain import stale
 from gradlint.runtime.explain.wording import percent
 from gradlint.runtime.numerics import tolerances

@@ -5,9 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from gradlint.runtime.checks.inquiry import Check, Inquiry
-from gradlint.runtime.codes import (
-    stale_state,
-)
+from gradlint.runtime.codes import stale_state
 from gradlint.runtime.numerics.formula import check_formula
 from gradlint.runtime.numerics.judgement import Agreement
 from gradlint.runtime.replay.replay import Replay

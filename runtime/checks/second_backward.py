@@ -9,9 +9,7 @@ from gradlint.findings import Severity
 from gradlint.results.status import Status
 from gradlint.runtime.checks.inquiry import Check, Inquiry
 from gradlint.runtime.checks.probing import raised
-from gradlint.runtime.codes import (
-    latent_fault,
-)
+from gradlint.runtime.codes import latent_fault
 from gradlint.runtime.record.memory import same_values
 from gradlint.runtime.replay.replay import ReplayError
 from gradlint.runtime.verdict import (

@@ -8,9 +8,7 @@ import torch
 
 from gradlint.results.status import Status
 from gradlint.runtime.checks.inquiry import Check, Inquiry
-from gradlint.runtime.codes import (
-    incorrect_second_derivative,
-)
+from gradlint.runtime.codes import incorrect_second_derivative
 from gradlint.runtime.explain.approximation import gap_of, has_stopping_rule, is_negligible
 from gradlint.runtime.explain.wording import derivative, percent
 from gradlint.runtime.numerics import tolerances

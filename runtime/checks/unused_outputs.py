@@ -7,9 +7,7 @@ from collections.abc import Iterator
 
 from gradlint.runtime.checks.inquiry import Check, Inquiry
 from gradlint.runtime.checks.probing import MAX_IN_TURN
-from gradlint.runtime.codes import (
-    unused_output_fault,
-)
+from gradlint.runtime.codes import unused_output_fault
 from gradlint.runtime.record.callee import Kind
 from gradlint.runtime.verdict import (
     Evidence,

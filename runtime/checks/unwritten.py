@@ -8,13 +8,9 @@ import torch
 from torch import Tensor
 
 from gradlint.runtime.checks.inquiry import Check, Inquiry
-from gradlint.runtime.codes import (
-    unwritten_gradient,
-)
+from gradlint.runtime.codes import unwritten_gradient
 from gradlint.runtime.numerics import tolerances
-from gradlint.runtime.numerics.vectors import (
-    in_float64,
-)
+from gradlint.runtime.numerics.vectors import in_float64
 from gradlint.runtime.record.call import Call
 from gradlint.runtime.verdict import Evidence, Fault, failed, held
 

@@ -67,7 +67,7 @@ def only_looks(
         callee = frame.f_code.co_name
     if not any(use.is_recorded for use in uses):
         return False
-    name = op.short_name.strip("_")
+    name = op.bare_name
     name = name.removeprefix("i") if op.short_name.startswith("__i") else name
     is_squared = name in ("mul", "multiply") and any(_holds(o, gradient) for o in operands)
     if name in _MEASURES or is_squared:

@@ -72,7 +72,7 @@ def explain_origin(call: Call, flow: Flow | None, *, is_loss_scaled: bool) -> Fa
     sent = [part.value() for parts in flow.outgoing.values() for part in parts] if flow else []
     broken = in_forward or _first_broken(sent) or _first_broken(_replayed(call, None))
     kind = "NaN" if broken is None or broken[0][broken[1]].isnan() else "Inf"
-    name = call.callee.short_name.strip("_").removeprefix("linalg_")
+    name = call.callee.bare_name.removeprefix("linalg_")
     # Where an output depends on a whole row or matrix, one element of the input tells nothing.
     is_local = _CURES.get(name) is not _MASKED_ROW and "linalg" not in call.callee.name
     values = _values_at(call, *broken) if broken and is_local else {}

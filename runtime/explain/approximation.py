@@ -13,7 +13,7 @@ from gradlint.runtime.explain.patterns import elements_of
 from gradlint.runtime.numerics import tolerances
 from gradlint.runtime.numerics.closeness import magnitude
 from gradlint.runtime.numerics.formula import judge, judge_by_lines
-from gradlint.runtime.numerics.judgement import Judgement
+from gradlint.runtime.numerics.judgement import Agreement, Judgement
 from gradlint.runtime.record.call import Call
 from gradlint.runtime.replay.replay import Replay, ReplayError
 from gradlint.runtime.trees import replace_leaves
@@ -112,3 +112,9 @@ def _work_of(replay: Replay) -> int:
     run = replay.run()
     run.vjp([torch.ones_like(output) for output in run.outputs])
     return run.operations.total()
+
+
+def leniently(judgement: Judgement) -> Agreement:
+    """For a forward that iterates, or adds jitter, so that its backward is seldom exact."""
+    is_close = judgement.result is Agreement.DISAGREES and gap_of(judgement) <= tolerances.SOLVER
+    return Agreement.AGREES if is_close else judgement.result

@@ -10,7 +10,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from gradlint.runtime.explain.approximation import gap_of
+from gradlint.runtime.explain.approximation import leniently
 from gradlint.runtime.numerics import tolerances
 from gradlint.runtime.numerics.closeness import distance, magnitude
 from gradlint.runtime.numerics.differentiable import Differentiable, Gradients, Points
@@ -32,9 +32,7 @@ def is_exact_where_unique(replay: Replay, index: int) -> bool:
     if not any(maps):
         return False
     unique = _UniquePart(replay, index if is_symmetric else None, outputs, maps)
-    judgement = judge(unique, index, thorough=False)
-    is_close = judgement.result is Agreement.DISAGREES and gap_of(judgement) <= tolerances.SOLVER
-    return judgement.result is Agreement.AGREES or is_close
+    return leniently(judge(unique, index, thorough=False)) is Agreement.AGREES
 
 
 def _unique_part(output: Tensor, matrix: Tensor) -> _Map | None:

@@ -9,11 +9,10 @@ import torch
 from torch import Tensor
 
 from gradlint import ops
+from gradlint.runtime.dtypes import is_narrow
 from gradlint.runtime.numerics import tolerances
 from gradlint.runtime.numerics.differentiable import Differentiable
-from gradlint.runtime.numerics.vectors import (
-    norm,
-)
+from gradlint.runtime.numerics.vectors import norm
 from gradlint.runtime.replay.replay import Replay, ReplayError
 from gradlint.runtime.replay.sandbox import INTEGER_CAST
 
@@ -28,8 +27,8 @@ def jump_in(replay: Replay, index: int) -> Tensor | None:
     """A value of the input at which forward jumps, if one is found."""
     operations = replay.run().operations
     is_meant = INTEGER_CAST in operations or not ops.STEPS.isdisjoint(operations)
-    is_narrow = torch.finfo(replay.precision).bits < 32
-    if is_narrow:
+    is_half = is_narrow(replay.precision)
+    if is_half:
         least = tolerances.LARGEST_ROUNDING
     else:
         least = tolerances.LEAST_JUMP[replay.precision][is_meant]
@@ -37,7 +36,7 @@ def jump_in(replay: Replay, index: int) -> Tensor | None:
         # A step may leave the forward's domain.
         with contextlib.suppress(ReplayError):
             sides = _bisect(replay, index, reach, least)
-            if sides and (is_meant or not is_narrow or not _is_steep(replay, index, *sides)):
+            if sides and (is_meant or not is_half or not _is_steep(replay, index, *sides)):
                 return sides[0]
     return None
 
@@ -76,8 +75,8 @@ def _bisect(function: Differentiable, index: int, reach: float, least: float) ->
         high = low + 2 * quarter
         bends.append(float(halves[half].values))
     # Halving the interval at least halves a continuous bend, and leaves a jump as it is.
-    is_narrow = torch.finfo(function.precision).bits < 32
-    typical = float(line[1].abs().max()) if is_narrow else norm(line[1]) / math.sqrt(len(line[1]))
+    is_half = is_narrow(function.precision)
+    typical = float(line[1].abs().max()) if is_half else norm(line[1]) / math.sqrt(len(line[1]))
     size = max(abs(float(line[1][halves[half].indices])), typical)
     if bends[-1] > max(0.5 * max(bends[-6:-3]), least * size):
         return [function.moved(direction, reach * length)[index] for length in (low, high)]

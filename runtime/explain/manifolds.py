@@ -14,11 +14,11 @@ import torch
 from torch import Tensor
 
 from gradlint.domains import spelled
-from gradlint.runtime.explain.approximation import gap_of
+from gradlint.runtime.explain.approximation import leniently
 from gradlint.runtime.numerics import tolerances
 from gradlint.runtime.numerics.closeness import distance, magnitude, rounding_tolerance
 from gradlint.runtime.numerics.formula import judge, judge_by_lines
-from gradlint.runtime.numerics.judgement import Agreement, Judgement
+from gradlint.runtime.numerics.judgement import Agreement
 from gradlint.runtime.record.call import Call, Slot
 from gradlint.runtime.replay.confinement import SURFACES
 from gradlint.runtime.replay.domains import DOMAINS, rounding_of
@@ -108,13 +108,7 @@ def _agreement_along(replay: Replay, index: int, project: _Projection) -> Agreem
         replay.convention,
         constrain=lambda _, moved, direction: project(direction) if moved == index else direction,
     )
-    if (result := _leniently(judge(confined, index, thorough=False))) is Agreement.AGREES:
+    if (result := leniently(judge(confined, index, thorough=False))) is Agreement.AGREES:
         return result
     # Eigenvalues that are nearly equal bend a function too sharply for any one step.
-    return _leniently(judge_by_lines(confined, index, thorough=False))
-
-
-def _leniently(judgement: Judgement) -> Agreement:
-    """Such forwards iterate, or add jitter, so that their backward is seldom exact."""
-    is_close = judgement.result is Agreement.DISAGREES and gap_of(judgement) <= tolerances.SOLVER
-    return Agreement.AGREES if is_close else judgement.result
+    return leniently(judge_by_lines(confined, index, thorough=False))

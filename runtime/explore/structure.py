@@ -7,24 +7,24 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from gradlint.domains import OF_MATRICES
+from gradlint.runtime.dtypes import is_inexact
 from gradlint.runtime.numerics.vectors import random_vector
 from gradlint.runtime.replay.domains import DOMAINS, move_into, rounding_of
 
 NORMALISED = ("sums-to-one", "unit-norm")
-_OF_MATRICES = ("symmetric", "positive-definite", "lower-triangular", "upper-triangular")
 _JITTER = 0.05
 _LONGEST_UNIQUE = 1 << 16
 
 
 def resized(tensor: Tensor, axes: Sequence[int], old: int, new: int) -> Tensor | None:
     """`axes` go from size `old` to `new`. None if the structure of the values cannot be kept."""
-    is_inexact = tensor.is_floating_point() or tensor.is_complex()
-    if not axes and (is_inexact or tensor.dtype is torch.bool):
+    if not axes and (is_inexact(tensor) or tensor.dtype is torch.bool):
         return tensor
     result = tensor.cpu()
     for axis in axes:
         result = _grown(result, axis, new) if new > old else result.narrow(axis, 0, new)
-    if is_inexact:
+    if is_inexact(tensor):
         kept = _in_domains(tensor.cpu(), result)
     elif tensor.dtype is torch.bool:
         kept = _as_mask(tensor.cpu(), result)
@@ -81,7 +81,7 @@ def _in_domains(original: Tensor, values: Tensor) -> Tensor | None:
     if not original.numel() or bool((original == original.flatten()[0]).all()):
         return values
     is_matrix = original.dim() >= 2 and min(original.shape[-2:]) > 1
-    names = [name for name in _OF_MATRICES if is_matrix and DOMAINS[name].contains(original)]
+    names = [name for name in OF_MATRICES if is_matrix and DOMAINS[name].contains(original)]
     moved = move_into(names, values) if names else values
     for axis in range(original.dim()):
         if moved is not None and (norms := _norms_along(original, axis)):

@@ -7,24 +7,20 @@ import linecache
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import torch
-
 from gradlint.results.status import Status
 from gradlint.runtime.codes import RuntimeRule, backward_raises, domain_not_met, non_finite_gradient
 from gradlint.runtime.explore.budget import Budget
 from gradlint.runtime.numerics.closeness import is_finite
 from gradlint.runtime.numerics.vectors import random_vector, unflatten
 from gradlint.runtime.record.call import Call
-from gradlint.runtime.record.memory import ValuesLost
 from gradlint.runtime.record.obstacles import ReplayRefused
 from gradlint.runtime.replay.arguments import Arguments, call_with
 from gradlint.runtime.replay.isolation import leaving_no_trace
-from gradlint.runtime.replay.replay import Replay, ReplayError
+from gradlint.runtime.replay.replay import UNRUNNABLE, Replay, ReplayError
 from gradlint.runtime.sites import lines_of
 from gradlint.runtime.verdict import Fault, Verdict, failed, undecided
 
 Judge = Callable[[Call], Verdict]
-UNRUNNABLE = (ReplayError, ReplayRefused, ValuesLost, MemoryError, torch.OutOfMemoryError)
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
-from gradlint.domains import Declared, spelled
+from gradlint.domains import OF_MATRICES, Declared, spelled
 from gradlint.findings import Finding
 from gradlint.results.examination import Examination
 from gradlint.results.process import Results
@@ -50,7 +50,6 @@ _OF_ANY_INPUT = frozenset(
     )
 )
 """Faults of conduct, which other values would not excuse."""
-_OF_MATRICES = ("symmetric", "positive-definite", "lower-triangular", "upper-triangular")
 _SMALL_GAP, _SHARE_LEFT = 0.02, 0.2
 """A restriction that plainly leaves more than both, of the slope and of the gap, is not traced."""
 _MOST_RETRIES = 3
@@ -120,7 +119,7 @@ class Investigator:
         for restriction in restrictions:
             is_new = restriction.recipe.program not in tried or restriction.domain is not None
             is_excused = lead.is_settled and not lead.mismatches
-            if not is_new or (is_excused and restriction.domain not in _OF_MATRICES):
+            if not is_new or (is_excused and restriction.domain not in OF_MATRICES):
                 continue
             tried.add(restriction.recipe.program)
             if restricted := self._within(restriction, lead, gap):

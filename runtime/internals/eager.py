@@ -279,6 +279,11 @@ def modes(choose: Callable[[list[Any]], list[Any]]) -> Iterator[None]:
         swap_modes(lambda _: previous)
 
 
+def outside_function_modes() -> contextlib.AbstractContextManager[None]:
+    """The default device stays."""
+    return modes(lambda stack: list(filter(is_default_device_mode, stack)))
+
+
 def without_mode(mode: TorchFunctionMode) -> contextlib.AbstractContextManager[None]:
     return modes(lambda stack: [other for other in stack if other is not mode])
 

@@ -29,10 +29,11 @@ from gradlint.results.expectations import (
 from gradlint.results.process import Results
 from gradlint.runtime import internals
 from gradlint.runtime.diagnose.declared import Declarations
+from gradlint.runtime.dtypes import is_inexact
 from gradlint.runtime.hooks.patches import Patches
 from gradlint.runtime.leaks.axes import inputs_of, tensors_of
 from gradlint.runtime.leaks.judging import judge, rule_of
-from gradlint.runtime.leaks.shadow import Activation, Shadow, is_continuous
+from gradlint.runtime.leaks.shadow import Activation, Shadow
 from gradlint.runtime.record.callee import Callee, Kind
 from gradlint.runtime.record.recorder import Recorder, is_capturing
 from gradlint.runtime.replay.isolation import neutral_settings
@@ -227,6 +228,6 @@ class LeakChecker:
 
 def _loses_track(shadow: Shadow, callee: Callee, arguments: object, result: object) -> bool:
     """As in compiled code, or a Function that launches a kernel of its own."""
-    results = [each for each in tensors_in(result) if is_continuous(each)]
+    results = [each for each in tensors_in(result) if is_inexact(each)]
     is_fed = callee.kind is Kind.REGION or shadow.follows(tensors_in(arguments))
     return is_fed and bool(results) and not shadow.follows(results)

@@ -16,6 +16,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.utils.weak import WeakIdKeyDictionary
 
 from gradlint.runtime import internals
+from gradlint.runtime.dtypes import is_inexact
 from gradlint.runtime.leaks import stand_ins
 from gradlint.runtime.leaks.origins import InputOrigin, origins_of_results
 from gradlint.runtime.record import effects
@@ -44,15 +45,7 @@ class Activation:
 
     @classmethod
     def of(cls, tensor: Tensor, *making: Any) -> Activation:
-        return cls(edge_of(tensor), tensor.shape, tensor.dtype, tensor.device, *making)
-
-
-def edge_of(tensor: Tensor) -> GradientEdge:
-    return get_gradient_edge(tensor)
-
-
-def is_continuous(tensor: Tensor) -> bool:
-    return tensor.is_floating_point() or tensor.is_complex()
+        return cls(get_gradient_edge(tensor), tensor.shape, tensor.dtype, tensor.device, *making)
 
 
 class Shadow:
@@ -66,7 +59,7 @@ class Shadow:
         self._origins = WeakIdKeyDictionary()
 
     def add_input(self, name: str, tensor: Tensor) -> None:
-        origin = InputOrigin(name, tuple(tensor.shape), not is_continuous(tensor))
+        origin = InputOrigin(name, tuple(tensor.shape), not is_inexact(tensor))
         if origin.is_integer:
             self._origins[tensor] = origin
         elif tensor not in self._twins:
@@ -103,13 +96,13 @@ class Shadow:
             return None
         written = effects.written_by(callee, args, kwargs)
         for tensor in written:
-            if is_continuous(tensor) and self.twin_of(tensor) is None:
+            if is_inexact(tensor) and self.twin_of(tensor) is None:
                 base = internals.base_of(tensor)
                 for each in (tensor,) if base is None else (base, tensor):
                     if self.twin_of(each) is None:
                         self._twins[each] = each.detach().clone()
         given = {id(tensor): self._argument(tensor, written) for tensor in tensors}
-        reads = tuple(edge_of(each) for each in given.values() if each.requires_grad)
+        reads = tuple(get_gradient_edge(each) for each in given.values() if each.requires_grad)
         twin_args, twin_kwargs = replace_leaves((args, kwargs), Tensor, lambda t: given[id(t)])
         generators = [each for each in kwargs.values() if isinstance(each, torch.Generator)]
         random = RandomState.capture({tensor.device for tensor in tensors}, generators)
@@ -121,7 +114,7 @@ class Shadow:
         self.activations += [
             Activation.of(each, callee.name, site, reads)
             for each in made.values()
-            if each.requires_grad and edge_of(each) not in reads
+            if each.requires_grad and get_gradient_edge(each) not in reads
         ]
         return results
 
@@ -154,7 +147,7 @@ class Shadow:
         for real, origin in zip(results, origins, strict=True):
             if origin is None or real.dtype is torch.bool:
                 continue
-            if is_continuous(real):
+            if is_inexact(real):
                 self._start_at(real, origin)
             else:
                 self._origins[real] = origin

@@ -5,9 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 
-from gradlint.runtime.codes import (
-    gradient_applied_twice,
-)
+from gradlint.runtime.codes import gradient_applied_twice
 from gradlint.runtime.loop.history import Gradient, GradientHistory, OptimiserState
 from gradlint.runtime.loop.rule import LoopRule
 from gradlint.runtime.loop.wording import LoopFault

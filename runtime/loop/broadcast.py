@@ -10,9 +10,7 @@ from collections.abc import Iterable
 import torch
 
 from gradlint import ops
-from gradlint.runtime.codes import (
-    broadcast_target,
-)
+from gradlint.runtime.codes import broadcast_target
 from gradlint.runtime.diagnose.source import location_of
 from gradlint.runtime.loop.history import GradientHistory, Pass
 from gradlint.runtime.loop.rule import LoopRule
@@ -43,11 +41,11 @@ class Broadcast(LoopRule):
             users[link.maker].append(link.user)
         # Where several lines broadcast alike, the first is the one to edit.
         for call in sorted(suspects, key=lambda call: call.number):
-            is_loss = _name(call) in _LOSSES
+            is_loss = call.callee.bare_name in _LOSSES
             path = set() if is_loss else _ops_to_loss(call, users)
             is_fault = path is not None and not any(self._found.values())
             # A kernel or a hinge of all the differences is how pairwise losses are written.
-            is_pairwise = "sub" in _name(call) and not _OF_PAIRS.isdisjoint(path or ())
+            is_pairwise = "sub" in call.callee.bare_name and not _OF_PAIRS.isdisjoint(path or ())
             self._found[call.site.line] = (
                 _fault(call, source, is_loss, is_pairwise) if is_fault else None
             )
@@ -56,12 +54,8 @@ class Broadcast(LoopRule):
         return filter(None, self._found.values())
 
 
-def _name(call: Call) -> str:
-    return call.callee.short_name.strip("_")
-
-
 def _pairs_up(call: Call) -> bool:
-    name = _name(call)
+    name = call.callee.bare_name
     if name not in _LOSSES | _PAIRING or len(call.inputs) != 2:
         return False
     shapes = {tuple(item.snapshot.like.shape) for item in call.inputs}
@@ -93,16 +87,16 @@ def _ops_to_loss(call: Call, users: dict[Call, list[Call | None]]) -> set[str] |
     for user in users[call]:
         if user is None or not user.outputs:
             return None
-        if _name(user) in _REDUCING and user.outputs[0].like.numel() == 1:
+        if user.callee.bare_name in _REDUCING and user.outputs[0].like.numel() == 1:
             continue
         constants = [item.snapshot.like for item in user.inputs if not item.differentiable]
-        is_branch = _name(user) == "where" and len(user.differentiable) == 2
+        is_branch = user.callee.bare_name == "where" and len(user.differentiable) == 2
         is_masked = any(each.dim() == 2 and min(each.shape) > 1 for each in constants)
-        if not (is_branch or (_name(user) in _ELEMENTWISE and not is_masked)):
+        if not (is_branch or (user.callee.bare_name in _ELEMENTWISE and not is_masked)):
             return None
         if (rest := _ops_to_loss(user, users)) is None:
             return None
-        names |= {_name(user), *rest}
+        names |= {user.callee.bare_name, *rest}
     return names if users[call] else None
 
 

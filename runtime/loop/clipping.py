@@ -8,9 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from torch import Tensor
 
-from gradlint.runtime.codes import (
-    ineffective_clipping,
-)
+from gradlint.runtime.codes import ineffective_clipping
 from gradlint.runtime.loop.history import Clip, Gradient, GradientHistory, OptimiserState, grad_of
 from gradlint.runtime.loop.norms import Norms
 from gradlint.runtime.loop.rule import LoopRule

@@ -31,8 +31,8 @@ def scalar_tail(maker: Call, watch: Watch) -> list[Call] | None:
     while pending:
         if (call := pending.pop()) is None:
             return None
-        is_scaling = _name(call) in _PRODUCTS | _QUOTIENTS and _constant(call) is not None
-        if not (is_scaling or _name(call) in _LINEAR):
+        is_scaling = call.callee.bare_name in _PRODUCTS | _QUOTIENTS and _constant(call) is not None
+        if not (is_scaling or call.callee.bare_name in _LINEAR):
             return None
         pending += users[call] if call not in tail else []
         tail[call] = None
@@ -59,12 +59,12 @@ def multiplies_by(watch: Watch, ranks: int) -> bool:
     return any(
         math.isclose(factor := _factor(call), ranks) or (factor > 1 and _is_scalar(call))
         for call in watch.flows
-        if _name(call) in _PRODUCTS
+        if call.callee.bare_name in _PRODUCTS
     )
 
 
 def _factor(call: Call) -> float:
-    name = _name(call)
+    name = call.callee.bare_name
     constant = _constant(call) if name in _PRODUCTS | _QUOTIENTS else None
     return 1.0 if not constant else constant if name in _PRODUCTS else 1 / constant
 
@@ -82,7 +82,3 @@ def _constant(call: Call) -> float | None:
 
 def _is_scalar(call: Call) -> bool:
     return all(output.like.numel() == 1 for output in call.outputs)
-
-
-def _name(call: Call) -> str:
-    return call.callee.short_name.strip("_")

@@ -5,9 +5,7 @@ from __future__ import annotations
 import collections
 from collections.abc import Iterator, Sequence
 
-from gradlint.runtime.codes import (
-    foreign_gradient,
-)
+from gradlint.runtime.codes import foreign_gradient
 from gradlint.runtime.loop.history import Gradient, GradientHistory, OptimiserState, Pass
 from gradlint.runtime.loop.rule import LoopRule
 from gradlint.runtime.loop.wording import LoopFault

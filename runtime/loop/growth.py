@@ -6,9 +6,7 @@ import collections
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from gradlint.runtime.codes import (
-    growing_graph,
-)
+from gradlint.runtime.codes import growing_graph
 from gradlint.runtime.loop.history import GradientHistory, Pass
 from gradlint.runtime.loop.rule import LoopRule
 from gradlint.runtime.loop.wording import LoopFault

@@ -8,9 +8,7 @@ from collections.abc import Iterator, Sequence
 from torch import Tensor
 from torch.nn import Module, Parameter
 
-from gradlint.runtime.codes import (
-    parameter_not_updated,
-)
+from gradlint.runtime.codes import parameter_not_updated
 from gradlint.runtime.loop.history import Gradient, GradientHistory, OptimiserState, Pass
 from gradlint.runtime.loop.norms import norms_of
 from gradlint.runtime.loop.rule import LoopRule

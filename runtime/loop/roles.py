@@ -43,16 +43,15 @@ class Surroundings:
     def role_of(self, parameter: Tensor) -> Role:
         call = self._readers.get(id(parameter))
         # As in `(1 + gain.float()) * x`.
-        while call and _name(call) in _CASTS and _size(call) == parameter.numel():
+        while call and call.callee.bare_name in _CASTS and _size(call) == parameter.numel():
             call = next(iter(self._users[call]), None)
         if call is None or parameter.dim() != 1 or not call.outputs:
             return Role()
         before, after = [*self._reach(call, self._makers)], [*self._reach(call, self._users)]
         shape = call.outputs[0].like.shape
         is_last_axis = shape[-1:] == parameter.shape and len(parameter) > 1
-        is_in_norm = _name(call) in _NORMS or (
-            _name(call) in ("mul", "rmul") and not _ROOTS.isdisjoint(map(_name, before))
-        )
+        name, earlier = call.callee.bare_name, {each.callee.bare_name for each in before}
+        is_in_norm = name in _NORMS or (name in ("mul", "rmul") and not _ROOTS.isdisjoint(earlier))
         producers = [(each, matrix) for each in before for matrix in self._matrices[each]]
         is_shared = bool(producers) and all(
             _size(each) == shape.numel() and _holds_several(each, matrix, len(parameter))
@@ -84,13 +83,9 @@ class Surroundings:
 def _holds_several(producer: Call, matrix: Tensor, width: int) -> bool:
     """Whether the features that the matrix makes are more than one head of this width."""
     if matrix.dim() > 2:
-        return _name(producer) in ("matmul", "bmm", "einsum") and len(matrix) > 1
+        return producer.callee.bare_name in ("matmul", "bmm", "einsum") and len(matrix) > 1
     shape = producer.outputs[0].like.shape
     return bool(shape) and shape[-1] in matrix.shape and shape[-1] > width and not shape[-1] % width
-
-
-def _name(call: Call) -> str:
-    return call.callee.short_name.strip("_")
 
 
 def _size(call: Call) -> int:

@@ -14,9 +14,7 @@ from torch.optim import Optimizer
 from gradlint.findings import Finding
 from gradlint.results.graph import GraphSummary
 from gradlint.runtime import internals
-from gradlint.runtime.codes import (
-    RuntimeRule,
-)
+from gradlint.runtime.codes import RuntimeRule
 from gradlint.runtime.diagnose.naming import assigned_name, parameter_names
 from gradlint.runtime.loop.applied_twice import AppliedTwice
 from gradlint.runtime.loop.broadcast import Broadcast

@@ -10,14 +10,12 @@ from torch import Tensor
 from torch.nn import Module
 
 from gradlint.findings import Finding, Related, Severity
-from gradlint.runtime.codes import (
-    RuntimeRule,
-)
+from gradlint.names import quoted
+from gradlint.runtime.codes import RuntimeRule
 from gradlint.runtime.diagnose.naming import extent_of
 from gradlint.runtime.diagnose.source import location_of
 from gradlint.runtime.sites import Line
 
-_NAMES_SHOWN = 3
 _NAMES_KEPT = 100
 
 
@@ -37,12 +35,10 @@ class LoopFault:
     def finding(self, name_of: Callable[[Tensor], str], models: Sequence[Module] = ()) -> Finding:
         named = [(leaf, name_of(leaf)) for leaf in self.leaves if leaf is not None]
         names = [name for _, name in named]
-        shown = ", ".join(f"`{name}`" for name in names[:_NAMES_SHOWN]) or "the parameters"
-        shown += f" and {len(names) - _NAMES_SHOWN} more" * (len(names) > _NAMES_SHOWN)
         location = location_of(self.line)
         related = {location_of(line): message for line, message in self.related}
         return self.rule.finding(
-            self.message.replace("{names}", shown),
+            self.message.replace("{names}", quoted(names) or "the parameters"),
             subject=names[0] if names else "the training loop",
             location=location,
             related=[Related(at, text) for at, text in related.items() if at and at != location],

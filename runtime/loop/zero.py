@@ -13,9 +13,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from gradlint import ops
-from gradlint.runtime.codes import (
-    zero_gradient,
-)
+from gradlint.runtime.codes import zero_gradient
 from gradlint.runtime.loop.history import Gradient, GradientHistory, Pass, grad_of
 from gradlint.runtime.loop.norms import norms_of
 from gradlint.runtime.loop.rule import LoopRule
@@ -121,7 +119,7 @@ class Zero(LoopRule):
 
 def _how_it_kills(call: Call, flow: Flow) -> tuple[str, str] | None:
     """The cause and its cure."""
-    name, op = call.callee.short_name.strip("_"), f"`{call.callee.name}`"
+    name, op = call.callee.bare_name, f"`{call.callee.name}`"
     values = [call.inputs[index].snapshot.value() for index in call.differentiable]
     if not values or any(each.layout != torch.strided or not each.numel() for each in values):
         return None

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from gradlint.findings import Finding, Related, Severity
+from gradlint.names import quoted
 from gradlint.runtime.codes import (
     RuntimeRule,
     backward_raises,
@@ -21,7 +22,6 @@ from gradlint.runtime.missing.untrained import Untrained, UntrainedFinder
 from gradlint.runtime.record.lineage import How, Lineages
 from gradlint.runtime.sites import Line
 
-_NAMES_SHOWN = 3
 _NAMES_KEPT = 100
 _SMOOTH = "use a smooth stand-in, such as softmax or sigmoid, or a straight-through estimator"
 _CURES = {
@@ -78,7 +78,7 @@ def _of_untrained(
     if group.raises:
         rule, message = backward_raises.RULE, "backward raises, as the loss requires no gradient"
     elif listed:
-        rule, message = parameter_without_gradient.RULE, f"no gradient reaches {_listed(listed)}"
+        rule, message = parameter_without_gradient.RULE, f"no gradient reaches {quoted(listed)}"
         severity = Severity.NOTE if group.is_excused else None
         message += " in the traced steps" * group.is_excused
     else:
@@ -115,7 +115,7 @@ def _of_unused(
 ) -> tuple[RuntimeRule, Finding]:
     rule, names = unused_parameter.RULE, list(dict.fromkeys(name for _, name in unused))
     return rule, rule.finding(
-        f"{_listed(names)} took no part in any loss",
+        f"{quoted(names)} took no part in any loss",
         subject=names[0],
         location=location_of(line),
         evidence={"parameters": names[:_NAMES_KEPT]},
@@ -123,8 +123,3 @@ def _of_unused(
         help=rule.help,
         extent=extent_of(models, unused),
     )
-
-
-def _listed(names: Sequence[str]) -> str:
-    shown = ", ".join(f"`{name}`" for name in names[:_NAMES_SHOWN])
-    return shown + (f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else "")

@@ -31,7 +31,7 @@ def dead_terms(roots: Iterable[Node | None]) -> Iterator[tuple[Call, Lineage]]:
         if node is None or owner is None or owner.is_derived or node in seen_nodes:
             continue
         seen_nodes.add(node)
-        call, name = owner.call, owner.call.callee.short_name.strip("_")
+        call, name = owner.call, owner.call.callee.bare_name
         if not call.lineage.live:
             continue
         if name in _SUMS and call not in seen_calls and _is_per_sample(call):

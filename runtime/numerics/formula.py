@@ -7,6 +7,7 @@ import functools
 
 import torch
 
+from gradlint.runtime.dtypes import is_narrow
 from gradlint.runtime.numerics import regions, tolerances
 from gradlint.runtime.numerics.descent import lowered
 from gradlint.runtime.numerics.differentiable import Differentiable
@@ -50,7 +51,7 @@ def judge_throughout(function: Differentiable) -> list[Judgement]:
 
 def judge(function: Differentiable, index: int, *, thorough: bool = True) -> Judgement:
     """`thorough` adds the input's edges, and the incoming gradients that random ones miss."""
-    if torch.finfo(function.precision).bits < 32:
+    if is_narrow(function.precision):
         return judge_by_lines(function, index, thorough=thorough)
     judgement = judge_by_small_steps(function, index)
     if judgement.doubt and function.may_hide_rounding:

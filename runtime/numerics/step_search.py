@@ -17,7 +17,6 @@ from gradlint.runtime.numerics.noise import backward_noise
 from gradlint.runtime.numerics.vectors import as_real, norm
 
 _PROBES = 4
-_MAX_SEPARATE_INPUTS = 8
 _F = TypeVar("_F", bound=Differentiable)
 QUICK_STEP = StepSize(2**-22, kink=1e-4)
 _NEARBY_DISTANCE = 2**-6

@@ -17,10 +17,9 @@ from gradlint.runtime.ranks.collectives import Collectives
 from gradlint.runtime.ranks.post import Echo, Post
 from gradlint.runtime.ranks.team import Ranks, Team
 from gradlint.runtime.record.call import Call
-from gradlint.runtime.record.memory import ValuesLost, same_values
-from gradlint.runtime.record.obstacles import ReplayRefused
+from gradlint.runtime.record.memory import same_values
 from gradlint.runtime.replay.isolation import collectives_done_by, leaving_no_trace
-from gradlint.runtime.replay.replay import Replay, ReplayError, Run
+from gradlint.runtime.replay.replay import UNRUNNABLE, Replay, Run
 from gradlint.runtime.replay.sandbox import INTEGER_CAST
 
 _Result = TypeVar("_Result")
@@ -29,8 +28,7 @@ _Result = TypeVar("_Result")
 def ranks_reached(call: Call, on_run: Callable[[], float]) -> Ranks | None:
     """Whom the call communicates with, as one run on this rank alone shows."""
     collectives = Collectives(Echo())
-    failures = (ReplayError, ReplayRefused, ValuesLost, MemoryError, torch.OutOfMemoryError)
-    with contextlib.suppress(*failures), leaving_no_trace(call), collectives_done_by(collectives):
+    with contextlib.suppress(*UNRUNNABLE), leaving_no_trace(call), collectives_done_by(collectives):
         run = Replay(call, None, on_run).run()
         run.vjp([torch.ones_like(output) for output in run.outputs])
     if not collectives.groups:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from gradlint.runtime.dtypes import is_inexact
 from gradlint.runtime.record.autocast import Autocast
 from gradlint.runtime.record.callee import Callee
 from gradlint.runtime.record.lineage import NO_LINEAGE, Lineage
@@ -137,7 +138,7 @@ class Call:
     def coarsest_dtype(self) -> torch.dtype:
         """The least precise dtype that the call computed in."""
         tensors = [item.snapshot.like for item in self.inputs] + [o.like for o in self.outputs]
-        dtypes = [t.dtype.to_real() for t in tensors if t.is_floating_point() or t.is_complex()]
+        dtypes = [t.dtype.to_real() for t in tensors if is_inexact(t)]
         dtypes += [dtype for dtype in self.autocast.dtypes.values() if dtype is not None]
         dtypes += self.inner_dtypes or ()
         return max(dtypes, key=lambda dtype: torch.finfo(dtype).eps, default=torch.float32)

@@ -74,6 +74,11 @@ class Callee:
         return self.name.replace("::", ".").rpartition(".")[2]
 
     @functools.cached_property
+    def bare_name(self) -> str:
+        """`add`, `add_` and `__add__` are all `add`."""
+        return self.short_name.strip("_")
+
+    @functools.cached_property
     def is_from_torch(self) -> bool:
         if self.definition is None:
             return self.kind is Kind.BUILTIN

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from gradlint.runtime import internals
+from gradlint.runtime.dtypes import is_inexact
 from gradlint.runtime.record import effects
 from gradlint.runtime.record.call import Call
 from gradlint.runtime.record.callee import Callee
@@ -49,7 +50,7 @@ class CopyFollower:
 
     def mark(self, tensors: Sequence[Tensor], copies: frozenset[Copies]) -> None:
         for tensor in tensors:
-            if tensor.is_floating_point() or tensor.is_complex():
+            if is_inexact(tensor):
                 self._of[tensor] = copies
                 if (base := internals.base_of(tensor)) is not None:
                     self._of[base] = copies

@@ -11,6 +11,7 @@ from torch.autograd.graph import Node
 
 from gradlint import ops
 from gradlint.runtime import internals
+from gradlint.runtime.dtypes import is_inexact
 from gradlint.runtime.record import effects, ownership
 from gradlint.runtime.record.call import Call
 from gradlint.runtime.record.callee import Callee, Kind
@@ -194,8 +195,7 @@ class Cutter:
             return How.REWRAP
         if effects.is_writing_collective(callee):
             return How.COLLECTIVE
-        is_continuous = result.is_floating_point() or result.is_complex()
-        return How.NO_DERIVATIVE if is_continuous else How.DISCRETE
+        return How.NO_DERIVATIVE if is_inexact(result) else How.DISCRETE
 
     def _cut(
         self, lineage: Lineage, how: How, callee: Callee, tensors: Sequence[Tensor]

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
+from gradlint.runtime.dtypes import is_inexact
 from gradlint.runtime.record.call import Call, Slot
 from gradlint.runtime.record.memory import Snapshot
 from gradlint.runtime.replay.isolation import leaving_no_trace
@@ -75,12 +76,8 @@ def call_with(call: Call, arguments: Arguments, on_run: Callable[[], float]) -> 
     # A call whose graph is cut altogether still has outputs.
     has_graph = any(result.requires_grad for result in results)
     for position, result in enumerate(results):
-        is_output = result.requires_grad if has_graph else _is_inexact(result)
+        is_output = result.requires_grad if has_graph else is_inexact(result)
         if is_output and not any(result is earlier for earlier in results[:position]):
             other.output_positions.append(position)
             other.outputs.append(Snapshot(result.detach(), None))
     return other
-
-
-def _is_inexact(tensor: Tensor) -> bool:
-    return tensor.is_floating_point() or tensor.is_complex()

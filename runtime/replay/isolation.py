@@ -39,7 +39,7 @@ def neutral_settings() -> Iterator[None]:
     """Set aside this thread's modes and hooks. Backward stays on the thread, where they are off."""
     with contextlib.ExitStack() as stack:
         for setting in (
-            lambda: internals.modes(lambda on: list(filter(internals.is_default_device_mode, on))),
+            internals.outside_function_modes,
             internals.outside_dispatch_modes,
             internals.outside_batched_gradients,
             internals.outside_saved_tensor_hooks,

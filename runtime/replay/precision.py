@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 
 import torch
 
+from gradlint.runtime.dtypes import is_narrow
 from gradlint.runtime.numerics import tolerances
 from gradlint.runtime.numerics.closeness import distance, magnitude, rounding_tolerance
 from gradlint.runtime.record.call import Call
@@ -19,7 +20,7 @@ class Irreproducible(Exception):
 
 def replays_of(call: Call, on_run: Callable[[], float]) -> Iterator[tuple[Replay, bool]]:
     """Usable replays, the most precise first, each with whether it gives the real outputs."""
-    is_half = torch.finfo(call.coarsest_dtype).bits < 32
+    is_half = is_narrow(call.coarsest_dtype)
     problem = (
         "called again on the same inputs, it gives another output; pass it the state or generator "
         "that it depends on, or declare `# gradlint: no-replay`"

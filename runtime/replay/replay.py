@@ -15,6 +15,7 @@ from gradlint.runtime.numerics.differentiable import Differentiable, Gradients, 
 from gradlint.runtime.numerics.vectors import flatten, real_size, unflatten
 from gradlint.runtime.record.call import Call, Slot
 from gradlint.runtime.record.memory import ValuesLost, address_of
+from gradlint.runtime.record.obstacles import ReplayRefused
 from gradlint.runtime.replay import conventions, layout
 from gradlint.runtime.replay.confinement import Confinement
 from gradlint.runtime.replay.isolation import guarding_operators
@@ -44,6 +45,10 @@ class OutsideDomain(ReplayError):
     @property
     def reason(self) -> str:
         return "an input is too near the edge of its declared domain to be moved; try other values"
+
+
+UNRUNNABLE = (ReplayError, ReplayRefused, ValuesLost, MemoryError, torch.OutOfMemoryError)
+"""All that may keep a call from being run again."""
 
 
 def densified(value: Tensor) -> Tensor:

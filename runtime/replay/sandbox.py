@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from gradlint import ops
 from gradlint.runtime import internals
+from gradlint.runtime.dtypes import is_inexact
 from gradlint.runtime.numerics import tolerances
 from gradlint.runtime.record.obstacles import ReplayRefused
 from gradlint.runtime.replay.unrounding import Unrounding
@@ -139,16 +140,14 @@ def with_private_copies(args: tuple[Any, ...]) -> tuple[Any, ...]:
 def _takes_default_dtype(result: object, arguments: tuple[Any, dict[str, Any]]) -> bool:
     if not isinstance(result, Tensor) or result.dtype is not torch.get_default_dtype():
         return False
-    is_inherited = any(
-        each.is_floating_point() or each.is_complex() for each in tensors_in(arguments)
-    )
+    is_inherited = any(is_inexact(each) for each in tensors_in(arguments))
     return not (
         is_inherited or any(isinstance(each, torch.dtype) for each in options_in(arguments))
     )
 
 
 def _is_integer(result: object) -> bool:
-    return isinstance(result, Tensor) and not (result.is_floating_point() or result.is_complex())
+    return isinstance(result, Tensor) and not is_inexact(result)
 
 
 def _without_guard(value: float) -> float:

@@ -202,7 +202,7 @@ def split_of(call: Call, flow: Flow) -> Split | None:
         return None
     if call.callee.name in ("torch.nn.functional.cross_entropy", "torch.nn.functional.nll_loss"):
         return _of_loss(call)
-    if (rule := _RULES.get(call.callee.short_name.strip("_"))) is None:
+    if (rule := _RULES.get(call.callee.bare_name)) is None:
         return None
     splits = [
         Split(call, axes, likes[0].shape, axis)

@@ -13,10 +13,11 @@ from gradlint.runtime.explore.budget import Budget
 from gradlint.runtime.explore.native import runs_native_code
 from gradlint.runtime.explore.shrinking import shrunk
 from gradlint.runtime.explore.sizes import groups_of
-from gradlint.runtime.explore.trials import UNRUNNABLE, Judge, Trials
+from gradlint.runtime.explore.trials import Judge, Trials
 from gradlint.runtime.record.call import Call
 from gradlint.runtime.replay.arguments import Arguments
 from gradlint.runtime.replay.layout import laid_out
+from gradlint.runtime.replay.replay import UNRUNNABLE
 from gradlint.runtime.session.witness import Example, seeded_like
 from gradlint.runtime.verdict import Fault
 

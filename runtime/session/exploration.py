@@ -12,10 +12,11 @@ from gradlint.results.status import Status
 from gradlint.runtime.explore import explorer
 from gradlint.runtime.explore.budget import Budget
 from gradlint.runtime.explore.native import runs_native_code
-from gradlint.runtime.explore.trials import UNRUNNABLE, Trials
+from gradlint.runtime.explore.trials import Trials
 from gradlint.runtime.record.call import Call
 from gradlint.runtime.record.callee import Callee
 from gradlint.runtime.replay import relocation
+from gradlint.runtime.replay.replay import UNRUNNABLE
 from gradlint.runtime.verdict import Evidence, Verdict, not_asked
 from gradlint.runtime.verifier import Verifier
 

@@ -48,7 +48,7 @@ class Replication:
         declarations: Declarations,
         tracker: GradientTracker,
     ) -> None:
-        self._results, self._monitor, self._recorder = results, monitor, recorder
+        self._results, self._recorder = results, recorder
         self._declarations = declarations
         self._wrappers: list[Wrapper] = []
         history, lineages = tracker.history, recorder.cutter.lineages

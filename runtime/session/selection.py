@@ -128,7 +128,7 @@ def _matches(pattern: str, callee: Callee, module: str) -> bool:
     """`custom`, the name of an op or Function, or a module path with all that is below it."""
     if pattern == "custom":
         return callee.is_third_party
-    names = (callee.name, callee.short_name, callee.short_name.strip("_"))
+    names = (callee.name, callee.short_name, callee.bare_name)
     paths = (module, module.partition(".")[2])
     return any(fnmatch.fnmatchcase(name, pattern) for name in names) or any(
         fnmatch.fnmatchcase(path, form) for path in paths for form in (pattern, f"{pattern}.*")

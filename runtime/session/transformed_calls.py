@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from gradlint.runtime import internals
+from gradlint.runtime.dtypes import is_inexact
 from gradlint.runtime.record.call import Call
 from gradlint.runtime.record.callee import Callee
 from gradlint.runtime.record.obstacles import ReplayRefused
@@ -86,7 +87,7 @@ def _use_of(tensors: Sequence[Tensor]) -> Use:
 
 def _sample_of(tensor: Tensor, is_moving: bool) -> Tensor:
     sample = internals.unwrapped(tensor).detach().clone()
-    if not (is_moving and (sample.is_floating_point() or sample.is_complex())):
+    if not (is_moving and is_inexact(sample)):
         return sample
     # A result of the graph, unlike a leaf, may be written to.
     with torch.enable_grad():

@@ -15,12 +15,12 @@ from gradlint.runtime.diagnose.placing import place
 from gradlint.runtime.explore.budget import Budget
 from gradlint.runtime.explore.explorer import SECONDS, explore
 from gradlint.runtime.explore.native import runs_native_code
-from gradlint.runtime.explore.trials import UNRUNNABLE, Judge, Trials
+from gradlint.runtime.explore.trials import Judge, Trials
 from gradlint.runtime.record.call import Call
 from gradlint.runtime.record.callee import Callee, Kind
 from gradlint.runtime.replay.arguments import Arguments, call_with
 from gradlint.runtime.replay.isolation import leaving_no_trace
-from gradlint.runtime.replay.replay import ReplayError
+from gradlint.runtime.replay.replay import UNRUNNABLE, ReplayError
 from gradlint.runtime.session.examples import example_of
 from gradlint.runtime.session.graph_summary import place_of_unowned
 from gradlint.runtime.session.witness import with_witness

@@ -89,7 +89,7 @@ class Twin:
                 call.random.restore()
             stack.callback(self._set_grad_mode, torch.is_grad_enabled())
             with (
-                internals.modes(lambda on: list(filter(internals.is_default_device_mode, on))),
+                internals.outside_function_modes(),
                 internals.outside_dispatch_modes(),
                 internals.outside_saved_tensor_hooks(),
                 guarding_operators(call),

@@ -7,13 +7,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from gradlint.intent import Intent
 from gradlint.results.evidence import Answer
 from gradlint.runtime import internals
 from gradlint.runtime.codes import surrogate_gradient
+from gradlint.runtime.dtypes import is_inexact
 from gradlint.runtime.explain import mismatch
 from gradlint.runtime.numerics.formula import check_formula
 from gradlint.runtime.record.call import Call
@@ -45,14 +45,10 @@ class _CutFinder(TorchFunctionMode):
         result = func(*args, **(kwargs or {}))
         reads_shape = name.endswith("_like") or (name.startswith("new_") and name != "new_tensor")
         if reads_graph and not (reads_shape or internals.is_inside_function()):
-            results = [each for each in tensors_in(result) if _is_inexact(each)]
+            results = [each for each in tensors_in(result) if is_inexact(each)]
             if name in _ESCAPES or (results and not any(each.requires_grad for each in results)):
                 self.lines[SiteFinder().current().line] = None
         return result
-
-
-def _is_inexact(tensor: Tensor) -> bool:
-    return tensor.is_floating_point() or tensor.is_complex()
 
 
 def evidence_of(call: Call, on_run: Callable[[], float], *, has_surrogates: bool) -> list[Evidence]:

@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 
 from gradlint.runtime.codes import reference_mismatch
+from gradlint.runtime.dtypes import is_inexact, is_narrow
 from gradlint.runtime.explain.wording import percent
 from gradlint.runtime.numerics import tolerances
-from gradlint.runtime.numerics.closeness import magnitude
+from gradlint.runtime.numerics.closeness import magnitude, rounding_dtype
 from gradlint.runtime.numerics.slices import Excess, without_gathered_rounding, worst_slice
 from gradlint.runtime.numerics.vectors import in_float64, random_vector, real_size, shaped_like
 from gradlint.runtime.record.call import Call
@@ -77,11 +78,11 @@ class Reference:
         self, call: Call, run: Run, found: _Result, truth: _Result, rounded: Sequence[_Result]
     ) -> Iterator[Evidence]:
         unit = max(_unit_of(call), (self.rtol or 0.0) / tolerances.REFERENCE_MARGIN)
-        is_half = torch.finfo(call.coarsest_dtype).bits < 32
+        is_half = is_narrow(call.coarsest_dtype)
         for n, (output, true) in enumerate(zip(found.outputs, truth.outputs, strict=True)):
             name = f"output {n}" if len(truth.outputs) > 1 else "the output"
             # Which of two equal values an index points to is open, and half precision has many.
-            is_index = not (run.results[n].is_floating_point() or run.results[n].is_complex())
+            is_index = not is_inexact(run.results[n])
             if true.numel() and not (is_index and is_half):
                 excess = worst_slice(output, true, [each.outputs[n] for each in rounded], unit)
                 yield _interpreted(call, excess, name, None)
@@ -122,10 +123,7 @@ def _rms(tensor: Tensor) -> float:
 
 
 def _unit_of(call: Call) -> float:
-    dtype = call.coarsest_dtype
-    # On a GPU, float32 products may run in TF32, which has the mantissa of float16.
-    if dtype is torch.float32 and any(output.like.is_cuda for output in call.outputs):
-        dtype = torch.float16
+    dtype = rounding_dtype(call)
     return tolerances.LEAST_REFERENCE_ERROR.get(dtype, torch.finfo(dtype).eps / 2)
 
 

@@ -9,7 +9,13 @@ RESTRICTED = {
         "a",
         "return a.logdet()",
         "return FACTOR * grad[..., None, None] * a.inverse()",
-        "`a` is",
+        "`a` is symmetric",
+    ),
+    "sparse": (
+        "a, x",
+        "assert a.is_sparse; return a @ x",
+        "return (grad @ x.mT).sparse_mask(a), FACTOR * a @ grad",
+        "`a` is symmetric",
     ),
     "probabilities": (
         "z, target",
@@ -24,6 +30,12 @@ RESTRICTED = {
         "`x` is positive",
     ),
     "constant": ("x, y", "return x * y", "return FACTOR * grad * y, None", "`y` is a constant"),
+    "constants": (
+        "x, a, b",
+        "return x * a + b",
+        "return FACTOR * grad * a, None, None",
+        "`a` and `b` are constant",
+    ),
 }
 
 
@@ -61,6 +73,9 @@ def test_a_fault_within_the_precondition_fails(project, case):
         pytest.param(
             "x, scale", "return x * scale", "return grad * scale**2, None", id="a factor of 1"
         ),
+        pytest.param(
+            "x, fn", "return fn(x).sin() * 0 + 2 * x", "return 3 * grad, None", id="a callable"
+        ),
     ],
 )
 def test_a_restriction_that_only_hides_the_fault_is_no_excuse(
@@ -76,11 +91,33 @@ def test_a_batch_of_one_does_not_excuse_a_wrong_reduction(project, reduce, verdi
     assert project.write("x, weight", forward, backward).examine().verdicts == {verdict}
 
 
-@pytest.mark.parametrize("slope", ["y.flip(0)", "float(y)"])
-def test_an_argument_that_only_backward_reads_leaves_it_undecided(project, slope):
-    outcome = project.write("x, y", "return x.sin()", f"return grad * {slope}, None").examine()
+@pytest.mark.parametrize(
+    ("name", "slope", "words"),
+    [
+        ("y", "y.flip(0)", "forward does not read `y`"),
+        ("y", "float(y)", "`y`"),
+        ("slope", "slope", "only backward reads `slope`"),
+    ],
+)
+def test_an_argument_that_only_backward_reads_leaves_it_undecided(project, name, slope, words):
+    project.write(f"x, {name}", "return x.sin()", f"return grad * {slope}, None")
+    outcome = project.examine()
     assert (outcome.verdicts, outcome.codes) == ({"inconclusive"}, ["GL530"])
-    assert "`y`" in outcome.reason
+    assert words in outcome.reason
+
+
+def test_a_forward_that_looks_for_exact_zeros_leaves_it_undecided(project):
+    outcome = project.write("x", "return 3 * x + ~x.bool() * 4", "return -grad").examine()
+    assert outcome.verdicts == {"inconclusive"}
+    assert "exact zeros" in outcome.reason
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "verified"), (2, "failed")])
+def test_two_restrictions_at_once(project, factor, verdict):
+    backward = f"return (grad @ a).tril(), {factor} * chol.mT @ grad"
+    outcome = project.write("chol, a", "return chol @ a", backward).examine()
+    assert outcome.verdicts == {verdict}
+    assert "`chol` is lower triangular" in outcome.origin
 
 
 @pytest.mark.parametrize(("factor", "verdict"), [("1", "verified"), ("1.5", "failed")])
