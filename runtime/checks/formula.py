@@ -67,7 +67,8 @@ def evidence_at(inquiry: Inquiry, replay: Replay) -> Sequence[Evidence]:
         replay.real_cotangent = real_cotangent(replay, inquiry.flow)
     if not (judgements := check_formula(replay, thorough=thorough)):
         return [undecided(_EMPTY, is_final=True) if call.callee.is_custom else held()]
-    evidence = mismatch.interpret(replay, judgements, inquiry.intent)
+    is_repeat = any(each.fails for each in earlier)
+    evidence = mismatch.interpret(replay, judgements, inquiry.intent, is_repeat=is_repeat)
     zero = [j.indices[0] for j in judgements if j.result is Agreement.BOTH_ZERO]
     is_flat = len(zero) == len(judgements) and all(each.answer is Answer.HELD for each in evidence)
     if is_flat and (of_zeros := zeros.evidence_of(replay)).answer is not Answer.HELD:

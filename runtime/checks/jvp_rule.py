@@ -16,7 +16,7 @@ from gradlint.runtime.checks.inquiry import Check, Inquiry
 from gradlint.runtime.checks.probing import MAX_IN_TURN
 from gradlint.runtime.checks.rule_faults import allowance, fault_in, is_refusal
 from gradlint.runtime.codes import incorrect_jvp
-from gradlint.runtime.explain.wording import number, percent
+from gradlint.runtime.explain.wording import number, off_by
 from gradlint.runtime.numerics import tolerances
 from gradlint.runtime.numerics.closeness import distance, magnitude
 from gradlint.runtime.numerics.differentiable import Points
@@ -120,7 +120,7 @@ def _of_mismatch(inquiry: Inquiry, index: int, gap: TangentGap, mirrored: float)
     elif gap.factor is not None:
         problem = f"returns {number(gap.factor)} times the true derivative along `{name}`"
     else:
-        problem = f"returns a wrong derivative along `{name}`, off by {percent(gap.relative)}"
+        problem = f"returns a wrong derivative along `{name}`, {off_by(gap.relative)}"
     return _failure(inquiry, [index], problem, {"relative_gap": gap.relative})
 
 
@@ -141,7 +141,7 @@ def _of_several(
     gap = distance(found, parts.sum(0)) / (max(magnitude(parts), magnitude(found)) or 1.0)
     if gap <= _rounding(inquiry.replay) or gap <= allowance(inquiry):
         return held()
-    problem = f"is off by {percent(gap)} when {_having(inquiry, subset)}, though right for each"
+    problem = f"is {off_by(gap)} when {_having(inquiry, subset)}, though right for each"
     return _failure(inquiry, subset, problem, {"relative_gap": gap})
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from gradlint.runtime.explain import stale
-from gradlint.runtime.explain.wording import percent
+from gradlint.runtime.explain.wording import off_by
 from gradlint.runtime.numerics import tolerances
 from gradlint.runtime.numerics.closeness import (
     distance,
@@ -31,6 +31,6 @@ def evidence_of(call: Call, flow: Flow | None) -> Evidence:
         alike = [o for o in alike if torch.equal(o.isfinite(), again.isfinite())]
         gap = min((distance(again, o) / (magnitude(o) or 1.0) for o in alike), default=1.0)
         if gap > tolerance:
-            symptom = f"its output is off by {percent(gap)}"
+            symptom = f"its output is {off_by(gap)}"
             return failed(stale.recomputation_fault(call, symptom, {"relative_gap": gap}))
     return held(resolution=tolerance)

@@ -10,7 +10,7 @@ from gradlint.results.status import Status
 from gradlint.runtime.checks.inquiry import Check, Inquiry
 from gradlint.runtime.codes import incorrect_second_derivative
 from gradlint.runtime.explain.approximation import gap_of, has_stopping_rule, is_negligible
-from gradlint.runtime.explain.wording import derivative, percent
+from gradlint.runtime.explain.wording import derivative, off_by
 from gradlint.runtime.numerics import tolerances
 from gradlint.runtime.numerics.formula import check_formula
 from gradlint.runtime.numerics.judgement import Agreement, Judgement
@@ -75,7 +75,7 @@ def _fault(call: Call, judgement: Judgement, order: int, is_once: bool) -> Fault
     assert comparison is not None
     name = f"`{call.input_name(index)}`" if index >= 0 else "the incoming gradient"
     gap = comparison.relative_gap
-    problem = f"is off by {percent(gap)}" if any(comparison.claimed) else "is dropped"
+    problem = f"is {off_by(gap)}" if any(comparison.claimed) else "is dropped"
     message = f"the {derivative(order)} with respect to {name} {problem}"
     if is_once:
         message += ": backward is `once_differentiable`, yet runs under `create_graph=True`"

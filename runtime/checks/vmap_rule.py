@@ -15,7 +15,7 @@ from gradlint.runtime.checks.inquiry import Check, Inquiry
 from gradlint.runtime.checks.probing import MAX_IN_TURN
 from gradlint.runtime.checks.rule_faults import allowance, fault_in, is_refusal
 from gradlint.runtime.codes import incorrect_vmap
-from gradlint.runtime.explain.wording import percent
+from gradlint.runtime.explain.wording import off_by
 from gradlint.runtime.numerics import tolerances
 from gradlint.runtime.numerics.closeness import first_difference, sizes_of
 from gradlint.runtime.record.callee import Kind
@@ -122,7 +122,7 @@ def _difference(
 
 
 def _off(gap: float) -> str:
-    return f"off by {percent(gap)}" if gap < math.inf else "not finite"
+    return off_by(gap) if gap < math.inf else "not finite"
 
 
 def _of_error(inquiry: Inquiry, in_dims: InDims, error: ReplayError) -> Evidence:

@@ -5,6 +5,10 @@ against finite differences at two step sizes. The finding names the input, the p
 factor, a sign, swapped or transposed gradients, an ignored incoming gradient) and the worst
 element.
 
+"Off by 7% in norm" is about the whole input: the norm of the error, over that of the true or the
+claimed gradient, whichever is larger. It is estimated along a few random directions, so it is
+rough, and single elements can be much further off.
+
 A deliberate mismatch can be declared with `# gradlint: surrogate`, `scale=` or `rtol=`.
 
 Bad:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from gradlint.runtime.codes import non_finite_gradient
 from gradlint.runtime.diagnose.nan_origin import holds
-from gradlint.runtime.explain.patterns import unravel
+from gradlint.runtime.explain.elements import unravel
 from gradlint.runtime.record.call import Call
 from gradlint.runtime.record.obstacles import ReplayRefused
 from gradlint.runtime.record.watch import Flow

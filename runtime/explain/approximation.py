@@ -9,7 +9,7 @@ import math
 import torch
 
 from gradlint.intent import Intent
-from gradlint.runtime.explain.patterns import elements_of
+from gradlint.runtime.explain.elements import elements_of
 from gradlint.runtime.numerics import tolerances
 from gradlint.runtime.numerics.closeness import magnitude
 from gradlint.runtime.numerics.formula import judge, judge_by_lines

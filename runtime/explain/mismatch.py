@@ -24,8 +24,10 @@ from gradlint.runtime.verdict import Evidence, Fault, excused, failed, held, und
 APPROXIMATION = "an approximate gradient"
 
 
-def interpret(replay: Replay, judgements: Sequence[Judgement], intent: Intent) -> list[Evidence]:
-    """The evidence on each input's formula."""
+def interpret(
+    replay: Replay, judgements: Sequence[Judgement], intent: Intent, *, is_repeat: bool = False
+) -> list[Evidence]:
+    """The evidence on each input's formula. `is_repeat`: it has failed in an earlier call."""
     evidence, excuse = [], replay.convention.excuse
     if replay.call.callee.is_custom and excuse is None:
         judgements = [_reconsidered(replay, judgement) for judgement in judgements]
@@ -38,7 +40,7 @@ def interpret(replay: Replay, judgements: Sequence[Judgement], intent: Intent) -
             elif judgement.doubt:
                 evidence.append(undecided(judgement.doubt, index))
     if excuse is None and any(each.result is Agreement.DISAGREES for each in judgements):
-        return _of_mismatches(replay, judgements, intent) + evidence
+        return _of_mismatches(replay, judgements, intent, is_repeat) + evidence
     if intent.scale is not None and all(each.answer is Answer.HELD for each in evidence):
         for each in evidence:
             is_fine_enough = (each.resolution or math.inf) < abs(intent.scale - 1) / 2
@@ -60,7 +62,7 @@ def _reconsidered(replay: Replay, judgement: Judgement) -> Judgement:
 
 
 def _of_mismatches(
-    replay: Replay, judgements: Sequence[Judgement], intent: Intent
+    replay: Replay, judgements: Sequence[Judgement], intent: Intent, is_repeat: bool
 ) -> list[Evidence]:
     call, evidence = replay.call, []
     wrong = {each.indices[0]: each for each in judgements if each.result is Agreement.DISAGREES}
@@ -98,7 +100,7 @@ def _of_mismatches(
                 evidence.append(excused(surrogate_gradient.KINDS[kind], index, note))
     if not wrong:
         return evidence
-    fault = wording.wrong_gradient(replay, list(wrong.values()))
+    fault = wording.wrong_gradient(replay, list(wrong.values()), is_repeat=is_repeat)
     if call.callee.is_custom and not call.callee.is_from_torch:
         fault = _naming_domains(fault, replay, list(wrong))
     # A note would make light of a Function that is at fault.

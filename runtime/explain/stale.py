@@ -9,7 +9,7 @@ from gradlint.runtime.codes import (
     saved_tensor_overwritten,
     stale_state,
 )
-from gradlint.runtime.explain.wording import percent
+from gradlint.runtime.explain.wording import off_by
 from gradlint.runtime.numerics import tolerances
 from gradlint.runtime.record.call import Call
 from gradlint.runtime.record.memory import Snapshot, StorageWrite
@@ -18,9 +18,9 @@ from gradlint.runtime.verdict import Fault
 
 def cause_of(call: Call, index: int, relative_gap: float, *, is_surrogate: bool) -> Fault | None:
     """None when nothing explains the gap, and it could be harmless."""
-    name, gap = call.input_name(index), percent(relative_gap)
+    name, gap = call.input_name(index), off_by(relative_gap)
     evidence = {"input": name, "relative_gap": relative_gap}
-    symptom = f"the gradient of `{name}` was off by {gap}"
+    symptom = f"the gradient of `{name}` was {gap}"
     for kept, attribute in call.kept_on_ctx.items():
         if write := _overwrite(call.inputs[kept].snapshot):
             return Fault(

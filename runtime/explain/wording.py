@@ -13,14 +13,15 @@ from gradlint.runtime.codes import (
     missing_gradient,
     surrogate_gradient,
 )
-from gradlint.runtime.explain.patterns import Element, Pattern, elements_of, pattern_of
+from gradlint.runtime.explain.elements import Element, elements_of
+from gradlint.runtime.explain.patterns import Pattern, pattern_of
+from gradlint.runtime.explain.ratios import Ratios, ratios_of
 from gradlint.runtime.numerics.judgement import Judgement
 from gradlint.runtime.record.call import Call
 from gradlint.runtime.record.callee import Kind
 from gradlint.runtime.replay.replay import Replay
 from gradlint.runtime.verdict import Fault
 
-_PLOTTED = 48
 _DECLARE = "if it is deliberate, declare `# gradlint: surrogate` on the class"
 _DESCRIPTIONS = {
     "none": "returns None for `{name}`, although the output depends on it",
@@ -33,7 +34,7 @@ _DESCRIPTIONS = {
     "ignores-output": "drops what output {output} adds to the gradient of `{name}`",
     "transposed": "returns the transpose of the true gradient of `{name}`",
     "sign-of-incoming": "gets the gradient of `{name}` wrong where the incoming one is negative",
-    "formula": "returns a wrong gradient for `{name}`{where}, off by {gap}",
+    "formula": "returns a wrong gradient for `{name}`{where}, {gap}",
 }
 _CURES = {
     "swapped": "return the gradients in the order of forward's inputs",
@@ -61,8 +62,16 @@ def percent(share: float) -> str:
     return f"{100 * share:.3g}%"
 
 
-def wrong_gradient(replay: Replay, wrong: Sequence[Judgement]) -> Fault:
-    """One fault for the call: its first wrong input in detail, and the others by name."""
+def off_by(share: float) -> str:
+    """The share is of a whole tensor, and would otherwise be taken for one element's."""
+    return f"off by {percent(share)} in norm"
+
+
+def wrong_gradient(replay: Replay, wrong: Sequence[Judgement], *, is_repeat: bool) -> Fault:
+    """One fault for the call: its first wrong input in detail, and the others by name.
+
+    `is_repeat`: an earlier call has failed alike, and its finding is the one that is shown.
+    """
     call, judgement = replay.call, wrong[0]
     comparison, (index,) = judgement.comparison, judgement.indices
     assert comparison is not None
@@ -70,16 +79,21 @@ def wrong_gradient(replay: Replay, wrong: Sequence[Judgement]) -> Fault:
     # What holds for one part of the input, or one incoming gradient, is no pattern of the whole.
     if judgement.where and pattern.name not in ("none", "zero", "ignores-output"):
         pattern = Pattern("formula")
+    elements = elements_of(judgement.function, index, comparison, many=not is_repeat)
+    shape = judgement.function.points[index].shape
+    ratios = ratios_of(elements, shape)
+    # A few noisy projections can fit one factor where single elements show that there are several.
+    if pattern.factor is not None and ratios.pattern in ("axes", "some"):
+        pattern = Pattern("formula")
     words = {
         "name": call.input_name(index),
         "other": "" if pattern.other_input is None else call.input_name(pattern.other_input),
         "factor": number(pattern.factor or 0.0),
         "output": str(0 if pattern.output is None else call.output_positions[pattern.output]),
-        "gap": percent(comparison.relative_gap),
+        "gap": off_by(comparison.relative_gap),
         "where": judgement.where,
     }
     message = _DESCRIPTIONS[pattern.name].format(**words)
-    elements = elements_of(judgement.function, index, comparison)
     if elements and pattern.name in ("formula", "spurious", "sign-of-incoming"):
         worst = elements[0]
         where = f"at {list(worst.index)} " if worst.index else ""
@@ -89,7 +103,9 @@ def wrong_gradient(replay: Replay, wrong: Sequence[Judgement]) -> Fault:
     others = [call.input_name(other.indices[0]) for other in wrong[1:]]
     if more := [f"`{name}`" for name in others if name != words["other"]][:4]:
         message += f" (also wrong: {', '.join(more)})"
-    evidence = _evidence(judgement, pattern, elements) | {"input": words["name"], "also": others}
+    evidence = _evidence(judgement, pattern) | {"input": words["name"], "also": others}
+    if elements:
+        evidence |= _samples(elements, ratios, shape)
     if call.callee.kind is Kind.BUILTIN or call.callee.is_from_torch:
         return Fault(
             incorrect_builtin_gradient.RULE,
@@ -99,13 +115,17 @@ def wrong_gradient(replay: Replay, wrong: Sequence[Judgement]) -> Fault:
         )
     rule = missing_gradient.RULE if pattern.name == "none" else incorrect_gradient.RULE
     cure = _CURES.get(pattern.name, f"{rule.help}; {_DECLARE}").format(**words)
+    if pattern.name == "formula" and ratios.axes:
+        axes = f"axes {list(ratios.axes)}" if ratios.axes[1:] else f"axis {ratios.axes[0]}"
+        cure = (
+            f"the ratio to the true gradient changes only along {axes} of "
+            f"`{words['name']}`, so look for a factor or mask of that shape; {_DECLARE}"
+        )
     actor = "backward" if call.callee.is_custom else f"the backward of {call.callee.name}"
     return Fault(rule, f"{actor} {message}", evidence, help=cure, input_index=index)
 
 
-def _evidence(
-    judgement: Judgement, pattern: Pattern, elements: Sequence[Element]
-) -> dict[str, Any]:
+def _evidence(judgement: Judgement, pattern: Pattern) -> dict[str, Any]:
     comparison = judgement.comparison
     assert comparison is not None
     evidence: dict[str, Any] = {
@@ -119,16 +139,33 @@ def _evidence(
         evidence["where"] = judgement.where.strip()
     if pattern.factor is not None:
         evidence["factor"] = pattern.factor
-    if elements:
-        worst = elements[0]
-        evidence["worst_element"] = {
+    return evidence
+
+
+def _samples(elements: Sequence[Element], ratios: Ratios, shape: Sequence[int]) -> dict[str, Any]:
+    def rounded(value: float | None, digits: int) -> float | None:
+        return None if value is None else float(f"{value:.{digits}g}")
+
+    worst = elements[0]
+    described: dict[str, Any] = {
+        "pattern": ratios.pattern,
+        "factor": rounded(ratios.factor, 7),
+        "axes": list(ratios.axes),
+        "shape": list(shape),
+        "wrong": sum(each.is_wrong for each in elements),
+        "values": [rounded(each.ratio, 7) for each in elements],
+    }
+    if len(ratios.axes) == 1:
+        described["indices"] = [each.index[ratios.axes[0]] for each in elements]
+    return {
+        "worst_element": {
             "index": list(worst.index),
             "claimed": worst.claimed,
             "measured": worst.measured,
-        }
-        shown = elements[:: -(-len(elements) // _PLOTTED)]
-        evidence["samples"] = [[float(f"{v:.4g}") for v in (e.measured, e.claimed)] for e in shown]
-    return evidence
+        },
+        "samples": [[rounded(each.measured, 4), rounded(each.claimed, 4)] for each in elements],
+        "ratios": described,
+    }
 
 
 def surrogate_note(call: Call, kind: str, judgement: Judgement) -> Fault:

@@ -1,46 +1,66 @@
-"""The plot of the gradient that backward claimed against the one that was measured."""
+"""The plots of the gradient that backward claimed against the measured one, and of their ratio."""
 
 from __future__ import annotations
 
 import math
+import statistics
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 from xml.etree.ElementTree import Element
 
 from gradlint.findings import Finding, Severity
-from gradlint.output.html.markup import tag
-from gradlint.output.text import counted
+from gradlint.output.html.markup import Content, prose, tag
+from gradlint.output.html.plot_caption import details, headline
+from gradlint.output.html.scales import Linear, Scale, SignedLog
 
-_LEFT, _TOP, _SIDE = 62, 8, 220
-_BOTTOM = _TOP + _SIDE
-_MARGIN = 0.08
+_LEFT, _TOP, _WIDTH = 66, 8, 220
+_HEIGHT, _RATIO_HEIGHT = 170, 100
+_LOPSIDED = 20
+"""Beyond this ratio, the points would seem to lie on an axis."""
 
 Pair = Sequence[float]
 """Measured, and claimed."""
 
 
-class _Scale:
-    """Both axes share it, so that a right gradient lies on the diagonal."""
-
-    def __init__(self, values: Sequence[float]) -> None:
-        # In units of the peak, since the span of two huge values can overflow.
-        self._peak = max(map(abs, values)) or 1.0
-        low, high = min(0, *values) / self._peak, max(0, *values) / self._peak
-        span = high - low or 1.0
-        self._low, self._span = low - _MARGIN * span, (1 + 2 * _MARGIN) * span
+@dataclass(frozen=True)
+class _Panel:
+    across: Scale
+    up: Scale
+    height: int
 
     def x(self, value: float) -> float:
-        return _LEFT + _SIDE * (value / self._peak - self._low) / self._span
+        return _LEFT + _WIDTH * self.across.share(value)
 
     def y(self, value: float) -> float:
-        return _BOTTOM - (self.x(value) - _LEFT)
+        return _TOP + self.height * (1 - self.up.share(value))
 
-    def ticks(self) -> list[float]:
-        least = self._span / 5 * self._peak
-        power = 10.0 ** math.floor(math.log10(least)) if least else 0.0
-        step = next((power * m for m in (1, 2, 3, 5, 10) if power * m >= least), 0.0)
-        multiples = {n * step for n in range(-5, 6)} - {0} | {0.0}
-        return sorted(tick for tick in multiples if _LEFT <= self.x(tick) <= _LEFT + _SIDE)
+    def dots(self, classes: str, pairs: Sequence[Pair], radius: float = 2.6) -> Content:
+        return (tag("circle", classes, cx=self.x(x), cy=self.y(y), r=radius) for x, y in pairs)
+
+    def drawing(self, across: str, up: str, *content: Content) -> Element:
+        bottom, middle = _TOP + self.height, _TOP + self.height / 2
+        return tag(
+            "svg",
+            "",
+            tag("rect", "frame", x=_LEFT, y=_TOP, width=_WIDTH, height=self.height),
+            self._ticks(),
+            tag("text", "axis", across, x=_LEFT + _WIDTH / 2, y=bottom + 32),
+            tag("text", "axis", up, x=-middle, y=12, transform="rotate(-90)"),
+            content,
+            viewBox=f"0 0 {_LEFT + _WIDTH + 14} {bottom + 40}",
+            role="img",
+            aria_label=f"{up} against {across}",
+        )
+
+    def _ticks(self) -> Iterator[Element]:
+        bottom = _TOP + self.height
+        for tick, label in self.across.ticks().items():
+            yield tag("path", "grid", d=f"M{self.x(tick):.1f} {_TOP}V{bottom}")
+            yield tag("text", "", label, x=self.x(tick), y=bottom + 15, text_anchor="middle")
+        for tick, label in self.up.ticks().items():
+            yield tag("path", "grid", d=f"M{_LEFT} {self.y(tick):.1f}h{_WIDTH}")
+            yield tag("text", "", label, x=_LEFT - 6, y=self.y(tick) + 4, text_anchor="end")
 
 
 def plot(finding: Finding) -> Element | None:
@@ -52,47 +72,61 @@ def plot(finding: Finding) -> Element | None:
         if not is_traced_failure or finding.severity is Severity.NOTE:
             return None
         why = "its samples are not finite" if samples else "this finding has no sampled elements"
-        return tag("p", "no-plot", f"No plot of claimed against measured gradient: {why}.")
+        absence = f"No plot of claimed against measured gradient: {why}."
+        return tag("p", "no-plot", " ".join([absence, *details(finding, 0)]))
     element = evidence.get("worst_element")
     worst = [(element["measured"], element["claimed"])] if element else []
-    worst = [pair for pair in worst if _is_finite(pair)]
-    scale = _Scale([value for pair in (*finite, *worst) for value in pair])
-    drawing = tag(
-        "svg",
-        "",
-        _axes(scale),
-        (tag("circle", "sample", cx=scale.x(m), cy=scale.y(c), r=2.6) for m, c in finite),
-        (tag("circle", "worst", cx=scale.x(m), cy=scale.y(c), r=7) for m, c in worst),
-        viewBox=f"0 0 {_LEFT + _SIDE + 18} {_BOTTOM + 40}",
-        role="img",
-        aria_label="Claimed against measured gradient",
-    )
-    caption = (tag("p", "", text) for text in _caption(evidence, len(finite), len(samples)))
-    return tag("figure", "plot", drawing, tag("figcaption", "", caption))
+    caption = [
+        tag("p", "pattern", prose(pattern)) if (pattern := headline(evidence)) else None,
+        (tag("p", "", prose(text)) for text in details(finding, len(finite))),
+    ]
+    scatter = _scatter(finite, [pair for pair in worst if _is_finite(pair)])
+    return tag("figure", "plot", scatter, _ratios(evidence), tag("figcaption", "", caption))
 
 
-def _is_finite(pair: Pair) -> bool:
+def _is_finite(pair: Sequence[object]) -> bool:
     return all(isinstance(value, int | float) and math.isfinite(value) for value in pair)
 
 
-def _axes(scale: _Scale) -> Iterator[Element]:
-    right = _LEFT + _SIDE
-    yield tag("rect", "frame", x=_LEFT, y=_TOP, width=_SIDE, height=_SIDE)
-    for tick in scale.ticks():
-        x, y = scale.x(tick), scale.y(tick)
-        yield tag("path", "grid", d=f"M{x:.1f} {_TOP}V{_BOTTOM}M{_LEFT} {y:.1f}H{right}")
-        yield tag("text", "", f"{tick:.3g}", x=x, y=_BOTTOM + 15, text_anchor="middle")
-        yield tag("text", "", f"{tick:.3g}", x=_LEFT - 6, y=y + 4, text_anchor="end")
-    yield tag("path", "diagonal", d=f"M{_LEFT} {_BOTTOM}L{right} {_TOP}")
-    yield tag("text", "axis", "measured", x=_LEFT + _SIDE / 2, y=_BOTTOM + 34)
-    yield tag("text", "axis", "claimed", x=-_TOP - _SIDE / 2, y=12, transform="rotate(-90)")
+def _scatter(samples: Sequence[Pair], worst: Sequence[Pair]) -> Element:
+    """The axes share a scale, so that a right gradient lies on the diagonal, if they can."""
+    measured, claimed = ([0.0, *side] for side in zip(*samples, *worst, strict=True))
+    small, large = sorted(max(map(abs, side)) for side in (measured, claimed))
+    is_shared = not 0 < small < large / _LOPSIDED
+    across, up = (measured + claimed,) * 2 if is_shared else (measured, claimed)
+    panel = _Panel(Linear(across), Linear(up), _HEIGHT)
+    # On its own scale, the line of a right gradient would pass for an axis.
+    ends = "L".join(f"{panel.x(end):.1f} {panel.y(end):.1f}" for end in (min(up), max(up)))
+    return panel.drawing(
+        "measured",
+        "claimed" if is_shared else "claimed, on its own scale",
+        tag("path", "diagonal", d=f"M{ends}") if is_shared else None,
+        panel.dots("sample", samples),
+        panel.dots("worst", worst, 7),
+    )
 
 
-def _caption(evidence: Mapping[str, Any], shown: int, samples: int) -> Iterator[str]:
-    of_input = f" of the gradient of {evidence['input']}" if evidence.get("input") else ""
-    yield f"{counted(shown, 'element')}{of_input}. A right gradient lies on the dashed line."
-    if shown < samples:
-        yield f"Not finite, and left out: {samples - shown}."
-    if element := evidence.get("worst_element"):
-        values = f"claimed {element['claimed']:.4g}, measured {element['measured']:.4g}"
-        yield f"Ringed, the worst at {element['index']}: {values}."
+def _ratios(evidence: Mapping[str, Any]) -> Element | None:
+    ratios = evidence.get("ratios", {})
+    indices = ratios.get("indices")
+    places = indices or [measured for measured, _ in evidence["samples"]]
+    pairs = [p for p in zip(places, ratios.get("values", ()), strict=False) if _is_finite(p)]
+    if not pairs:
+        return None
+    across, values = zip(*pairs, strict=True)
+    up = _ratio_scale(values, is_patterned=ratios["pattern"] != "none")
+    panel = _Panel(Linear(across, is_whole=bool(indices)), up, _RATIO_HEIGHT)
+    return panel.drawing(
+        f"index along axis {ratios['axes'][0]}" if indices else "measured",
+        "claimed / measured",
+        tag("path", "diagonal", d=f"M{_LEFT} {panel.y(1):.1f}h{_WIDTH}"),
+        panel.dots("ratio", pairs),
+    )
+
+
+def _ratio_scale(ratios: Sequence[float], *, is_patterned: bool) -> Scale:
+    """It always holds 1, and a tiny factor stands clear of zero."""
+    sizes = [abs(ratio) for ratio in ratios if ratio] or [1.0]
+    is_lopsided = not 1 / _LOPSIDED < statistics.median_low(sizes) < _LOPSIDED
+    is_lopsided |= is_patterned and max(sizes) > _LOPSIDED * min(sizes)
+    return SignedLog([1.0, *ratios]) if is_lopsided else Linear([1.0, *ratios])

@@ -63,7 +63,7 @@ def test_any_samples_are_plotted_inside_the_frame(samples):
     html = render(Report([finding]), "html")
     points = re.findall(r'cx="(.*?)" cy="(.*?)"', html)
     assert len(points) == sum(all(map(math.isfinite, pair)) for pair in samples)
-    assert all(62 < float(x) < 282 and 8 < float(y) < 228 for x, y in points)
+    assert all(62 < float(x) < 282 and 8 < float(y) < 178 for x, y in points)
     assert ("No plot" in html) == (not points)
 
 

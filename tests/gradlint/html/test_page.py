@@ -82,13 +82,13 @@ def test_a_trace_shows_the_fault_and_users_text_stays_text(show, tmp_path):
     assert texts(page, ".step .name") == ["sum", "Square", "linear"]
     assert page.locator(".bars i").get_attribute("title").startswith(f"Sequential.{HOSTILE}: ")
 
-    # The claimed gradient is half of the measured one, so the points have a slope of a half.
+    # The claimed gradient is half of the measured one, so the slope is half the diagonal's.
     points = page.eval_on_selector_all(
         ".sample", "all => all.map(c => [c.cx.baseVal.value, c.cy.baseVal.value])"
     )
     (left, low), (right, high) = min(points), max(points)
     assert len(points) == 12
-    assert (low - high) / (right - left) == pytest.approx(0.5, abs=0.01)
+    assert (low - high) / (right - left) == pytest.approx(0.5 * 170 / 220, abs=0.01)
 
     assert style(page.locator("body"), "backgroundColor") == "rgb(246, 247, 249)"
     page.emulate_media(color_scheme="dark")
