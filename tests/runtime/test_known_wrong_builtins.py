@@ -7,15 +7,18 @@ import torch.nn.functional as F
 DUPLICATES = torch.tensor([[[1, 1]]])
 
 
-def seeded_normal(mean):
+def seeded_normal(mean, deviation):
     torch.manual_seed(0)
-    return torch.normal(mean, 1.0)
+    return torch.normal(mean, deviation)
 
 
 WRONG = {
     "as_strided_scatter": (lambda x: x.as_strided_scatter(x.new_ones(2), (2,), (3,)), (4,)),
-    "max_unpool": (lambda x: F.max_unpool1d(x, DUPLICATES, 2), (1, 1, 2)),
-    "normal": (seeded_normal, (3,)),
+    "max_unpool1d": (lambda x: F.max_unpool1d(x, DUPLICATES, 2), (1, 1, 2)),
+    "max_unpool2d": (lambda x: F.max_unpool2d(x, DUPLICATES[None], 2), (1, 1, 1, 2)),
+    "max_unpool3d": (lambda x: F.max_unpool3d(x, DUPLICATES[None, None], 2), (1, 1, 1, 1, 2)),
+    "normal, mean": (lambda x: seeded_normal(x, 1.0), (3,)),
+    "normal, deviation": (lambda x: seeded_normal(0.0, x.exp()), (3,)),
     "pinv": (
         lambda x: torch.linalg.pinv((x + x.T + x.new_ones(3, 3).triu(1)), hermitian=True),
         (3, 3),

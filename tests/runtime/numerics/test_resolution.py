@@ -8,6 +8,7 @@ from gradlint.results.status import Status
 from gradlint.runtime.numerics.tolerances import RESOLUTION
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32, torch.float64]
+FINER = {torch.float64: 1e-4, torch.float32: 1e-2}
 ROWS, WIDTH = 37, 48
 LABELS = torch.arange(ROWS) * 7 % WIDTH
 KERNELS = {
@@ -59,7 +60,7 @@ def test_a_healthy_kernel_is_verified_at_the_promised_resolution(kernel, dtype, 
     for seed in range(2):
         verdict = verify(fused(KERNELS[kernel], dtype), inputs(seed, dtype))
         assert verdict.status is Status.VERIFIED, verdict.reason
-        assert resolution_of(verdict) <= (1e-4 if dtype is torch.float64 else RESOLUTION)
+        assert resolution_of(verdict) <= FINER.get(dtype, RESOLUTION)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -72,7 +73,7 @@ def test_a_fault_of_the_promised_size_is_never_verified(part, dtype, fused, veri
         assert verdict.status in (Status.FAILED, *[Status.INCONCLUSIVE] * is_loss), name
 
 
-@pytest.mark.parametrize("dtype", DTYPES[:3], ids=str)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("part", ["whole", "last row", "last column"])
 def test_a_fault_that_keeps_the_scale_fails_too(part, dtype, fused, verify):
     for seed, kernel in enumerate(["gelu", "layer_norm"]):
