@@ -6,8 +6,10 @@ from importlib.resources import files
 from xml.etree.ElementTree import Element
 
 from gradlint.output.html.findings import findings_section
+from gradlint.output.html.functions import tested_section
 from gradlint.output.html.gradients import gradients_section
 from gradlint.output.html.graph import graph_section
+from gradlint.output.html.links import Links
 from gradlint.output.html.markup import serialised, tag
 from gradlint.output.html.modules import modules_section
 from gradlint.output.html.summary import headline, summary_section
@@ -33,10 +35,17 @@ def framed(report: ReportData) -> str:
 
 
 def _page(report: ReportData, base: Element | None) -> str:
-    sections = [findings_section(report.findings)] if report.findings else []
-    graph = combined(report.graphs)
-    if graph.verdicts:
-        sections += [modules_section(graph), graph_section(graph), gradients_section(graph)]
+    tested = report.summary.get("tested", {})
+    # The graphs of `gradlint test` are those of its own trials, and say nothing of a model.
+    graph = combined(() if tested else report.graphs)
+    links = Links(report.findings, graph, tested)
+    sections = [tested_section(report.summary, links)] if tested else []
+    if report.findings:
+        sections.append(findings_section(links))
+    if links.leaves:
+        sections.append(modules_section(links))
+    if links.steps:
+        sections += [graph_section(graph, links), gradients_section(graph)]
     style = tag("style")
     style.text = files(__name__).joinpath("style.css").read_text("ascii")
     head = [
@@ -47,15 +56,11 @@ def _page(report: ReportData, base: Element | None) -> str:
         tag("title", "", f"gradlint: {headline(report)}"),
         style,
     ]
-    links = [tag("a", "", each.findtext("h2"), href=f"#{each.get('id')}") for each in sections]
+    menu = [tag("a", "", each.findtext("h2"), href=f"#{each.get('id')}") for each in sections]
+    home = tag("a", "home", "gradlint ", tag("small", "", __version__), href="#summary")
     body = [
-        tag(
-            "header",
-            "",
-            tag("b", "", "gradlint ", tag("small", "", __version__)),
-            tag("nav", "", links),
-        ),
-        tag("main", "", summary_section(report), sections),
+        tag("nav", "", home, menu),
+        tag("main", "", summary_section(report, links), sections),
     ]
     page = tag("html", "", tag("head", "", head), tag("body", "", body), lang="en")
     return f"<!DOCTYPE html>\n{serialised(page)}\n"

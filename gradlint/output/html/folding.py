@@ -5,16 +5,31 @@ from __future__ import annotations
 import itertools
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from gradlint.results.graph import GraphSummary
+from gradlint.results.extent import ParameterPlace
+from gradlint.results.graph import GraphSummary, Place
 
 _FEWEST_FOLDED = 3
-_RANGES_SHOWN = 4
 _DEEPEST = 40
 """Deeper modules share one level: browsers and Python's stack both limit nesting."""
 _NUMBERED = re.compile(r"(.*?)([0-9]{1,9})")
+
+Path = tuple[str, ...]
+Flags = Mapping[Place | ParameterPlace, set[int]]
+"""The numbers of the findings that occurred at each place."""
+
+
+@dataclass(eq=False)
+class Leaf:
+    """All the calls of one op in a module, or one of its parameters."""
+
+    name: str
+    is_parameter: bool
+    places: list[Place | ParameterPlace] = field(default_factory=list)
+    verdicts: Counter[str] = field(default_factory=Counter)
+    findings: set[int] = field(default_factory=set)
 
 
 @dataclass(eq=False)
@@ -22,42 +37,56 @@ class Branch:
     """A module, or several that are folded into one."""
 
     name: str
-    paths: list[str] = field(default_factory=list)
-    """Of the modules that it stands for, where they made calls of their own."""
     copies: int = 1
-    ops: dict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
+    leaves: dict[tuple[str, bool], Leaf] = field(default_factory=dict)
     children: dict[str, Branch] = field(default_factory=dict)
 
-    def verdicts(self) -> Counter[str]:
-        below = (child.verdicts() for child in self.children.values())
-        return sum((*self.ops.values(), *below), Counter())
+    def walk(self, above: Sequence[Branch] = ()) -> Iterator[tuple[Sequence[Branch], Leaf]]:
+        """Every leaf, with the branches that lead to it from this one."""
+        for child in self.children.values():
+            yield from child.walk((*above, child))
+        for leaf in self.leaves.values():
+            yield above, leaf
+
+    def leaf_at(self, place: Place | ParameterPlace) -> Leaf:
+        branch, key = self, (place[1], isinstance(place, ParameterPlace))
+        for name in place[0].split(".", _DEEPEST) if place[0] else ():
+            branch = branch.children.setdefault(name, Branch(name))
+        leaf = branch.leaves.setdefault(key, Leaf(*key))
+        if place not in leaf.places[-1:]:
+            leaf.places.append(place)
+        return leaf
 
     def shape(self, by_verdict: bool) -> object:
-        ops = [(op, frozenset(seen if by_verdict else ())) for op, seen in self.ops.items()]
+        leaves = [
+            (key, frozenset([*leaf.verdicts, *leaf.findings] if by_verdict else ()))
+            for key, leaf in self.leaves.items()
+        ]
         below = [(name, child.shape(by_verdict)) for name, child in self.children.items()]
-        return (frozenset(ops), frozenset(below))
+        return (frozenset(leaves), frozenset(below))
 
     def absorb(self, twin: Branch) -> None:
-        self.paths += twin.paths
-        for op, verdicts in twin.ops.items():
-            self.ops[op] += verdicts
+        for key, leaf in twin.leaves.items():
+            self.leaves[key].places += leaf.places
+            self.leaves[key].verdicts += leaf.verdicts
         for name, child in twin.children.items():
             self.children[name].absorb(child)
 
 
-def folded_tree(graph: GraphSummary, *, by_verdict: bool) -> Branch:
-    """With `by_verdict`, a layer whose verdicts differ from its siblings' stays apart."""
+def folded_tree(graph: GraphSummary, flags: Flags | None = None) -> Branch:
+    """With `flags`, a layer whose verdicts or findings differ from its siblings' stays apart."""
     root, places = Branch(""), list(graph.places)
     # Backward's order reversed is the order in which the layers ran.
     for (number, status), nodes in sorted(graph.verdicts.items(), reverse=True):
-        path, op, _, _ = places[number]
-        branch = root
-        for name in path.split(".", _DEEPEST) if path else ():
-            branch = branch.children.setdefault(name, Branch(name))
-        branch.paths.append(path)
-        branch.ops[op][status] += nodes
-    _fold(root, by_verdict)
+        root.leaf_at(places[number]).verdicts[status] += nodes
+    for place, findings in (flags or {}).items():
+        root.leaf_at(place).findings |= findings
+    _fold(root, by_verdict=flags is not None)
     return root
+
+
+def path_of(branches: Sequence[Branch]) -> Path:
+    return tuple(branch.name for branch in branches)
 
 
 def _fold(parent: Branch, by_verdict: bool) -> None:
@@ -84,5 +113,4 @@ def _ranges(numbers: Iterable[int]) -> str:
     """For example "0-6, 8-11"."""
     runs = itertools.groupby(enumerate(sorted(numbers)), lambda entry: entry[1] - entry[0])
     spans = [[number for _, number in run] for _, run in runs]
-    parts = [f"{span[0]}-{span[-1]}" if span[1:] else str(span[0]) for span in spans]
-    return ", ".join([*parts[:2], "…", parts[-1]] if len(parts) > _RANGES_SHOWN else parts)
+    return ", ".join(f"{span[0]}-{span[-1]}" if span[1:] else str(span[0]) for span in spans)

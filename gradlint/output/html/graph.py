@@ -7,14 +7,16 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from xml.etree.ElementTree import Element
 
-from gradlint.output.html.markup import badge, section, split, tag, worst
+from gradlint.output.html.folding import Path
+from gradlint.output.html.links import Links
+from gradlint.output.html.markup import badge, dotted, section, split, tag
 from gradlint.output.html.modules import copies
-from gradlint.output.html.steps import Path, Step, steps_of
-from gradlint.output.text import counted
+from gradlint.output.html.steps import Step
+from gradlint.output.text import counted, harmless
 from gradlint.results.graph import ELSEWHERE, GraphSummary
 
 _ROW, _LANE, _RADIUS = 26, 10, 9
-"""In pixels. The style sheet gives rows and badges the same sizes."""
+"""In pixels. The style sheet gives badges the same size, and stretches the drawing to its rows."""
 _MAX_LANES = 14
 _LEAD = (
     "The gradient flows down, from the loss. A row is every call of one op from one line; "
@@ -22,22 +24,22 @@ _LEAD = (
 )
 
 
-def graph_section(graph: GraphSummary) -> Element:
+def graph_section(graph: GraphSummary, links: Links) -> Element:
     rows: list[Element] = []
     row_of: dict[int, int] = {}
-    for layers, run in itertools.groupby(steps := steps_of(graph), lambda step: step.layers):
+    for layers, run in itertools.groupby(links.steps, lambda step: step.layers):
         group = list(run)
         folded = layers[0] if layers and len(group) > 1 else ()
         if layers and folded:
-            name = tag("b", "mono", ".".join(folded))
+            name = tag("b", "mono", dotted(".".join(folded[1:] or folded)))
             rows.append(tag("div", "step folded title", name, copies(layers[1])))
         for step in group:
-            row_of |= dict.fromkeys(step.places, len(rows))
-            rows.append(_row(step, folded))
+            row_of |= {graph.places[place]: len(rows) for place in step.places}
+            rows.append(_row(step, folded, links))
     edges = {(row_of[a], row_of[b]) for a, b in graph.edges if a in row_of and b in row_of}
     drawing, undrawn = _drawing({(a, b) for a, b in edges if a != b}, len(rows))
     lead = _LEAD
-    if any(step.size > 1 for step in steps):
+    if any(step.size > 1 for step in links.steps):
         lead += " To save room, some neighbouring ops share a row."
     if undrawn:
         lead += f" There was no room for {counted(undrawn, 'long edge')}."
@@ -47,21 +49,33 @@ def graph_section(graph: GraphSummary) -> Element:
     return section("graph", "Backward graph", lead, drawing)
 
 
-def _row(step: Step, folded: Path) -> Element:
-    status = worst(step.verdicts)
+def _row(step: Step, folded: Path, links: Links) -> Element:
+    status = links.status(step.verdicts, step.findings)
     # Inside a fold its title has the path, and elsewhere the model's name adds little.
     module = ".".join(step.module[len(folded) :] if folded else step.module[1:] or step.module)
-    if step.failed_in and step.verdicts["failed"] < step.verdicts.total():
-        first, *others = dict.fromkeys(step.failed_in)
-        module = f"in {first.partition('.')[2]}" + f" and {len(others)} more" * bool(others)
+    at_fault = list(dict.fromkeys(place[0] for place in step.faulty))
+    if step.layers and 0 < len(at_fault) < len({place[0] for place in step.places}):
+        more = len(at_fault) - 1
+        module = f"in {at_fault[0].partition('.')[2]}" + f" and {more} more" * bool(more)
+    module = module or ".".join(step.module[-1:]) or "(no module)"
+    to_tree = links.link(links.leaf_of(step), "mono module", module)
+    to_tree.set("title", harmless(module))
+    file, line = step.source or ("", None)
     return tag(
         "div",
         f"step {status}" + " folded" * bool(folded),
         badge(status),
-        tag("span", "mono name", step.op, title=step.op),
-        tag("span", "mono module", module, title=", ".join(step.failed_in) or module),
-        tag("span", "mono where", step.source),
+        tag(
+            "span",
+            "what",
+            tag("span", "mono name", step.op, title=step.op),
+            links.codes(step.verdicts, step.findings),
+        ),
+        to_tree,
+        # A long name gives way to the line's number.
+        tag("span", "mono where", [tag("span", "", file), tag("i", "", f":{line}")] * bool(file)),
         split(step.verdicts),
+        id=links.anchor(step),
     )
 
 
@@ -84,7 +98,10 @@ def _drawing(edges: set[tuple[int, int]], rows: int) -> tuple[Element, int]:
         paths.append(tag("path", "edge back" if is_back else "edge", d=route))
         paths.append(tag("path", "arrow", d=f"M{spine - _RADIUS} {_middle(receiver)}l-6 -3.5v7z"))
     undrawn = sum(len(senders) for key, senders in bundles.items() if key not in lanes)
-    return tag("svg", "", paths, width=width, height=rows * _ROW, aria_hidden="true"), undrawn
+    box = f"0 0 {width} {rows * _ROW}"
+    svg = tag("svg", "", paths, width=width, viewBox=box, preserveAspectRatio="none")
+    svg.set("aria-hidden", "true")
+    return svg, undrawn
 
 
 def _lanes(spans: dict[tuple[int, bool], range]) -> Iterator[tuple[tuple[int, bool], int]]:

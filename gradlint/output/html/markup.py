@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import TypeAlias
 from xml.etree.ElementTree import Element, tostring
 
@@ -11,8 +12,18 @@ from gradlint.output.text import harmless
 
 Content: TypeAlias = "Element | str | Iterable[Content] | None"
 
-MARKS = {"failed": "✕", "inconclusive": "?", "skipped": "−", "surrogate": "≈", "verified": "✓"}  # noqa: RUF001
-"""A sign for each verdict, so that colour is never the only one. The worst comes first."""
+MARKS = {
+    "failed": "✕",
+    "error": "✕",
+    "warning": "!",
+    "inconclusive": "?",
+    "skipped": "\N{MINUS SIGN}",
+    "surrogate": "≈",
+    "note": "i",
+    "verified": "✓",
+}
+"""A sign for each verdict and severity, so that colour is never the only one. Worst first."""
+_ROWS_OPEN = 6
 
 
 def tag(name: str, classes: str = "", /, *content: Content, **attributes: str | float) -> Element:
@@ -55,8 +66,21 @@ def section(anchor: str, title: str, lead: str, *content: Content) -> Element:
     return tag("section", "", tag("h2", "", title), introduction, content, id=anchor)
 
 
-def worst(verdicts: Counter[str]) -> str:
-    return next((status for status in MARKS if verdicts[status]), "skipped")
+def dotted(name: str) -> Content:
+    """A name that wraps after its dots rather than inside its words."""
+    first, *rest = re.split(r"(?<=\.)(?=.)", name)
+    return [first, [[tag("wbr"), part] for part in rest]]
+
+
+def row(status: str, subject: Content, verdicts: Counter[str]) -> Element:
+    return tag("div", "row", badge(status), tag("span", "grow", subject), split(verdicts))
+
+
+def first_few(rows: Sequence[Element]) -> Content:
+    """The others are a click away."""
+    rest = rows[_ROWS_OPEN:]
+    more = tag("details", "", tag("summary", "row", f"{len(rest)} more"), rest) if rest else None
+    return [rows[:_ROWS_OPEN], more]
 
 
 def badge(status: str) -> Element:

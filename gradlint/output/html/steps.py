@@ -6,40 +6,41 @@ import itertools
 import math
 import os
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from gradlint.output.html.folding import Branch, folded_tree
-from gradlint.results.graph import GraphSummary
+from gradlint.output.html.folding import Branch, Flags, Path, folded_tree, path_of
+from gradlint.results.graph import GraphSummary, Place
 
 MAX_STEPS = 120
 _FEW_STEPS = 30
 _LONGEST_CHAIN = 4
-
-Path = tuple[str, ...]
 
 
 @dataclass(eq=False)
 class Step:
     module: Path
     op: str
-    source: str
+    source: tuple[str, int] | None
+    """The file's name, and the line."""
     layers: tuple[Path, int] | None = None
     """The outermost folded module around it, and how many layers that stands for."""
-    places: list[int] = field(default_factory=list)
+    places: list[Place] = field(default_factory=list)
     verdicts: Counter[str] = field(default_factory=Counter)
-    failed_in: list[str] = field(default_factory=list)
+    faulty: list[Place] = field(default_factory=list)
+    """The places that failed, or have a finding."""
+    findings: set[int] = field(default_factory=set)
     size: int = 1
     """How many steps were joined to make it."""
 
 
-def steps_of(graph: GraphSummary) -> list[Step]:
+def steps_of(graph: GraphSummary, flags: Flags) -> list[Step]:
     """In the order of backward."""
-    steps = _folded_steps(graph)
+    steps = _folded_steps(graph, flags)
     if len(steps) > _FEW_STEPS:
         steps = [_joined(chain, is_chain=True) for chain in _chains(steps, graph)]
     # From the innermost modules outwards, each becomes a single step, until the graph fits.
-    for depth in range(max(len(step.module) for step in steps), 1, -1):
+    for depth in range(max((len(step.module) for step in steps), default=0), 1, -1):
         if len(steps) > MAX_STEPS:
             steps = _joined_within(steps, depth)
     if len(steps) > MAX_STEPS:
@@ -47,19 +48,20 @@ def steps_of(graph: GraphSummary) -> list[Step]:
     return steps
 
 
-def _folded_steps(graph: GraphSummary) -> list[Step]:
-    labels = dict(_labels(folded_tree(graph, by_verdict=False), (), None))
+def _folded_steps(graph: GraphSummary, flags: Flags) -> list[Step]:
+    branches_to = {p: above for above, leaf in folded_tree(graph).walk() for p in leaf.places}
     places = list(graph.places)
     steps: dict[object, Step] = {}
     for (number, status), nodes in sorted(graph.verdicts.items()):
-        path, op, file, line = places[number]
-        module, layers = labels[path]
-        source = f"{os.path.basename(file)}:{line}" if file else ""
+        _, op, file, line = place = places[number]
+        module, layers = path_of(branches_to[place]), _layers(branches_to[place])
+        source = (os.path.basename(file), line) if file else None
         step = steps.setdefault((module, op, file, line), Step(module, _short(op), source, layers))
-        step.places.append(number)
+        step.places.append(place)
         step.verdicts[status] += nodes
-        if status == "failed" and layers:
-            step.failed_in.append(path)
+        step.findings |= flags.get(place, set())
+        if status == "failed" or place in flags:
+            step.faulty.append(place)
     return list(steps.values())
 
 
@@ -67,19 +69,16 @@ def _short(op: str) -> str:
     return op.removeprefix("torch.").removeprefix("nn.functional.").removeprefix("Tensor.")
 
 
-def _labels(
-    branch: Branch, module: Path, layers: tuple[Path, int] | None
-) -> Iterator[tuple[str, tuple[Path, tuple[Path, int] | None]]]:
-    layers = layers or ((module, branch.copies) if branch.copies > 1 else None)
-    for path in branch.paths:
-        yield path, (module, layers)
-    for child in branch.children.values():
-        yield from _labels(child, (*module, child.name), layers)
+def _layers(branches: Sequence[Branch]) -> tuple[Path, int] | None:
+    for depth, branch in enumerate(branches, 1):
+        if branch.copies > 1:
+            return path_of(branches[:depth]), branch.copies
+    return None
 
 
 def _chains(steps: list[Step], graph: GraphSummary) -> list[list[Step]]:
     """Runs of verified steps in one module that feed only each other: joining hides no edge."""
-    step_at = {place: step for step in steps for place in step.places}
+    step_at = {graph.places[place]: step for step in steps for place in step.places}
     receivers: dict[Step | None, set[Step | None]] = defaultdict(set)
     senders: dict[Step | None, set[Step | None]] = defaultdict(set)
     for sender, receiver in ((step_at.get(a), step_at.get(b)) for a, b in graph.edges):
@@ -90,6 +89,7 @@ def _chains(steps: list[Step], graph: GraphSummary) -> list[list[Step]]:
     for last, step in itertools.pairwise(steps):
         is_link = receivers[last] == {step} and senders[step] == {last}
         is_alike = last.module == step.module and {*last.verdicts, *step.verdicts} == {"verified"}
+        is_alike &= not (last.faulty or step.faulty)
         if is_link and is_alike and len(chains[-1]) < _LONGEST_CHAIN:
             chains[-1].append(step)
         else:
@@ -99,7 +99,7 @@ def _chains(steps: list[Step], graph: GraphSummary) -> list[list[Step]]:
 
 def _joined_within(steps: list[Step], depth: int) -> list[Step]:
     def key(step: Step) -> object:
-        stands_alone = step.verdicts["failed"] or len(step.module) < depth
+        stands_alone = step.faulty or len(step.module) < depth
         return step if stands_alone else step.module[:depth]
 
     return [_joined(list(run)) for _, run in itertools.groupby(steps, key)]
@@ -107,11 +107,11 @@ def _joined_within(steps: list[Step], depth: int) -> list[Step]:
 
 def _joined_in_runs(steps: list[Step], length: int) -> list[Step]:
     """Failures keep their own rows, unless they would fill the page."""
-    failures_fit = sum(bool(step.verdicts["failed"]) for step in steps) <= MAX_STEPS // 2
+    failures_fit = sum(bool(step.faulty) for step in steps) <= MAX_STEPS // 2
 
     def key(entry: tuple[int, Step]) -> object:
         position, step = entry
-        return step if failures_fit and step.verdicts["failed"] else position // length
+        return step if failures_fit and step.faulty else position // length
 
     runs = itertools.groupby(enumerate(steps), key)
     return [_joined([step for _, step in run]) for _, run in runs]
@@ -126,10 +126,11 @@ def _joined(steps: list[Step], *, is_chain: bool = False) -> Step:
     return Step(
         tuple(names[0] for names in shared),
         " → ".join(step.op for step in steps) if is_chain else f"{size} ops",
-        steps[0].source if is_chain else "",
+        steps[0].source if is_chain else None,
         steps[0].layers if len({step.layers for step in steps}) == 1 else None,
         [place for step in steps for place in step.places],
         sum((step.verdicts for step in steps), Counter()),
-        [path for step in steps for path in step.failed_in],
+        [place for step in steps for place in step.faulty],
+        {number for step in steps for number in step.findings},
         size,
     )

@@ -1,4 +1,4 @@
-"""The top of the page: the result, the split of the nodes, and why some are not verified."""
+"""The top of the page: the result, the split of the verdicts, and what was not checked."""
 
 from __future__ import annotations
 
@@ -8,42 +8,63 @@ from typing import Any
 from xml.etree.ElementTree import Element
 
 from gradlint.output import coverage
-from gradlint.output.html.markup import MARKS, Content, badge, meter, prose, split, tag, worst
+from gradlint.output.html.functions import function_rows
+from gradlint.output.html.links import Links
+from gradlint.output.html.markup import Content, badge, first_few, meter, prose, row, tag
 from gradlint.output.text import counted, tally
+from gradlint.results.coverage import counted_once
 from gradlint.results.report_data import ReportData
 
-_ROWS_OPEN = 6
 _MEANINGS = {
     "verified": "matches the measurement",
     "failed": "shown to be at fault",
     "surrogate": "differs on purpose",
     "inconclusive": "could not be decided",
-    "skipped": "was not replayed",
+    "skipped": "was not checked",
 }
+_NODES = "A node is one operation of the backward pass."
+_REPEATS = (
+    "Repeats are left out of the counts: a custom Function is replayed in each step, "
+    "and a built-in op only in its first."
+)
+_STATIC = (
+    "`check` only reads the source, and is silent on what it cannot follow, so it verifies no "
+    "gradient. `gradlint test` and `gradlint trace` run the Functions and measure them."
+)
 
 
 def headline(report: ReportData) -> str:
-    if report.findings:
-        return tally(report.findings)
-    if coverage.shortfall(report.summary):
-        return "The trace is incomplete"
-    if any(coverage.gaps(report.summary)):
-        return "No findings, but not all was checked"
-    hides_some = report.summary.get("failed") or report.summary.get("baselined")
-    return "No findings to show" if hides_some else "No problems found"
-
-
-def summary_section(report: ReportData) -> Element:
     summary = report.summary
+    if report.findings:
+        has_gaps = not report.failing() and any(_gaps(summary))
+        return tally(report.findings) + ", and not all was checked" * has_gaps
+    if coverage.shortfall(summary):
+        return f"The {'run' if 'tested' in summary else 'trace'} is incomplete"
+    if any(_gaps(summary)):
+        return "No findings, but not all was checked"
+    if summary.get("failed") or summary.get("baselined"):
+        return "No findings to show"
+    if "files" in summary:
+        return "No findings in the source" if summary.get("functions") else "No Function to check"
+    return "No problems found"
+
+
+def summary_section(report: ReportData, links: Links) -> Element:
+    summary = counted_once(report.summary)
     caveats = list(_caveats(report))
     status = "failed" if report.failing() else "inconclusive" if caveats else "verified"
+    if "tested" in summary:
+        counts = _tiles(Counter(entry["verdict"] for entry in summary["tested"].values()))
+    else:
+        counts = _nodes(summary, coverage.repeats(report.summary))
+        counts = [counts, _listing("Custom Functions", function_rows(summary, links))]
     return tag(
         "section",
         "",
         tag("h1", "", badge(status), headline(report)),
         tag("p", "lead", " · ".join(_facts(summary))),
         (tag("p", "caveat", prose(text)) for text in caveats),
-        _verdicts(summary) if summary.get("nodes") else None,
+        counts,
         id="summary",
     )
 
@@ -55,33 +76,49 @@ def _facts(summary: Mapping[str, Any]) -> Iterator[str]:
         functions = counted(summary.get("functions", 0), "custom Function")
         yield f"Checked {functions} in {counted(summary['files'], 'file')}, without running them"
     if "tested" in summary:
-        yield f"Tested {counted(len(summary['tested']), 'Function')}"
+        yield coverage.listed(summary["targets"])
+        device = f" on {summary['device']}" if summary["device"] else ""
+        yield f"Tested {counted(len(summary['tested']), 'Function')}{device}"
+        yield f"seed {summary['seed']}"
     elif "nodes" in summary:
         yield f"Traced {counted(summary['nodes'], 'node')} in {counted(summary['steps'], 'step')}"
-    if summary.get("repeated"):
-        yield f"{summary['repeated']} more repeated them"
+    if summary.get("triton_interpreter"):
+        yield "Triton kernels ran in Triton's interpreter"
+    if summary.get("watched"):
+        yield f"{summary['watched']} of them only watched for NaN and Inf"
     if summary.get("stopped"):
         yield "stopped by --steps"
-    if summary.get("baselined"):
-        yield f"left out {counted(summary['baselined'], 'finding')} known to the baseline"
     if summary.get("ranks"):
         yield counted(len(summary["ranks"]), "rank")
     if summary.get("torch"):
         yield f"torch {summary['torch']}"
 
 
+def _gaps(summary: Mapping[str, Any]) -> Iterator[str]:
+    """Those that the terminal ends on, and the Functions of which only a sample was checked."""
+    # `gradlint test` counts Functions, and not nodes.
+    no_nodes = {"inconclusive": 0, "skipped": 0} if "tested" in summary else {}
+    yield from coverage.gaps({**summary, **no_nodes})
+    counts = summary.get("custom_functions", {})
+    sampled = {name for name in counts if counts[name].get("skipped")}
+    sampled.update(summary.get("capped", ()))
+    if names := sorted(sampled.difference(summary.get("undecided_functions", ()))):
+        yield f"not every call of {coverage.listed([f'`{name}`' for name in names])} was checked"
+
+
 def _caveats(report: ReportData) -> Iterator[str]:
     if shortfall := coverage.shortfall(report.summary):
         yield coverage.sentence(shortfall)
     # The tracer's errors are spelt out below.
-    gaps = coverage.gaps({**report.summary, "tracer_errors": {}})
+    gaps = _gaps({**report.summary, "tracer_errors": {}})
     yield from map(coverage.sentence, [*coverage.hidden(report), *gaps])
     for error, times in report.summary.get("tracer_errors", {}).items():
         yield f"The tracer failed {counted(times, 'time')}, and may have missed calls: {error}"
+    if "files" in report.summary and not report.failing():
+        yield _STATIC
 
 
-def _verdicts(summary: Mapping[str, Any]) -> Content:
-    verdicts = Counter({status: summary[status] for status in MARKS})
+def _tiles(verdicts: Counter[str]) -> Content:
     tiles = [
         tag(
             "div",
@@ -92,40 +129,22 @@ def _verdicts(summary: Mapping[str, Any]) -> Content:
         )
         for status, meaning in _MEANINGS.items()
     ]
+    return [meter(verdicts), tag("div", "tiles", tiles)] if verdicts.total() else None
+
+
+def _nodes(summary: Mapping[str, Any], repeats: str | None) -> Content:
+    if not summary.get("nodes"):
+        return None
     reasons = [
-        _row(entry["status"], prose(entry["reason"]), Counter({entry["status"]: entry["nodes"]}))
+        row(entry["status"], prose(entry["reason"]), Counter({entry["status"]: entry["nodes"]}))
         for entry in summary.get("reasons", ())
     ]
-    names = {**summary.get("undecided_functions", {}), **summary.get("custom_functions", {})}
-    functions = [_function_row(name, summary) for name in names]
     return [
-        meter(verdicts),
-        tag("div", "tiles", tiles),
+        _tiles(Counter({status: summary[status] for status in _MEANINGS})),
+        tag("p", "lead counting", f"{_NODES} {repeats} {_REPEATS}" if repeats else _NODES),
         _listing("Why nodes are not verified", reasons),
-        _listing("Custom Functions", functions),
     ]
-
-
-def _function_row(name: str, summary: Mapping[str, Any]) -> Element:
-    counts = Counter(summary["custom_functions"].get(name, {}))
-    status, remarks = worst(counts), []
-    if (resolution := coverage.resolution_of(summary, name)) is not None:
-        remarks.append(coverage.resolution_text(resolution))
-    remarks += coverage.extent_of(summary, name)
-    if reason := summary.get("undecided_functions", {}).get(name):
-        remarks.append(reason)
-        status = worst(counts + Counter(["skipped"]))
-    details = [tag("small", "remark", prose(remark)) for remark in remarks]
-    return _row(status, [tag("code", "", name), details], counts)
-
-
-def _row(status: str, subject: Content, verdicts: Counter[str]) -> Element:
-    return tag("div", "row", badge(status), tag("span", "grow", subject), split(verdicts))
 
 
 def _listing(title: str, rows: list[Element]) -> Content:
-    if not rows:
-        return None
-    rest = rows[_ROWS_OPEN:]
-    more = tag("details", "", tag("summary", "row", f"{len(rest)} more"), rest) if rest else None
-    return [tag("h3", "", title), tag("div", "card", rows[:_ROWS_OPEN], more)]
+    return [tag("h3", "", title), tag("div", "card listing", first_few(rows))] if rows else None

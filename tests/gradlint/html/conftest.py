@@ -27,7 +27,7 @@ def browser():
 
 @pytest.fixture
 def show(browser, tmp_path):
-    """Opens HTML from a file. The test fails if the page asks for anything else, or complains."""
+    """Opens HTML from a file. The page must ask for nothing, not complain, and link to itself."""
     context = browser.new_context(offline=True)
     file = tmp_path / "page.html"
     events = []
@@ -38,6 +38,9 @@ def show(browser, tmp_path):
         file.write_text(html, encoding="utf-8")
         page = context.new_page()
         page.goto(file.as_uri())
+        ids = page.eval_on_selector_all("[id]", "all => all.map(each => '#' + each.id)")
+        links = page.eval_on_selector_all("a", "all => all.map(a => a.getAttribute('href'))")
+        assert len(ids) == len(set(ids)) and set(links) <= set(ids)
         return page
 
     yield open_page

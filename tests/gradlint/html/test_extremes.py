@@ -26,15 +26,16 @@ def chain(places, failing=()):
 
 def test_a_layer_that_fails_stands_alone_in_the_tree_and_is_named_in_the_graph():
     graph = chain([(f"Net.layer{n}", "mul", "net.py", 3) for n in reversed(range(6))], failing={3})
-    layers = folded_tree(graph, by_verdict=True).children["Net"].children.values()
+    layers = folded_tree(graph, {}).children["Net"].children.values()
     assert [(each.name, each.copies) for each in layers] == [("layer[0-1, 3-5]", 5), ("layer2", 1)]
-    (step,) = steps_of(graph)
-    assert (step.verdicts, step.failed_in) == ({"verified": 5, "failed": 1}, ["Net.layer2"])
+    (step,) = steps_of(graph, {})
+    assert step.verdicts == {"verified": 5, "failed": 1}
+    assert ">in layer2</a>" in render(Report(graphs=(graph,)), "html")
 
 
 @pytest.mark.parametrize("failing", [{2500}, range(0, 3000, 2)])
 def test_a_graph_that_does_not_fold_is_shortened_and_loses_no_node(failing):
-    steps = steps_of(chain([("", "mul", "net.py", line) for line in range(3000)], failing))
+    steps = steps_of(chain([("", "mul", "net.py", line) for line in range(3000)], failing), {})
     assert len(steps) <= MAX_STEPS + 2
     assert sum(step.verdicts.total() for step in steps) == 3000
     assert sum(step.verdicts["failed"] for step in steps) == len(failing)

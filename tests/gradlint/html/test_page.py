@@ -72,9 +72,9 @@ def test_a_trace_shows_the_fault_and_users_text_stays_text(show, tmp_path):
     assert texts(page, ".at")[0].endswith(f"# {HOSTILE} \\u202e 名")
     assert texts(page, ".caption .mono")[0] == f"{SCRIPT}:12:16"
     assert texts(page, "#modules summary b")[:2] == ["Sequential", HOSTILE]
-    assert texts(page, ".step.failed > span") == [
+    assert texts(page, ".step.failed > *") == [
         "✕",
-        "Square",
+        "SquareGL501",
         HOSTILE,
         f"{SCRIPT}:16",
         "1 failed ",
@@ -129,7 +129,7 @@ def test_gpt2_is_folded_and_names_the_layer_that_failed(show):
     html = render(report, "html")
     page = show(html)
     assert len(html) < 100_000
-    assert texts(page, ".step.title") == ["GPT2LMHeadModel.transformer.h.[0-6, 8-11]\xd711"]
+    assert texts(page, ".step.title") == ["transformer.h.[0-6, 8-11]\xd711"]
     assert texts(page, ".step.failed .module") == ["transformer.h.7.mlp.act"]
     assert page.locator(".step").count() < 70
     assert page.locator("#modules .leaf", has_text="Halved").is_visible()
