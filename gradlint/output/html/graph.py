@@ -12,12 +12,13 @@ from gradlint.output.html.links import Links
 from gradlint.output.html.markup import badge, dotted, section, split, tag
 from gradlint.output.html.modules import copies
 from gradlint.output.html.steps import Step
-from gradlint.output.text import counted, harmless
+from gradlint.output.text import counted
 from gradlint.results.graph import ELSEWHERE, GraphSummary
 
 _ROW, _LANE, _RADIUS = 26, 10, 9
 """In pixels. The style sheet gives badges the same size, and stretches the drawing to its rows."""
 _MAX_LANES = 14
+_ALWAYS_FITS = 20
 _LEAD = (
     "The gradient flows down, from the loss. A row is every call of one op from one line; "
     "a dashed edge leads back up, to a row that runs again."
@@ -58,8 +59,6 @@ def _row(step: Step, folded: Path, links: Links) -> Element:
         more = len(at_fault) - 1
         module = f"in {at_fault[0].partition('.')[2]}" + f" and {more} more" * bool(more)
     module = module or ".".join(step.module[-1:]) or "(no module)"
-    to_tree = links.link(links.leaf_of(step), "mono module", module)
-    to_tree.set("title", harmless(module))
     file, line = step.source or ("", None)
     return tag(
         "div",
@@ -68,15 +67,22 @@ def _row(step: Step, folded: Path, links: Links) -> Element:
         tag(
             "span",
             "what",
-            tag("span", "mono name", step.op, title=step.op),
+            _titled(tag("span", "mono name", step.op)),
             links.codes(step.verdicts, step.findings),
         ),
-        to_tree,
+        _titled(links.link(links.leaf_of(step), "mono module", module)),
         # A long name gives way to the line's number.
         tag("span", "mono where", [tag("span", "", file), tag("i", "", f":{line}")] * bool(file)),
         split(step.verdicts),
         id=links.anchor(step),
     )
+
+
+def _titled(cell: Element) -> Element:
+    """Text that may be cut short is whole under the pointer."""
+    if cell.text and len(cell.text) > _ALWAYS_FITS:
+        cell.set("title", cell.text)
+    return cell
 
 
 def _drawing(edges: set[tuple[int, int]], rows: int) -> tuple[Element, int]:

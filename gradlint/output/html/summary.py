@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 from xml.etree.ElementTree import Element
 
+from gradlint.names import listed
 from gradlint.output import coverage
 from gradlint.output.html.functions import function_rows
 from gradlint.output.html.links import Links
@@ -76,7 +77,7 @@ def _facts(summary: Mapping[str, Any]) -> Iterator[str]:
         functions = counted(summary.get("functions", 0), "custom Function")
         yield f"Checked {functions} in {counted(summary['files'], 'file')}, without running them"
     if "tested" in summary:
-        yield coverage.listed(summary["targets"])
+        yield listed(summary["targets"])
         device = f" on {summary['device']}" if summary["device"] else ""
         yield f"Tested {counted(len(summary['tested']), 'Function')}{device}"
         yield f"seed {summary['seed']}"
@@ -103,7 +104,7 @@ def _gaps(summary: Mapping[str, Any]) -> Iterator[str]:
     sampled = {name for name in counts if counts[name].get("skipped")}
     sampled.update(summary.get("capped", ()))
     if names := sorted(sampled.difference(summary.get("undecided_functions", ()))):
-        yield f"not every call of {coverage.listed([f'`{name}`' for name in names])} was checked"
+        yield f"not every call of {listed([f'`{name}`' for name in names])} was checked"
 
 
 def _caveats(report: ReportData) -> Iterator[str]:
