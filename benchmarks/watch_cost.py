@@ -2,6 +2,7 @@
 
 import statistics
 import time
+from unittest import mock
 
 import torch
 from torch import nn
@@ -19,7 +20,7 @@ def gpt():
         nn.Linear(128, 65),
     )
     tokens = torch.randint(65, (4, 64))
-    return model, lambda: nn.functional.cross_entropy(model(tokens).mT, tokens), 5
+    return model, lambda: nn.functional.cross_entropy(model(tokens).mT, tokens), 13
 
 
 def ppo():
@@ -57,10 +58,10 @@ def ratio_of(build):
 
     ratios = []
     for _ in range(ROUNDS):
-        with gradlint.trace(watch=True, time_budget=0) as report:
+        # As late in a long run, when the layers' sizes are not sampled at every step.
+        late = mock.patch("gradlint.runtime.session.watching._ALL_SAMPLED", 0)
+        with late, gradlint.trace(watch=True, time_budget=0):
             seconds(3)
-            # As late in a long run, when the layers' sizes are seldom sampled.
-            report.graphs[0].stride = 1024
             watched = seconds(steps)
         ratios.append(watched / seconds(steps))
     return statistics.median(ratios)

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from gradlint.results.sizes import SizeHistory
+
 Place = tuple[str, str, str, int]
 """Module path, op, file and line. All the calls from one place share an entry."""
 
 MAX_PLACES = 5000
 MAX_EDGES = 4 * MAX_PLACES
 MAX_LAYERS = 2000
-MAX_SAMPLES = 32
 ELSEWHERE: Place = ("", "(other calls)", "", 0)
 """Takes the calls for which there is no room, so that the counts still add up."""
 
@@ -24,26 +25,29 @@ class GraphSummary:
     """Nodes, by place and status."""
     edges: set[tuple[int, int]] = field(default_factory=set)
     """From the place that sends a gradient to the one that receives it."""
-    gradients: dict[str, tuple[float, int]] = field(default_factory=dict)
-    """By layer, the gradient's norm and its elements, of which there are none if it is absent."""
+    sizes: dict[str, SizeHistory] = field(default_factory=dict)
+    """By layer. It is empty for one that has had no gradient."""
 
-    history: dict[str, list[tuple[int, float, float | None]]] = field(default_factory=dict)
-    """By layer: the step, the gradient's norm, and the size of the update over the weight's."""
-    stride: int = 1
-    """The steps between two samples. It doubles whenever a history is full."""
+    @property
+    def gradients(self) -> dict[str, tuple[float, int]]:
+        """By layer, its first gradient's norm and its elements, of which there may be none."""
+        return {layer: (each.first_norm, each.elements) for layer, each in self.sizes.items()}
 
-    def wants_sample(self, step: int) -> bool:
-        return (step - 1) % self.stride == 0
+    @property
+    def history(self) -> dict[str, list[tuple[int, float, float | None]]]:
+        """By the layer's name in its model: the step, the gradient's norm, and update / weight."""
+        return {
+            layer.partition(".")[2] or layer: [
+                (span.last, span.largest * each.elements**0.5, span.update) for span in each.spans
+            ]
+            for layer, each in reversed(self.sizes.items())
+        }
 
-    def add_sample(self, layer: str, step: int, norm: float, ratio: float | None) -> None:
-        if self.wants_sample(step) and (layer in self.history or len(self.history) < MAX_LAYERS):
-            self.history.setdefault(layer, []).append((step, norm, ratio))
-            if len(self.history[layer]) > MAX_SAMPLES:
-                self.stride *= 2
-                for samples in self.history.values():
-                    samples[:] = [each for each in samples if self.wants_sample(each[0])][
-                        -MAX_SAMPLES:
-                    ]
+    def history_of(self, layer: str, *, is_ill: bool = False) -> SizeHistory | None:
+        """None if there is no room for it. Ill layers have room of their own."""
+        if layer not in self.sizes and len(self.sizes) < MAX_LAYERS * (1 + is_ill):
+            self.sizes[layer] = SizeHistory()
+        return self.sizes.get(layer)
 
     def number(self, place: Place, *, has_failed: bool = False) -> int:
         # Failures have room of their own, since they are what the reader looks for.
@@ -62,15 +66,9 @@ class GraphSummary:
         if sender != receiver and len(self.edges) < MAX_EDGES:
             self.edges.add((sender, receiver))
 
-    def lacks_gradient(self, layer: str) -> bool:
-        """Whether the layer has yet to show one, and there is room to note it."""
-        if layer in self.gradients:
-            return not self.gradients[layer][1]
-        return len(self.gradients) < MAX_LAYERS
-
 
 def combined(graphs: Iterable[GraphSummary]) -> GraphSummary:
-    """Nodes add up over processes; a layer's gradient is that of the first to have one."""
+    """Nodes add up over processes; a layer's history is that of the first where it is worst."""
     total = GraphSummary()
     for graph in graphs:
         places = list(graph.places)
@@ -79,8 +77,12 @@ def combined(graphs: Iterable[GraphSummary]) -> GraphSummary:
             total.count(places[number], status, nodes)
         for sender, receiver in graph.edges:
             total.connect(numbers[sender], numbers[receiver])
-        total.history = graph.history | total.history
-        for layer, size in graph.gradients.items():
-            if total.lacks_gradient(layer):
-                total.gradients[layer] = size
+        for layer, history in graph.sizes.items():
+            known = total.sizes.get(layer, history)
+            total.sizes[layer] = max(known, history, key=_gravity)
     return total
+
+
+def _gravity(history: SizeHistory) -> tuple[bool, bool, bool]:
+    end = history.end
+    return history.first_bad is not None, end is not None and bool(end.mark), end is not None

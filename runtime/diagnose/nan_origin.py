@@ -21,8 +21,8 @@ from gradlint.runtime.record.watch import Execution
 _LEAST_LOSS_SCALE = 128
 
 
-def origins(executions: Sequence[Execution]) -> list[Call]:
-    broken = _broken_edges(executions)
+def origins(executions: Sequence[Execution], read: readings.Read = readings.read) -> list[Call]:
+    broken = _broken_edges(executions, read)
     senders: dict[Node, list[Execution]] = collections.defaultdict(list)
     for execution, slot in broken:
         if (receiver := execution.node.next_functions[slot][0]) is not None:
@@ -54,7 +54,9 @@ def _is_cleaned(node: Node) -> bool:
     return has_hooks and leaf.grad is not None and bool(leaf.grad.to_dense().isfinite().all())
 
 
-def _broken_edges(executions: Sequence[Execution]) -> list[tuple[Execution, int]]:
+def _broken_edges(
+    executions: Sequence[Execution], read: readings.Read
+) -> list[tuple[Execution, int]]:
     """One synchronisation for each device, however many nodes ran."""
     groups: dict[object, list[tuple[Execution, int, Tensor]]] = collections.defaultdict(list)
     for execution in executions:
@@ -64,7 +66,7 @@ def _broken_edges(executions: Sequence[Execution]) -> list[tuple[Execution, int]
     stacks = [torch.stack([total for *_, total in group]) for group in groups.values()]
     return [
         (execution, slot)
-        for group, totals in zip(groups.values(), readings.read(stacks), strict=True)
+        for group, totals in zip(groups.values(), read(stacks), strict=True)
         for (execution, slot, _), total in zip(group, totals, strict=True)
         if not math.isfinite(total)
     ]

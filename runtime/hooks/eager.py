@@ -136,13 +136,13 @@ def intercept_parameters(patches: Patches, recorder: Recorder) -> None:
     patches.set(torch.nn.Parameter, "__new__", staticmethod(new))
 
 
-def intercept_loss_scaling(patches: Patches, on_scale: Callable[[], None]) -> None:
+def intercept_loss_scaling(patches: Patches, on_scale: Callable[[object], None]) -> None:
     original = torch.amp.GradScaler.scale
 
     @functools.wraps(original)
     def scale(scaler: Any, outputs: Any) -> Any:
         if scaler.is_enabled():
-            on_scale()
+            on_scale(scaler)
         return original(scaler, outputs)
 
     patches.set(torch.amp.GradScaler, "scale", scale)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
-import math
 from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import Any
@@ -133,9 +132,18 @@ def version_of(tensor: Tensor) -> int:
     return -1 if tensor.is_inference() else int(tensor._version)
 
 
-def all_finite(tensors: list[Tensor]) -> bool:
-    """In one fused op and one read, where they share a device and a dtype."""
-    return math.isfinite(torch.stack(_torch._foreach_norm(tensors)).sum())
+def sum_of_norms(tensors: Sequence[Tensor]) -> Tensor:
+    """In one fused op, where they share a device and a dtype."""
+    return torch.stack(_torch._foreach_norm(tensors)).sum(0, keepdim=True)
+
+
+def norms_in_float64(tensors: Sequence[Tensor]) -> list[Tensor]:
+    return list(_torch._foreach_norm(tensors, 2, dtype=torch.float64))
+
+
+def loss_scale(scaler: object) -> Tensor | None:
+    """Of a `GradScaler`, whose `get_scale` waits for the device."""
+    return getattr(scaler, "_scale", None)
 
 
 def storage_id(storage: torch.UntypedStorage) -> int:

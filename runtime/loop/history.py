@@ -160,6 +160,9 @@ class GradientHistory:
                 del self.gradients[key]
                 gradient.leaf = Held(None)
 
+    def leaves(self) -> list[Tensor]:
+        return [leaf for each in self.gradients.values() if (leaf := each.leaf()) is not None]
+
     def held_by(self, state: OptimiserState) -> list[Gradient]:
         return [gradient for gradient in map(self.find, state.tensors) if gradient is not None]
 

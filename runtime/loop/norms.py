@@ -8,8 +8,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from gradlint.runtime import internals
 from gradlint.runtime.numerics import readings
 from gradlint.runtime.record.memory import storage_of
+
+_PIECE = 2**20
 
 
 class Norms:
@@ -18,7 +21,8 @@ class Norms:
     Zero for None, and None where reading could run foreign code, as for a sharded tensor.
     """
 
-    def __init__(self, tensors: Sequence[Tensor | None]) -> None:
+    def __init__(self, tensors: Sequence[Tensor | None], *, is_wide: bool = False) -> None:
+        """`is_wide`: no square overflows or underflows, whatever the dtype."""
         self._values: list[float | None] = [0.0 if each is None else None for each in tensors]
         groups: dict[torch.device, dict[int, Tensor]] = collections.defaultdict(dict)
         for position, tensor in enumerate(tensors):
@@ -27,25 +31,59 @@ class Norms:
             storage = None if tensor is None else storage_of(tensor)
             is_there = storage is not None and storage.nbytes()
             if tensor is not None and is_there and tensor.itemsize > 1:
-                groups[tensor.device][position] = _norm(tensor.detach())
-        self._unread = [([*group], torch.stack([*group.values()])) for group in groups.values()]
+                groups[tensor.device][position] = tensor.detach()
+        measure = _wide_norms if is_wide else _norms
+        self._unread = [([*group], measure([*group.values()])) for group in groups.values()]
 
     def read(self, *others: Norms) -> list[float | None]:
         """`others` are fetched by the same read, so that theirs will cost nothing."""
-        unread = [(norms, *part) for norms in (self, *others) for part in norms._unread]
-        vectors = readings.read([vector for *_, vector in unread])
-        for (norms, positions, _), values in zip(unread, vectors, strict=True):
-            norms._unread = []
-            for position, value in zip(positions, values, strict=True):
-                norms._values[position] = value
+        read_with((), [self, *others])
         return self._values
+
+
+def read_with(vectors: Sequence[Tensor], waiting: Sequence[Norms]) -> list[list[float]]:
+    """The values of `vectors`. The same read fetches the norms."""
+    unread = [(norms, *part) for norms in waiting for part in norms._unread]
+    fetched = readings.read([*(vector for *_, vector in unread), *vectors])
+    for (norms, positions, _), values in zip(unread, fetched, strict=False):
+        norms._unread = []
+        for position, value in zip(positions, values, strict=True):
+            norms._values[position] = value
+    return fetched[len(unread) :]
 
 
 def norms_of(tensors: Sequence[Tensor | None]) -> list[float | None]:
     return Norms(tensors).read()
 
 
+def _norms(tensors: Sequence[Tensor]) -> Tensor:
+    return torch.stack([_norm(each).float() for each in tensors])
+
+
 def _norm(tensor: Tensor) -> Tensor:
     wide = torch.promote_types(tensor.dtype, torch.float32)
     size: Tensor = torch.linalg.vector_norm(tensor, dtype=wide)
-    return size.float()
+    return size
+
+
+def _wide_norms(tensors: Sequence[Tensor]) -> Tensor:
+    """Float64 holds the square of any narrower number. Other tensors are divided by their peak."""
+    if all(each.is_floating_point() and each.itemsize <= 4 and not each.is_mps for each in tensors):
+        return torch.stack(internals.norms_in_float64([*map(_condensed, tensors)]))
+    return torch.stack([_scaled_norm(each) for each in tensors])
+
+
+def _condensed(tensor: Tensor) -> Tensor:
+    """A small tensor of the same norm. Widening makes a copy, for which a device may lack room."""
+    if tensor.numel() <= _PIECE:
+        return tensor
+    return torch.stack(internals.norms_in_float64(tensor.reshape(-1).split(_PIECE)))
+
+
+def _scaled_norm(tensor: Tensor) -> Tensor:
+    wide = torch.float32 if tensor.is_mps else torch.float64
+    if not tensor.numel():
+        return tensor.new_zeros((), dtype=wide)
+    peak = tensor.abs().max()
+    size = peak.to(wide) * _norm(tensor / peak)
+    return torch.where((peak == 0) | peak.isinf(), peak.to(wide), size)

@@ -54,7 +54,7 @@ class GradientTracker:
     ) -> None:
         self.history = history = GradientHistory()
         self.clipping = Clipping(history)
-        self.sizes = Sizes(graph, self.name_of)
+        self.sizes = Sizes(graph, sites, history)
         self.thread = _Activity()
         self.rules: list[LoopRule] = [
             AppliedTwice(history),
@@ -233,9 +233,11 @@ class GradientTracker:
             gradients = self._stepping.pop(state)
         state.steps, state.is_stepping = state.steps + 1, False
         self.history.steps += 1
-        sizes, clips = self.sizes.measure(state), {each.clip for each in gradients if each.clip}
-        waiting = [sizes, *(norms for clip in clips for norms in (clip.before, clip.after))]
-        norms = Norms([*map(grad_of, gradients)]).read(*waiting)
+        self.sizes.after_step(state)
+        clips = {each.clip for each in gradients if each.clip}
+        waiting = [norms for clip in clips for norms in (clip.before, clip.after)]
+        norms = Norms([*map(grad_of, gradients)]).read(*waiting, *self.sizes.unread)
+        self.sizes.read()
         for gradient, norm in zip(gradients, norms, strict=True):
             gradient.steps, gradient.norm_after_step = gradient.steps + 1, norm
         if not (gradients or internals.in_backward()) and state.found_nothing:
@@ -244,5 +246,4 @@ class GradientTracker:
             state.idle_steps += is_still or any(g.was_cleared for g in self.history.held_by(state))
         for rule in self.rules:
             rule.after_step(state, gradients)
-        self.sizes.after_step(state, sizes)
         return state

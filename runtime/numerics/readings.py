@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import itertools
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import TypeVar
 
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor
 _Key = TypeVar("_Key")
 _Result = TypeVar("_Result")
 
+Read = Callable[[Sequence[Tensor]], list[list[float]]]
 Task = Generator[Sequence[Tensor], list[list[float]], _Result]
 """Yields short vectors and is sent their values. While it waits, it must hold no large tensor."""
 

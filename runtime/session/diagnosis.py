@@ -18,6 +18,7 @@ from gradlint.runtime.diagnose import exceptions, hook_writes, nan_origin
 from gradlint.runtime.diagnose.nonfinite import explain_origin
 from gradlint.runtime.missing.findings import missing_gradients
 from gradlint.runtime.missing.untrained import UntrainedFinder
+from gradlint.runtime.numerics.readings import Read
 from gradlint.runtime.record.autocast import Autocast
 from gradlint.runtime.record.call import Call
 from gradlint.runtime.record.callee import Callee, Kind
@@ -67,6 +68,7 @@ class Diagnosis:
         error: Exception | None,
         *,
         fills_grad: bool,
+        read: Read,
     ) -> dict[Call, Fault]:
         """The calls that this backward pass has shown to be at fault."""
         nodes = [root.grad_fn if isinstance(root, Tensor) else root.node for root in roots]
@@ -74,7 +76,7 @@ class Diagnosis:
             self._finder.saw_backward(nodes, watch.flows, self._recorder.sites.current().line)
         if error is not None:
             return self._of_error(watch, roots, error)
-        born = nan_origin.origins(watch.executions)
+        born = nan_origin.origins(watch.executions, read)
         if self._recorder.is_narrow:
             born = [call for call in born if not nan_origin.is_given_non_finite(call)]
         if self._hosts is not None:

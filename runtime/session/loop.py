@@ -11,6 +11,7 @@ from gradlint.launch.monitor import Monitor
 from gradlint.launch.options import DEFAULT_STEPS, TraceOptions
 from gradlint.results.process import Results
 from gradlint.runtime import internals
+from gradlint.runtime.hooks import eager
 from gradlint.runtime.hooks.patches import Patches
 from gradlint.runtime.loop.history import OptimiserState
 from gradlint.runtime.loop.tracker import GradientTracker
@@ -65,6 +66,11 @@ class LoopSession:
         sites = self._recorder.sites
         watch = FinitenessWatch(self._results, self.tracker, lambda: sites.current().line, report)
         watch.install(patches)
+        eager.intercept_loss_scaling(patches, self.note_loss_scaler)
+
+    def note_loss_scaler(self, scaler: object) -> None:
+        self._diagnosis.note_loss_scaling()
+        self.tracker.sizes.scaler = scaler
 
     def after_pass(self, watch: Watch, roots: Sequence[Node | None]) -> None:
         self.tracker.after_pass(watch, self._results.steps, _loss_of(roots, self._recorder))

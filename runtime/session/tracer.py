@@ -41,7 +41,7 @@ from gradlint.runtime.session import SUPPORTED, collector, unrecorded
 from gradlint.runtime.session.backlog import Backlog
 from gradlint.runtime.session.cap import CallCap
 from gradlint.runtime.session.diagnosis import Diagnosis
-from gradlint.runtime.session.graph_summary import place_of_unowned, summarise_graph
+from gradlint.runtime.session.graph_summary import named_leaves, place_of_unowned, summarise_graph
 from gradlint.runtime.session.left_out import LeftOut
 from gradlint.runtime.session.loop import LoopSession
 from gradlint.runtime.session.request import Request
@@ -139,6 +139,8 @@ class Tracer:
 
     def _install(self) -> None:
         patches, recorder = self._patches, self._recorder
+        # A watch needs this too: if it began inside `backward`, torch has put the mode back.
+        patches.callback(internals.swap_modes, lambda s: [m for m in s if m is not recorder])
         if self._is_only_watching:
             self._loop.install_watch(patches)
             return
@@ -149,7 +151,7 @@ class Tracer:
         eager.intercept_threads(patches, recorder)
         attribution.redirect_blame(patches)
         eager.intercept_parameters(patches, recorder)
-        eager.intercept_loss_scaling(patches, self._diagnosis.note_loss_scaling)
+        eager.intercept_loss_scaling(patches, self._loop.note_loss_scaler)
         eager.hide_from_fast_paths(patches, recorder)
         eager.intercept_storage_resizing(patches, recorder)
         variables.intercept_variables(patches, recorder)
@@ -164,7 +166,6 @@ class Tracer:
             internals.swap_modes(lambda stack: [*stack, recorder])
         else:
             waking.wake_for_operators(patches, recorder)
-        patches.callback(internals.swap_modes, lambda s: [m for m in s if m is not recorder])
 
     def _only_watch(self) -> None:
         self._patches.close()
@@ -201,6 +202,7 @@ class Tracer:
             watch.on_done = functools.partial(self._review_early, Backlog())
         with recorder.bookkeeping():
             self._results.steps += 1
+            self._loop.tracker.sizes.before_pass()
             if not recorder.is_narrow:
                 self._loop.tracker.before_pass()
         try:
@@ -361,11 +363,17 @@ class Tracer:
         # Replays run outside the lock: a Function may wait for a thread that calls torch.
         with self._recorder.lock:
             fills_grad = request.accumulate_grad and error is None
+            self._summarise_graph(watch, fills_grad=fills_grad and not self._twins.is_in_twin)
+            sizes = self._loop.tracker.sizes
             blamed = self._diagnosis.of_pass(
-                watch, request.tensors, request.grad_tensors, error, fills_grad=fills_grad
+                watch,
+                request.tensors,
+                request.grad_tensors,
+                error,
+                fills_grad=fills_grad,
+                read=sizes.read,
             )
             fills_grad &= not self._twins.is_in_twin
-            self._summarise_graph(watch, fills_grad=fills_grad)
             if self._recorder.is_narrow:
                 self._left_out.count(each.node for each in watch.executions if not each.owner)
                 unrecorded.note_watched(self._results, (e for e in watch.executions if e.owner))
@@ -386,9 +394,12 @@ class Tracer:
             self._loop.judge()
 
     def _summarise_graph(self, watch: Watch, *, fills_grad: bool) -> None:
-        models = self._recorder.sites.models
         try:
-            summarise_graph(self._results.graph, watch.executions, models, fills_grad=fills_grad)
+            summarise_graph(self._results.graph, watch.executions)
+            if fills_grad:
+                self._loop.tracker.sizes.after_pass(
+                    self._results.steps, named_leaves(watch.executions)
+                )
         except Exception as fault:  # A picture is not worth the review that comes next.
             self.internal_error(fault)
 

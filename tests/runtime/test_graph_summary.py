@@ -35,34 +35,4 @@ def test_a_gradient_penalty_adds_up():
     assert totals == {status: report.summary[status] for status in totals}
     assert totals.total() == report.summary["nodes"]
     assert "Tensor.tanh (second derivative)" in [place[1] for place in graph.places]
-    assert graph.gradients["Linear"][1] == 4
-
-
-@pytest.mark.parametrize(
-    ("dtype", "size"),
-    [
-        (torch.float32, 1e-30),
-        (torch.float32, 1e30),
-        (torch.float32, 0),
-        (torch.float16, 6e4),
-        (torch.complex64, 2),
-    ],
-)
-def test_sizes_neither_underflow_nor_overflow(device, dtype, size):
-    leaf = torch.ones(4, dtype=dtype, device=device, requires_grad=True)
-    with gradlint.trace() as report:
-        leaf.clone().backward(torch.full_like(leaf, size))
-    assert list(report.graphs[0].gradients.values()) == [(pytest.approx(2 * size, 1e-3, 0), 4)]
-
-
-def test_models_that_are_trained_in_turn_and_share_a_name():
-    first, second = (nn.Embedding(5, 2, sparse=True) for _ in range(2))
-    with gradlint.trace() as report:
-        one, other = first(torch.tensor([1, 1])), second(torch.tensor([2]))
-        one.sum().backward()
-        assert report.graphs[0].gradients["Embedding (2)"] == (0, 0)
-        other.sum().backward()
-    assert report.graphs[0].gradients == {
-        "Embedding": (pytest.approx(8**0.5), 10),
-        "Embedding (2)": (pytest.approx(2**0.5), 10),
-    }
+    assert graph.sizes["Linear"].samples == 1

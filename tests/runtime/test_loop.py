@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import gradlint
-from gradlint.results.graph import MAX_SAMPLES
+from gradlint.results.sizes import MAX_SPANS
 
 PRELUDE = """\
 import copy, torch.nn.functional as F
@@ -402,6 +402,15 @@ def test_a_watched_run_is_unchanged_and_its_history_is_bounded():
     report, weights = train(gradlint.trace(watch=True))
     assert weights == train(contextlib.nullcontext())[1]
     samples = report.graphs[0].history["0"]
-    assert MAX_SAMPLES // 2 <= len(samples) <= MAX_SAMPLES
+    assert MAX_SPANS // 2 <= len(samples) <= MAX_SPANS
     assert samples[-1][0] > 280
     assert all(norm > 0 and 0 < ratio < 1 for _, norm, ratio in samples)
+
+
+def test_a_watch_that_began_inside_backward_leaves_no_mode_behind():
+    model = nn.Linear(2, 2)
+    with gradlint.trace(watch=True) as report:
+        for _ in range(5):
+            model(torch.ones(2)).sum().backward()
+    assert report.summary["watched"] == 2
+    assert not torch.overrides.has_torch_function([torch.ones(1)])

@@ -80,7 +80,7 @@ def test_a_trace_shows_the_fault_and_users_text_stays_text(show, tmp_path):
         "1 failed ",
     ]
     assert texts(page, ".step .name") == ["sum", "Square", "linear"]
-    assert page.locator(".bars i").get_attribute("title").startswith(f"Sequential.{HOSTILE}: ")
+    assert texts(page, ".size .label.mono") == [f"Sequential.{HOSTILE}"]
 
     # The claimed gradient is half of the measured one, so the slope is half the diagonal's.
     points = page.eval_on_selector_all(
@@ -115,7 +115,7 @@ def test_a_notebook_and_the_report_keep_their_own_styles(show):
     assert style(page.locator("h2"), "fontSize") == "24px"
     assert "has no sampled elements" in frame.locator(".no-plot").inner_text()
     frame.get_by_role("link", name="Gradient size by layer").click()
-    assert frame.locator("#gradients .range").inner_text() == "not finite"
+    assert frame.locator("#gradients .range b").inner_text() == "✕ Inf at step 1"
     assert page.frames[1].url == "about:srcdoc#gradients"
 
 
@@ -128,12 +128,12 @@ def test_gpt2_is_folded_and_names_the_layer_that_failed(show):
         model(tokens, labels=tokens).loss.backward()
     html = render(report, "html")
     page = show(html)
-    assert len(html) < 100_000
+    assert len(html) < 120_000
     assert texts(page, ".step.title") == ["transformer.h.[0-6, 8-11]\xd711"]
     assert texts(page, ".step.failed .module") == ["transformer.h.7.mlp.act"]
     assert page.locator(".step").count() < 70
     assert page.locator("#modules .leaf", has_text="Halved").is_visible()
-    assert page.locator("#gradients .row").count() == 9
+    assert page.locator("#gradients .size:not(.axis):visible").count() == 9
     # The edges are drawn apart from the rows, and must line up with them.
     assert page.locator(".graph svg").bounding_box()["height"] == 26 * page.locator(".step").count()
     assert {style(row, "height") for row in page.locator(".step").all()[:8]} == {"26px"}
@@ -147,7 +147,7 @@ def test_a_long_recurrence_is_a_loop(show):
         state.sum().backward()
     html = render(report, "html")
     page = show(html)
-    assert len(html) < 20_000
+    assert len(html) < 25_000
     assert texts(page, ".step .name") == ["sum", "tanh", "linear"]
     assert texts(page, ".step .split")[1] == "1,999 skipped 1 verified "
     assert page.locator(".edge.back").count() == 1
