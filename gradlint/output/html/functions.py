@@ -35,6 +35,13 @@ def function_rows(summary: Mapping[str, Any], links: Links) -> list[Element]:
     return [each for _, each in sorted(rows, key=lambda entry: list(MARKS).index(entry[0]))]
 
 
+def resolution_key(summary: Mapping[str, Any]) -> Element | None:
+    """Explains the word, if a row of a trace's list uses it."""
+    names = summary.get("custom_functions", ())
+    is_used = any(coverage.resolution_of(summary, name) is not None for name in names)
+    return tag("p", "lead key", _LEAD) if is_used else None
+
+
 def tested_section(summary: Mapping[str, Any], links: Links) -> Element:
     tested = summary["tested"]
     names = sorted(tested, key=lambda name: list(MARKS).index(tested[name]["verdict"]))

@@ -22,8 +22,9 @@ _MOST_CHARTS = 400
 _INDEX = re.compile(r"(?<=\.)[0-9]+(?=\.|$)")
 _TITLE = "Gradient size by layer"
 _LEAD = (
-    "The root mean square of each layer's `.grad` after each backward pass: before clipping, "
-    "without a `GradScaler`'s factor, and with all that has accumulated in it."
+    "The root mean square of `.grad` after each backward pass: before clipping, without a "
+    "`GradScaler`'s factor, and with all that has accumulated in it. A row covers a layer's own "
+    "parameters, and not those of the layers inside it."
 )
 _ABSENT = (
     "Nothing was measured: no backward left a plain tensor in a `.grad`. "

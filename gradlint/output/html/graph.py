@@ -57,7 +57,10 @@ def _row(step: Step, folded: Path, links: Links) -> Element:
     at_fault = list(dict.fromkeys(place[0] for place in step.faulty))
     if step.layers and 0 < len(at_fault) < len({place[0] for place in step.places}):
         more = len(at_fault) - 1
-        module = f"in {at_fault[0].partition('.')[2]}" + f" and {more} more" * bool(more)
+        inner = at_fault[0].partition(".")[2]
+        # A bare number would read as a count.
+        layer = at_fault[0] if inner[:1].isdigit() else inner
+        module = f"in {layer}" + f" and {more} more" * bool(more)
     module = module or ".".join(step.module[-1:]) or "(no module)"
     file, line = step.source or ("", None)
     return tag(

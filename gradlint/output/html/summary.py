@@ -9,7 +9,7 @@ from xml.etree.ElementTree import Element
 
 from gradlint.names import listed
 from gradlint.output import coverage
-from gradlint.output.html.functions import function_rows
+from gradlint.output.html.functions import function_rows, resolution_key
 from gradlint.output.html.links import Links
 from gradlint.output.html.markup import Content, badge, first_few, meter, prose, row, tag
 from gradlint.output.text import counted, tally
@@ -58,12 +58,16 @@ def summary_section(report: ReportData, links: Links) -> Element:
         counts = _tiles(Counter(entry["verdict"] for entry in summary["tested"].values()))
     else:
         counts = _nodes(summary, coverage.repeats(report.summary))
-        counts = [counts, _listing("Custom Functions", function_rows(summary, links))]
+        counts = [
+            counts,
+            _listing("Custom Functions", function_rows(summary, links)),
+            resolution_key(summary),
+        ]
     return tag(
         "section",
         "",
         tag("h1", "", badge(status), headline(report)),
-        tag("p", "lead", " · ".join(_facts(summary))),
+        tag("p", "lead", prose(" · ".join(_facts(summary)))),
         (tag("p", "caveat", prose(text)) for text in caveats),
         counts,
         id="summary",
@@ -88,7 +92,7 @@ def _facts(summary: Mapping[str, Any]) -> Iterator[str]:
     if summary.get("watched"):
         yield f"{summary['watched']} of them only watched for NaN and Inf"
     if summary.get("stopped"):
-        yield "stopped by --steps"
+        yield "stopped early; `--steps all` lets the program finish"
     if summary.get("ranks"):
         yield counted(len(summary["ranks"]), "rank")
     if summary.get("torch"):

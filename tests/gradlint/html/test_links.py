@@ -80,7 +80,8 @@ def test_findings_tree_and_graph_lead_to_each_other(show, report, width):
     leaf = follow(page, finding.get_by_role("link", name="Sequential.10"))
     assert texts(leaf, ".op, .code") == ["Doubled", "GL501"]
     step = follow(page, leaf.get_by_role("link", name="graph"))
-    assert texts(step, ".name, .code, .module") == ["Doubled", "GL501", "in 10 and 1 more"]
+    assert texts(step, ".name, .code") == ["Doubled", "GL501"]
+    assert texts(step, ".module") == ["in Sequential.10 and 1 more"]
     leaf = follow(page, step.locator(".module"))
     assert "1 failed" in leaf.inner_text()
     assert "GL501" in follow(page, leaf.locator(".code")).inner_text()
@@ -208,3 +209,11 @@ def test_long_names_deep_trees_and_long_lines_fit(show, tmp_path, width):
     assert number["x"] + number["width"] <= where["x"] + where["width"] + 0.5 <= width
     assert all(box["x"] + box["width"] <= width for box in boxes("mark, .code, .number"))
     assert boxes(".graph svg")[0]["height"] == boxes(".steps")[0]["height"]
+
+
+def test_a_phone_shows_the_worst_count_of_a_graph_row_whole(show, report):
+    page = show(render(report, "html"))
+    page.set_viewport_size({"width": 390, "height": 700})
+    counts = page.locator(".step.failed .split")
+    assert counts.inner_text().strip() == "2 failed"
+    assert counts.evaluate("each => each.scrollWidth <= each.clientWidth")

@@ -144,3 +144,12 @@ def test_a_function_that_was_not_reached_keeps_the_page_from_green(show, tmp_pat
     page = show(page_of_test(tmp_path, 0, good=RIGHT + UNREACHABLE))
     assert top(page) == ("inconclusive", "gradlint: No findings, but not all was checked")
     assert texts(page, ".caveat") == ["The custom Function good.Planned went undecided."]
+
+
+def test_a_stopped_run_says_how_to_go_on_and_resolution_is_explained(show):
+    report = traced([[2.0]])
+    report.summary["stopped"] = True
+    page = show(render(report, "html"))
+    assert "stopped early; --steps all lets the program finish" in page.inner_text("#summary")
+    assert "resolution" in page.inner_text(".remark") and "smallest" in page.inner_text(".key")
+    assert not texts(show(render(traced([[]]), "html")), ".key")
