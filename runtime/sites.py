@@ -174,11 +174,11 @@ class SiteFinder:
                 in_checkpoint = checkpoint is None
             elif origin is not Origin.PLUMBING:
                 if inner is None:
-                    inner = _line_of(frame)
+                    inner = line_of(frame)
                 if origin is Origin.USER:
-                    user = user or _line_of(frame)
+                    user = user or line_of(frame)
                     if in_checkpoint:
-                        checkpoint, in_checkpoint = _line_of(frame), False
+                        checkpoint, in_checkpoint = line_of(frame), False
             frame = frame.f_back
         module = self.recomputing.module or ""
         if innermost_call and outermost_call:
@@ -202,7 +202,7 @@ class SiteFinder:
         return self._paths[model].get(id(module)) or type(module).__name__
 
 
-def _line_of(frame: FrameType) -> Line:
+def line_of(frame: FrameType) -> Line:
     known = _lines.get((id(frame.f_code), frame.f_lasti))
     return known or line_at(frame.f_code, frame.f_lasti, frame.f_lineno)
 

@@ -15,7 +15,7 @@ from gradlint.runtime import internals
 from gradlint.runtime.diagnose.hook_source import is_rebound, use_at
 from gradlint.runtime.record.callee import Callee
 from gradlint.runtime.record.memory import storage_of
-from gradlint.runtime.sites import Line, Origin, line_at, origin_of
+from gradlint.runtime.sites import Origin, line_of, origin_of
 
 _MEASURES = frozenset(
     """abs absolute pow float_power square sqrt rsqrt reciprocal log log2 log10 log1p exp exp2
@@ -51,7 +51,7 @@ def was_given(hook: FrameType, tensor: Tensor) -> bool:
     return any(
         (isinstance(value, tuple) or bare == [name])
         and _holds(value, tensor)
-        and not is_rebound(_line_of(hook), name)
+        and not is_rebound(line_of(hook), name)
         for name, value in given.items()
     )
 
@@ -63,7 +63,7 @@ def only_looks(
     uses, callee = [], None
     for frame in frames:
         names = frozenset(name for name, v in frame.f_locals.items() if _holds(v, gradient))
-        uses.append(use_at(_line_of(frame), names, callee))
+        uses.append(use_at(line_of(frame), names, callee))
         callee = frame.f_code.co_name
     if not any(use.is_recorded for use in uses):
         return False
@@ -96,7 +96,3 @@ def _holds(value: object, gradient: Tensor) -> bool:
         return any(_holds(each, gradient) for each in value)
     held = value.grad if isinstance(value, Tensor) and _is_leaf(value) else value
     return isinstance(held, Tensor) and storage_of(held) is storage_of(gradient)
-
-
-def _line_of(frame: FrameType) -> Line:
-    return line_at(frame.f_code, frame.f_lasti, frame.f_lineno)
