@@ -256,7 +256,8 @@ import sys, pytest
 @pytest.mark.no_gradlint
 def test_modules():
     loaded = {name for name in sys.modules if name.startswith(("torch", "gradlint"))}
-    assert loaded == {"gradlint", "gradlint.pytest_plugin"}
+    constants = {"gradlint.version", "gradlint.pytest_plugin.constants"}
+    assert loaded - constants == {"gradlint", "gradlint.pytest_plugin"}
 """
     done = run_pytest(test_inert=source)
     assert done.returncode == 0, done.stdout
