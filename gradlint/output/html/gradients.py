@@ -28,7 +28,8 @@ _LEAD = (
 )
 _ABSENT = (
     "Nothing was measured: no backward left a plain tensor in a `.grad`. "
-    "`torch.autograd.grad` leaves none, and sharded gradients are not read."
+    "`torch.autograd.grad` leaves none, and neither sharded gradients nor those of a backward "
+    "that raised are read."
 )
 
 

@@ -91,6 +91,8 @@ def _facts(summary: Mapping[str, Any]) -> Iterator[str]:
         yield "Triton kernels ran in Triton's interpreter"
     if summary.get("watched"):
         yield f"{summary['watched']} of them only watched for NaN and Inf"
+    if summary.get("steps") and summary.get("optimiser_steps") == 0 and "tested" not in summary:
+        yield "no optimiser step, so the training loop was not checked"
     if summary.get("stopped"):
         yield "stopped early; `--steps all` lets the program finish"
     if summary.get("ranks"):

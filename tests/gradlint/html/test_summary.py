@@ -153,3 +153,10 @@ def test_a_stopped_run_says_how_to_go_on_and_resolution_is_explained(show):
     assert "stopped early; --steps all lets the program finish" in page.inner_text("#summary")
     assert "resolution" in page.inner_text(".remark") and "smallest" in page.inner_text(".key")
     assert not texts(show(render(traced([[]]), "html")), ".key")
+
+
+def test_the_page_says_when_the_loop_was_not_checked(show):
+    report = traced([[2.0]])
+    assert "no optimiser step" in show(render(report, "html")).inner_text("#summary")
+    report.summary["optimiser_steps"] = 1
+    assert "no optimiser step" not in show(render(report, "html")).inner_text("#summary")
