@@ -74,13 +74,14 @@ def check(function: FunctionModel) -> Iterator[Finding]:
         if count is None or count >= required or result.site is None:
             continue
         on_every_path = most is not None and most < required
-        is_literal = len(getattr(result.site.node, "elements", ())) == count
+        elements = getattr(result.site.node, "elements", None)
+        is_literal = elements is not None and len(elements) == count
         if not (on_every_path or is_literal or path.is_plausible):
             continue
         missing = ", ".join(f"`{each.name}`" for each in function.inputs[count:required])
         first = function.inputs[count : count + 1]
         yield RULE.finding(
-            f"backward returns {counted(count, 'gradient')} for {required} inputs",
+            f"backward returns {counted(count, 'gradient')} for {counted(required, 'input')}",
             subject=function.name,
             location=result.site.location,
             related=related or [Related(each.site.location, "gets no value") for each in first],

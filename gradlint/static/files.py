@@ -50,15 +50,14 @@ class Discovery:
             yield folder
             return
         settings = settings_for(folder)
-        is_respected = self.respect_gitignore and settings.respect_gitignore
-        if is_respected:
+        if settings.respect_gitignore:
             ignores = ignores.within(folder, [entry.name for entry in entries])
         for entry in entries:
             is_folder = entry.is_dir(follow_symlinks=False)
             wanted = _holds_source(entry) if is_folder else entry.name.lower().endswith(_SUFFIXES)
             if not wanted or self._excludes(entry.path, settings):
                 continue
-            if is_respected and ignores.covers(entry.path, is_folder):
+            if settings.respect_gitignore and ignores.covers(entry.path, is_folder):
                 continue
             if is_folder:
                 yield from self._walk(entry.path, ignores)

@@ -33,7 +33,7 @@ def fix(function: FunctionModel, finding: Finding) -> Fix | None:
     is_safe = all(has_no_gradient(function, slot) for slot in range(returned, required))
     # On a path that was not explored, what is wrapped here may be a tuple already.
     is_safe &= isinstance(site.node, cst.Tuple) or function.is_exhaustive
-    is_safe &= not _is_shared(function, site.location.line)
+    is_safe &= not _is_shared(function)
     return Fix("return None for the remaining inputs", is_safe, replacing(site, padded))
 
 
@@ -44,13 +44,10 @@ def _may_be_tuple(function: FunctionModel) -> bool:
     )
 
 
-def _is_shared(function: FunctionModel, line: int) -> bool:
+def _is_shared(function: FunctionModel) -> bool:
     """Whether the `return` may serve another forward too, whose inputs are not these."""
     definition, backward = function.definition, function.definition.backward
-    if backward is None or not isinstance(backward.node, ast.FunctionDef):
-        return True
-    if not backward.node.lineno <= line <= (backward.node.end_lineno or 0):
-        return True
+    assert backward is not None and isinstance(backward.node, ast.FunctionDef)
     text, name = backward.module.text, re.escape(definition.name)
     if backward.parent is not definition.scope:
         return len(re.findall(rf"\b{backward.node.name}\b(?!=)", text)) > 2 or not definition.is_op

@@ -86,3 +86,16 @@ def test_a_link_to_itself_is_passed_over_unless_it_is_named(tmp_path):
         (tmp_path / name).symlink_to(name)
     assert found(tmp_path) == {"op.py", "Model.IPYNB"}
     assert [finding.code for finding in check_file(str(tmp_path / "loop.py"))] == ["GL001"]
+
+
+def test_a_folder_that_cannot_be_listed_is_a_finding(tmp_path, monkeypatch):
+    def scandir(folder, real=os.scandir):
+        if folder.endswith("locked"):
+            raise PermissionError(13, "Permission denied")
+        return real(folder)
+
+    write(tmp_path, {"locked/a.py": "", "op.py": ""})
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "scandir", scandir)
+        assert found(tmp_path) == {"locked", "op.py"}
+    assert [finding.code for finding in check_file(str(tmp_path / "locked"))] == ["GL001"]

@@ -48,6 +48,14 @@ BROKEN = {
         ["ctx.save_for_backward(y)", "out = x.exp() + y * y", "ctx.out = out", "return out"],
         ["(y,) = ctx.saved_tensors", "return grad * (ctx.out - y * y), 2 * y * grad, None"],
     ),
+    "nothing saved": (
+        ["ctx.save_for_backward()", "ctx.x = x", "return x * x + y"],
+        ["return 2 * grad * ctx.x, grad, None"],
+    ),
+    "guarded factor": (
+        ["return 4 * x + y"],
+        ["dx = None", "if ctx.needs_input_grad[0]:", "    dx = grad", "return dx, grad, None"],
+    ),
     "incoming": (["return 2 * x + 2 * y"], ["grad.mul_(2)  # twice", "return grad, grad, None"]),
     "saved": ([SAVE, "return x * y"], [UNPACK, "return y.mul_(grad), grad * x, None"]),
     "input": (["x.mul_(2)", "return x + y"], ["return 2 * grad, grad, None"]),
@@ -106,6 +114,7 @@ LAST_INPUTS = [
     ("p", "return torch.add(2 * x, other=p)", "learnt", False),
     ("p: float", "return 2 * x + p", "learnt", False),
     ("p: 'float | torch.Tensor'", "return 2 * x + p", "1.0", False),
+    ("p: int", "return 2 * x + p.abs()", "learnt", False),
     ("p: float", "return 2 * x + p", "0.5", True),
     ("p: int", "return 2 * x + p", "len(x)", True),
     ("p", "ctx.p = p; return 2 * x", "learnt", True),
@@ -128,6 +137,14 @@ def test_a_safe_fix_leaves_every_gradient_right(parameter, forward, argument, is
     call = namespace["use"] if is_safe and ":" in parameter else namespace["Op"].apply
     x, learnt = torch.ones(3).double().requires_grad_(), torch.tensor(0.7).double().requires_grad_()
     assert torch.autograd.gradcheck(call, (x, learnt), raise_exception=False) == is_safe
+
+
+def test_none_is_safe_for_an_input_that_only_names_a_dimension(tmp_path):
+    path = tmp_path / "op.py"
+    forward = "return 2 * x + x.argmax(dim=p).sum()"
+    path.write_text(SHORT.format(parameter="p", forward=forward, argument="0"))
+    check("--fix", path)
+    assert "return 2 * grad, None" in path.read_text()
 
 
 def test_a_backward_that_a_subclass_shares_has_no_safe_fix(tmp_path):
@@ -211,6 +228,58 @@ def test_a_fix_that_would_break_another_branch_is_not_applied(tmp_path):
     result = check("--fix", "--unsafe-fixes", path)
     assert (result.exit_code, path.read_text()) == (1, source)
     assert "fixable" not in result.stderr
+
+
+KEPT_X, OF_X = "ctx.x = x", "return grad * y, grad * ctx.x, None"
+UNFIXABLE = {
+    "saved in a branch": (
+        "GL2",
+        [KEPT_X, "if alpha: ctx.save_for_backward(y)", "return x * x + y"],
+        ["return 2 * grad * ctx.x, grad, None"],
+    ),
+    "rebound before the save": (
+        "GL2",
+        [KEPT_X, "x = x * y", "ctx.save_for_backward(y)", "return x"],
+        ["(y,) = ctx.saved_tensors", OF_X],
+    ),
+    "read twice": (
+        "GL2",
+        [KEPT_X, "ctx.save_for_backward(y)", "return x * y"],
+        ["(y,) = ctx.saved_tensors", "(y,) = ctx.saved_tensors", OF_X],
+    ),
+    "indexed": (
+        "GL2",
+        [KEPT_X, "ctx.save_for_backward(y)", "return x * y"],
+        ["y = ctx.saved_tensors[0]", OF_X],
+    ),
+    "starred": (
+        "GL2",
+        [KEPT_X, "ctx.save_for_backward(y)", "return x * y"],
+        ["*_, y = ctx.saved_tensors", OF_X],
+    ),
+    "unpacked in a branch": (
+        "GL3",
+        [SAVE, "return x * y"],
+        ["with torch.no_grad():", f"    {UNPACK}", "return y.mul_(grad), grad * x, None"],
+    ),
+    "computed tuple": ("GL401", ["return x + y"], ["both = grad, grad", "return both"]),
+    "irrational": (
+        "GL101",
+        ["ctx.alpha = alpha", "return 1.3579 * alpha * x + y"],
+        ["return grad, grad, None"],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", UNFIXABLE)
+def test_where_a_rewrite_could_go_wrong_the_finding_stays(name, tmp_path):
+    code, *methods = UNFIXABLE[name]
+    forward, backward = ("\n        ".join(lines) for lines in methods)
+    path, source = tmp_path / "op.py", TEMPLATE.format(forward=forward, backward=backward)
+    path.write_text(source)
+    result = check("--select", code, "--fix", "--unsafe-fixes", path)
+    assert (result.exit_code, path.read_text()) == (1, source)
+    assert "GL001" not in result.stdout
 
 
 def test_a_notebook_is_fixed_in_its_cell(tmp_path):

@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from gradlint.static import check_file, checker
 from gradlint.static.batch import CHECKED_PER_WORKER
 from gradlint.static.limits import MAX_SOURCE_BYTES
 
@@ -123,3 +124,45 @@ def test_a_base_with_a_fallback_for_missing_torch_is_found(tmp_path):
     source = WRONG.replace("torch.autograd.Function", "Function")
     write(tmp_path, {"op.py": f"{guarded}    Function = object\n{source}"})
     assert [finding["code"] for finding in check(tmp_path)] == ["GL101"]
+
+
+IMPORTED_BASES = [
+    ("pkg/op.py", "from torch.autograd import *", "Function"),
+    ("pkg/op.py", "from .base import *", "Base"),
+    ("pkg/op.py", "from . import *", "Base"),
+    ("pkg/inner/op.py", "from ..base import Base", "Base"),
+    ("pkg/op.py", "try:\n    from .base import Base\nexcept ImportError:\n    Base = None", "Base"),
+    ("torch/nn/op.py", "from ..autograd import Function", "Function"),
+]
+
+
+@pytest.mark.parametrize(("name", "imports", "base"), IMPORTED_BASES)
+def test_a_base_is_found_however_it_is_imported(name, imports, base, tmp_path):
+    packages = ("pkg/inner", "torch", "torch/nn") if "nn" in name else ("pkg/inner",)
+    write(tmp_path, {f"{package}/__init__.py": "" for package in packages})
+    write(tmp_path, {"pkg/__init__.py": "from .base import Base"})
+    write(tmp_path, {"pkg/base.py": "import torch\nclass Base(torch.autograd.Function): pass"})
+    source = WRONG.replace("import torch", imports).replace("torch.autograd.Function", base)
+    write(tmp_path, {name: source})
+    assert [finding.code for finding in check_file(str(tmp_path / name))] == ["GL101"]
+
+
+@pytest.mark.parametrize(
+    ("error", "reason"),
+    [
+        (KeyError("k"), "gradlint failed with KeyError: 'k'"),
+        (RecursionError(), "nested too deeply"),
+    ],
+)
+def test_a_fault_in_gradlint_costs_only_one_function(error, reason, tmp_path, monkeypatch):
+    def findings(definition, *rest, real=checker._findings):
+        if definition.name == "First":
+            raise error
+        return real(definition, *rest)
+
+    monkeypatch.delenv("GRADLINT_DEBUG")
+    monkeypatch.setattr(checker, "_findings", findings)
+    write(tmp_path, {"op.py": WRONG.replace("Triple", "First") + WRONG})
+    first, second = check_file(str(tmp_path / "op.py"))
+    assert (first.code, first.subject, second.code) == ("GL001", "First", "GL101")
+    assert first.message.endswith(reason)
