@@ -48,7 +48,7 @@ def _page() -> str:
         [
             "# Rules",
             "<!-- Generated from the rules' own files by `make docs`. -->",
-            "`check` reports GL0xx to GL4xx, and `trace` reports GL5xx.",
+            "`check` reports GL0xx to GL4xx, and `trace` reports GL5xx and GL6xx.",
             "\n".join(["| Code | Severity | Finds |", "|---|---|---|", *rows]),
             *(f"## {_explanation(each)}" for each in rules),
         ]

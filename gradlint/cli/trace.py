@@ -40,6 +40,12 @@ class _ProgramCommand(click.Command):
         return super().parse_args(ctx, args)
 
 
+_SELDOM_A_PROGRAMS = frozenset(
+    "--output-format --fail-on --require-verified --expect-independent --expect-causal".split()
+)
+"""Options of gradlint's. Others, such as `--steps`, are as likely to be meant for the program."""
+
+
 def _steps(ctx: click.Context, param: click.Parameter, value: str | None) -> str | None:
     if value not in (None, "all") and not (str(value).isdecimal() and int(str(value)) > 0):
         raise click.BadParameter(f"{value!r} is neither a positive number nor `all`")
@@ -183,10 +189,13 @@ def trace(words: tuple[str, ...], reporting: Reporting, **choices: Any) -> None:
     ]
     problem = shortfall(report, outcome, require_verified=options.require_verified)
     report.summary |= {"script": script and display_path(script), "incomplete": problem}
+    report.summary["untraced_steps"] = min(options.start_step - 1, report.summary["steps"])
     if reporting.output_format == "github" and reporting.output_file is None:
         console.say("")  # An annotation must start its line, which a progress bar leaves open.
     fails = reporting.deliver(report, sys.stderr)
     warn_of_entries(settings, report.summary["custom_functions"])
+    for flag in sorted(_SELDOM_A_PROGRAMS & {word.partition("=")[0] for word in words}):
+        console.say(f"warning: `{flag}` went to the program; gradlint's options go before it")
     *details, totals = map(harmless, summary_lines(report))
     for line in details:
         console.say_wrapped(line)

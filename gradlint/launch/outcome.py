@@ -76,6 +76,8 @@ def summary_lines(report: Report) -> Iterator[str]:
     if summary["steps"]:
         updates = summary["optimiser_steps"]
         yield f"Saw {counted(updates, 'optimiser step')}." if updates else _NO_STEP
+    if untraced := summary.get("untraced_steps"):
+        yield f"Of the backward passes, {untraced} came before `--start-step` and went unchecked."
     if summary["watched"]:
         yield f"Of the backward passes, {summary['watched']} were only watched for NaN and Inf."
     if repeated := repeats(report.summary):

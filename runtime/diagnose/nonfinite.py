@@ -23,6 +23,9 @@ _WHERE_TRAP = (
     "replace the bad values in the input, before this op"
 )
 _OVERFLOW = "compute this op in float32 or bfloat16, or rescale its input"
+_DIVERGED = (
+    "it overflows; if the values grew over the steps, lower the learning rate or clip the gradients"
+)
 _MASKED_ROW = "a row with every key masked has no softmax; leave one key visible, or skip the row"
 _AT_ZERO = "its derivative is infinite at 0; add an epsilon, or clamp the input away from 0"
 _CURES = {
@@ -101,6 +104,8 @@ def explain_origin(call: Call, flow: Flow | None, *, is_loss_scaled: bool) -> Fa
         message, cure = f"{message}: float16 overflows", _OVERFLOW
     elif is_masked_later and cure is not _MASKED_ROW and not call.callee.is_custom:
         cure = _WHERE_TRAP
+    elif is_overflow and cure is None:
+        cure = _DIVERGED
     evidence = {"kind": kind, "values": values, "in_forward": in_forward is not None}
     if broken:
         evidence |= {"index": list(broken[1]), "count": int((~broken[0].isfinite()).sum())}

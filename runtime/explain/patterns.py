@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Container
 from dataclasses import dataclass
 
 import torch
@@ -24,11 +25,13 @@ class Pattern:
     output: int | None = None
 
 
-def pattern_of(judgement: Judgement, comparison: Comparison) -> Pattern:
+def pattern_of(judgement: Judgement, comparison: Comparison, wrong: Container[int]) -> Pattern:
+    """`wrong` are all the inputs whose gradients are."""
     function, (index,) = comparison.function, judgement.indices
     point, gradients = function.points[index], [vjps[index] for vjps in comparison.vjps]
     for other, other_point in function.points.items():
-        is_alike = other != index and other_point.shape == point.shape
+        # The terms of a sum have one gradient, so a right one says nothing of a swap.
+        is_alike = other != index and other in wrong and other_point.shape == point.shape
         if is_alike and not comparison.is_flat and _agrees_with_input(comparison, other):
             return Pattern("swapped", other_input=other)
     first, second = gradients[:2]

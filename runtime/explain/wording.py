@@ -38,7 +38,7 @@ _DESCRIPTIONS = {
 }
 _CURES = {
     "swapped": "return the gradients in the order of forward's inputs",
-    "factor": "divide the gradient by {factor}, or declare `# gradlint: scale={factor}`",
+    "factor": "{correction}, or declare `# gradlint: scale={factor}`",
     "sign": "negate the gradient, or declare `# gradlint: scale=-1`",
     "ignores-incoming": "multiply by the incoming gradient: it is 1 only for an unscaled loss",
     "ignores-output": "use that output's gradient, or pass it to `ctx.mark_non_differentiable`",
@@ -75,7 +75,7 @@ def wrong_gradient(replay: Replay, wrong: Sequence[Judgement], *, is_repeat: boo
     call, judgement = replay.call, wrong[0]
     comparison, (index,) = judgement.comparison, judgement.indices
     assert comparison is not None
-    pattern = pattern_of(judgement, comparison)
+    pattern = pattern_of(judgement, comparison, [each.indices[0] for each in wrong])
     # What holds for one part of the input, or one incoming gradient, is no pattern of the whole.
     if judgement.where and pattern.name not in ("none", "zero", "ignores-output"):
         pattern = Pattern("formula")
@@ -89,6 +89,7 @@ def wrong_gradient(replay: Replay, wrong: Sequence[Judgement], *, is_repeat: boo
         "name": call.input_name(index),
         "other": "" if pattern.other_input is None else call.input_name(pattern.other_input),
         "factor": number(pattern.factor or 0.0),
+        "correction": _correction(pattern.factor or 1.0),
         "output": str(0 if pattern.output is None else call.output_positions[pattern.output]),
         "gap": off_by(comparison.relative_gap),
         "where": judgement.where,
@@ -123,6 +124,14 @@ def wrong_gradient(replay: Replay, wrong: Sequence[Judgement], *, is_repeat: boo
         )
     actor = "backward" if call.callee.is_custom else f"the backward of {call.callee.name}"
     return Fault(rule, f"{actor} {message}", evidence, help=cure, input_index=index)
+
+
+def _correction(factor: float) -> str:
+    """By the rounder number: to divide by 0.6667 would leave the gradient a little wrong."""
+    divisor, multiplier = number(factor), f"{float(number(1 / factor)):.8g}"
+    if len(multiplier) < len(divisor):
+        return f"multiply the gradient by {multiplier}"
+    return f"divide the gradient by {divisor}"
 
 
 def _evidence(judgement: Judgement, pattern: Pattern) -> dict[str, Any]:

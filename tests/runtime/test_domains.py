@@ -117,3 +117,13 @@ def test_a_mismatch_names_the_domain_that_explains_it(domain, advised, trace_on)
     assert f"domain[x]={advised}" in finding.help
     (finding,) = trace_on(member(domain), "ignore[GL001]", forward, f"x * ({backward})").findings
     assert "domain[" not in finding.help
+
+
+def test_a_matrix_near_the_edge_stays_positive_definite(trace_on):
+    basis = torch.linalg.qr(torch.randn(5, 5, dtype=torch.float64)).Q
+    x = (basis * torch.tensor([1e-3, 0.1, 1, 1, 1])) @ basis.T
+    guard = "assert x.dtype is torch.float32; torch.linalg.cholesky(x)"
+    report = trace_on(
+        ((x + x.T) / 2).float(), "domain[x]=positive-definite", "x @ x", "g @ x + x @ g", guard
+    )
+    assert (codes(report), report.summary["verified"]) == ([], 1), report.summary["reasons"]

@@ -285,3 +285,12 @@ def test_a_nearly_exact_backward_for_symmetric_input_is_a_note(seed, function, t
     (root,) = values([(6, 6)], seed)
     (finding,) = trace_call(lambda a: function(forward, backward)(a @ a.T), root).findings
     assert finding.evidence["kind"] == "constrained"
+
+
+def test_a_clamp_just_inside_the_domain_of_acos_is_a_guard(function, trace_call):
+    angle = function(
+        lambda x: x.clamp(-1 + 1e-7, 1 - 1e-7).acos(),
+        lambda g, x: -g * (1 - x * x).clamp(min=1e-7).rsqrt(),
+    )
+    report = trace_call(angle, torch.tensor([1.0, -1.0, 0.3, 0.5, 0.99999]))
+    assert [each.severity for each in report.findings] == ["note"]

@@ -211,3 +211,8 @@ def test_resizing_keeps_the_structure_of_values(size):
     assert (resized(square[0].sort().values, 0).diff() >= 0).all()
     assert sorted(resized(torch.randperm(5), 0).tolist()) == list(range(size))
     assert resized(torch.tensor([0, 2, 5])).tolist() == [0, 2, size]
+
+
+def test_a_surrogate_is_not_varied_and_that_is_said(explore):
+    report = explore("x", "x.round()", "g", "torch.randn(8, requires_grad=True)")
+    assert account(report) == "only a call that is verified is varied"

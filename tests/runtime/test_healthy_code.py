@@ -32,6 +32,11 @@ def ctc(x):
     return F.ctc_loss(log_probs, tokens(x)[None, 2:], [4], [2])
 
 
+def from_a_factor(x):
+    lower = torch.linalg.cholesky(x @ x.T + torch.eye(4, device=x.device))
+    return torch.cholesky_solve(x, lower) + torch.cholesky_inverse(lower.mT, upper=True)
+
+
 HEALTHY = {
     "ties": lambda x: F.max_pool2d((x.round() * 0 + x.relu())[None], 2),
     "all tied": lambda x: (x - x.detach()).amax() + (x - x.detach()).sort().values,
@@ -50,6 +55,8 @@ HEALTHY = {
     "casts": lambda x: x.half().float().bfloat16().to(torch.float64).square(),
     "padding row": lambda x: F.embedding(tokens(x), x, padding_idx=1, scale_grad_by_freq=True),
     "cholesky": lambda x: torch.linalg.cholesky(x @ x.T + torch.eye(4, device=x.device)),
+    "from a factor": from_a_factor,
+    "pinv": lambda x: torch.linalg.pinv(x[:2]),
     "eigh": lambda x: torch.linalg.eigh(x + x.T).eigenvectors.abs(),
     "ctc": ctc,
     "saturated": lambda x: (30 * x).tanh() + (200 * x).softmax(-1),

@@ -300,6 +300,60 @@ def test_a_call_moves_off_a_device_without_float64(monkeypatch, function, trace_
     assert "`cpu` has no float64" in reason["reason"]
 
 
+def test_a_call_that_has_moved_still_knows_what_was_written(monkeypatch, function, trace_call):
+    monkeypatch.setattr(relocation, "has_float64", lambda device: False)
+    doubled = function(lambda x: 2 * x.data.clamp_(-1, 1).clone(), lambda g, x: 2 * g)
+
+    def spoil(x):
+        hidden = 3 * x
+        result = function(torch.sin, lambda g, x: g * x.cos())(hidden)
+        hidden.data.zero_()
+        return result
+
+    assert [each.code for each in trace_call(spoil, torch.randn(9)).failing()] == ["GL507"]
+    report = trace_call(lambda x: doubled(hidden := 3 * x) + hidden, torch.randn(9))
+    assert "writes" in " ".join(each.message for each in report.failing())
+
+
+class Noisy(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, source):
+        ctx.noise = torch.empty_like(x).normal_() + torch.rand(5, generator=source.generator)
+        return x * ctx.noise
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.noise, None
+
+
+def test_draws_in_place_and_from_an_arguments_generator_are_repeated(trace_call):
+    source = types.SimpleNamespace(generator=torch.Generator().manual_seed(1))
+    assert is_all_verified(trace_call(lambda x: Noisy.apply(x, source), torch.randn(5)))
+    untraced = torch.Generator().manual_seed(1)
+    torch.rand(5, generator=untraced)
+    assert torch.equal(source.generator.get_state(), untraced.get_state())
+
+
+def test_a_weight_that_only_backward_reads_gains_no_gradient_from_replays(function, trace_call):
+    weight, x = nn.Parameter(torch.ones(3)), torch.randn(3)
+
+    def backward(g, x):
+        with torch.enable_grad():
+            (weight * x.detach()).sum().backward()
+        return 2 * g
+
+    assert is_all_verified(trace_call(function(lambda x: 2 * x, backward), x))
+    assert torch.equal(weight.grad, x)
+
+
+@pytest.mark.filterwarnings("ignore:Anomaly Detection")
+def test_anomaly_detection_stays_on_and_is_no_obstacle(function, trace_call):
+    with torch.autograd.set_detect_anomaly(True):
+        report = trace_call(function(lambda x: 2 * x, lambda g, x: g), torch.randn(3))
+        assert torch.is_anomaly_enabled()
+    assert report.summary["failed"] == 1
+
+
 def test_errors_and_warnings_point_at_the_program(function):
     def failing(*_):
         raise KeyError

@@ -414,3 +414,31 @@ def test_a_watch_that_began_inside_backward_leaves_no_mode_behind():
             model(torch.ones(2)).sum().backward()
     assert report.summary["watched"] == 2
     assert not torch.overrides.has_torch_function([torch.ones(1)])
+
+
+@pytest.mark.parametrize("has_closure", [False, True])
+def test_a_watch_sees_a_sparse_gradient_and_one_in_a_closure(has_closure):
+    model = nn.Embedding(4, 2, sparse=True)
+
+    def differentiate():
+        model.zero_grad()
+        (model(torch.tensor([1])).sum() * (torch.nan if step == 5 else 1)).backward()
+
+    with gradlint.trace(watch=True) as report:
+        optimiser = torch.optim.SGD(model.parameters(), 0.1)
+        for step in range(1, 7):  # noqa: B007
+            optimiser.step(differentiate if has_closure else differentiate())
+    (finding,) = report.findings
+    assert finding.message.endswith("NaN or Inf after backward pass 5")
+
+
+def test_a_long_accumulation_is_healthy():
+    model = nn.Linear(2, 2)
+    with gradlint.trace() as report:
+        optimiser = torch.optim.SGD(model.parameters(), 0.1)
+        for _ in range(2):
+            optimiser.zero_grad()
+            for _ in range(80):
+                model(torch.randn(2)).sum().backward()
+            optimiser.step()
+    assert report.findings == []

@@ -1,5 +1,7 @@
 """The checker is tested with backwards that are known to be wrong, and with their healthy twins."""
 
+import itertools
+
 import numpy
 import pytest
 import torch
@@ -56,6 +58,12 @@ def test_swapped_gradients_are_named(device, function, trace_call):
     product = function(torch.mul, lambda g, a, b: (g * a, g * b))
     (finding,) = trace_call(product, *torch.randn(2, 5, device=device)).failing()
     assert finding.evidence["pattern"] == "swapped"
+
+
+def test_a_wrong_term_of_a_sum_is_not_called_swapped(function, trace_call):
+    total = function(torch.add, lambda g, a, b: (g, 2 * g))
+    (finding,) = trace_call(total, *torch.randn(2, 5)).failing()
+    assert finding.message == "backward returns 2 times the true gradient of `inputs[1]`"
 
 
 def numpy_sine(x):
@@ -169,3 +177,74 @@ def test_a_large_wrong_builtin_is_caught(trace_call):
     (claimed,) = torch.autograd.grad(torch.ldexp(x, shifts).sum(), x)
     is_wrong = not torch.equal(claimed, 2.0**shifts)
     assert bool(trace_call(lambda x: torch.ldexp(x, shifts), x.detach()).failing()) == is_wrong
+
+
+def test_a_kernel_that_is_right_only_in_float64_fails(function, trace_call):
+    sine = function(torch.sin, lambda g, x: g * x.cos() * (1 if x.dtype is torch.float64 else 1.3))
+    (finding,) = trace_call(sine, torch.randn(30, 4)).failing()
+    assert finding.evidence["factor"] == pytest.approx(1.3, 1e-2)
+
+
+def test_a_strided_gradient_of_the_real_step_is_misread(function, trace_call):
+    double = function(lambda x: 2 * x, lambda g, x: 2 * g.as_strided(g.shape, (g.shape[1], 1)))
+    weights = torch.randn(4, 3)
+    (finding,) = trace_call(lambda x: (double(x).t() * weights).sum(), torch.randn(3, 4)).failing()
+    assert "misreads a strided incoming gradient" in finding.message
+    assert finding.evidence["strides"] == [[1, 3]]
+
+
+@pytest.mark.parametrize(
+    ("unwritten", "codes"), [(slice(8, None), ["GL521"]), (slice(None, None, 3), [])]
+)
+def test_native_memory_left_at_the_end_is_told_from_noise(unwritten, codes, function, trace_call):
+    runs = itertools.count(5)
+
+    def backward(g, x):
+        gradient = 2 * g
+        gradient[unwritten] = 4.0 ** (next(runs) % 11)
+        return gradient
+
+    report = trace_call(function(lambda x: 2 * x, backward), torch.randn(10, 4))
+    assert [each.code for each in report.failing()] == codes
+    assert report.summary["verified"] == 0
+
+
+@pytest.mark.parametrize("factor", [1, 0.5])
+def test_a_small_output_of_a_half_kernel_cannot_hide(factor, function, trace_call):
+    def forward(x):
+        assert x.dtype is torch.bfloat16
+        return 100 * x, x.tanh()
+
+    pair = function(forward, lambda g, h, x: 100 * g + factor * h * (1 - x.tanh() ** 2))
+    report = trace_call(pair, torch.randn(16, 16, dtype=torch.bfloat16))
+    assert report.summary["verified"] == (factor == 1)
+
+
+def test_a_tensor_in_a_list_is_named_by_its_place(trace_call):
+    @torch.library.custom_op("planted::total", mutates_args=())
+    def total(terms: list[torch.Tensor]) -> torch.Tensor:
+        return terms[0] + terms[1]
+
+    total.register_autograd(lambda ctx, g: [g, 2 * g])
+    (finding,) = trace_call(lambda *terms: total(terms), *torch.randn(2, 3)).failing()
+    assert finding.evidence["input"] == "terms[1]"
+
+
+@pytest.mark.parametrize(
+    ("factor", "cure"),
+    [
+        (2 / 3, "multiply the gradient by 1.5,"),
+        (1e-4, "by 10000,"),
+        (0.9, "divide the gradient by 0.9,"),
+    ],
+)
+def test_a_factor_is_cured_by_a_round_number(factor, cure, function, trace_call):
+    (finding,) = trace_call(
+        function(torch.exp, lambda g, x: factor * g * x.exp()), torch.randn(5)
+    ).findings
+    assert cure in finding.help
+
+
+def test_an_overflow_is_put_down_to_divergence(trace_call):
+    (finding,) = trace_call(lambda x: (x @ x).square(), torch.full((2, 2), 1e30)).findings
+    assert "lower the learning rate" in finding.help

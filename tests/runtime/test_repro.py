@@ -1,8 +1,13 @@
+import runpy
 import subprocess
 import sys
 import textwrap
 
 import pytest
+import torch
+
+import gradlint
+from gradlint.runtime.repro import Reproducer, load
 
 SCRIPT = """
 import torch
@@ -53,3 +58,57 @@ def test_a_reproducer_fails_until_the_fault_is_fixed(fault, run_trace, tmp_path)
     (tmp_path / "train.py").write_text(textwrap.dedent(SCRIPT.format(after="", **RIGHT)))
     assert "1 passed" in (fixed := run_pytest(tmp_path).stdout), fixed
     assert (tmp_path / "ran.txt").read_text() == "x", "the training script must not run again"
+
+
+SAME = """
+try:
+    import torch
+except ImportError:
+    raise
+
+class Same(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return {}
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad
+
+with torch.autocast("cpu"):
+    Same.apply(torch.randn(3, requires_grad=True) * 2).relu_()
+"""
+
+
+def run_reproducer(finding):
+    (test,) = (v for k, v in runpy.run_path(finding.evidence["repro"]).items() if k[:5] == "test_")
+    test()
+
+
+def test_the_reproducer_of_a_returned_view_changes_it(trace_source, tmp_path):
+    report = trace_source(SAME.format("x"), RuntimeError, repro=tmp_path / "repro")
+    (finding,) = report.failing()
+    with pytest.raises(RuntimeError, match="is a view"):
+        run_reproducer(finding)
+    (tmp_path / "script0.py").write_text(SAME.format("x.clone()"))
+    run_reproducer(finding)
+
+
+def test_the_reproducer_of_a_builtin_and_of_a_newer_format(trace_call, tmp_path):
+    labels = torch.tensor([[1, 2]])
+    report = trace_call(
+        lambda x: torch.nn.functional.ctc_loss(x, labels, [6], [2]),
+        torch.randn(6, 1, 4),
+        repro=tmp_path,
+    )
+    with pytest.raises(gradlint.GradientError, match="GL502"):
+        run_reproducer(*report.failing())
+    (saved,) = tmp_path.glob("*.pt")
+    torch.save(torch.load(saved) | {"version": 2}, saved)
+    with pytest.raises(ValueError, match="written by a newer gradlint"):
+        Reproducer(saved)
+
+
+def test_a_function_is_loaded_from_its_module_and_an_op_by_its_name():
+    assert load("SyncBatchNorm", module="torch.nn.modules._functions").__name__ == "apply"
+    assert load("aten::sin") is torch.ops.aten.sin

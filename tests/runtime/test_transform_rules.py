@@ -108,6 +108,18 @@ def test_right_rules_hold(changes, trace_with):
     assert "jvp rule held; vmap rule held" in "".join(coverage_lines(report.summary))
 
 
+def test_a_step_with_only_a_jvp_is_a_surrogate(trace_with):
+    rule = {"jvp": "return dx * w + dw * x.round()", "use": FORWARD_USES[0]}
+    report = trace_with(**STEP | NO_BACKWARD | rule)
+    assert found(report) == []
+    assert "excused" in answers(report, "jvp rule")
+
+
+def test_a_vmap_rule_is_not_held_against_other_random_numbers(trace_with):
+    report = trace_with(forward="x.sin() * w + torch.rand_like(x)")
+    assert (found(report), answers(report, "vmap rule")) == ([], {"not asked"})
+
+
 @pytest.mark.parametrize(
     ("changes", "words"),
     [

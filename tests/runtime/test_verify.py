@@ -144,6 +144,8 @@ def test_a_weight_that_is_cut_off_fails():
 def test_bad_arguments_are_named():
     with pytest.raises(ValueError, match="no input requires a gradient"):
         gradlint.verify(torch.sin, torch.ones(3))
+    with pytest.raises(TypeError, match="a callable or a module, not 3"):
+        gradlint.verify(3, leaf(3))
     with pytest.raises(TypeError, match="pass an instance"):
         gradlint.verify(nn.Tanh, leaf(3))
     with pytest.raises(ValueError, match="the reference must take the same arguments"):
@@ -243,6 +245,7 @@ def test_rounding_may_gather_at_a_maximum_but_not_in_a_column(dtype, function):
 
 def test_another_shape_or_a_nan_differs_from_the_reference():
     assert "shape" in str(failure(torch.sum, leaf(3), reference=torch.sin))
+    assert "and the reference 2" in str(failure(torch.sin, leaf(3), reference=lambda x: (x, x)))
     x = torch.tensor([1.0, 100.0], requires_grad=True)
     error = failure(lambda x: x.exp().log1p(), x, reference=nn.functional.softplus)
     assert "GL524" in [each.code for each in error.findings]
@@ -263,6 +266,7 @@ def test_the_reference_is_held_on_variants():
     [
         (Scale, lambda: (leaf(50, 30, dtype=torch.bfloat16), 3), {}),
         (Scale, lambda: (leaf(2, 2).mT, 3), {}),
+        (Softmax, lambda: (leaf(1, 3).expand(4, 3), 1.5, 1.0), {"reference": softmax}),
         (cut, lambda: (leaf(20), leaf(20)), {}),
         (Softmax, lambda: (leaf(40, 40), 1.5, 1.0), {"reference": softmax}),
     ],

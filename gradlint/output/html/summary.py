@@ -89,6 +89,8 @@ def _facts(summary: Mapping[str, Any]) -> Iterator[str]:
         yield f"Traced {counted(summary['nodes'], 'node')} in {counted(summary['steps'], 'step')}"
     if summary.get("triton_interpreter"):
         yield "Triton kernels ran in Triton's interpreter"
+    if summary.get("untraced_steps"):
+        yield f"{summary['untraced_steps']} of them unchecked, before --start-step"
     if summary.get("watched"):
         yield f"{summary['watched']} of them only watched for NaN and Inf"
     if summary.get("steps") and summary.get("optimiser_steps") == 0 and "tested" not in summary:

@@ -41,6 +41,18 @@ def test_a_graph_that_does_not_fold_is_shortened_and_loses_no_node(failing):
     assert sum(step.verdicts["failed"] for step in steps) == len(failing)
 
 
+def test_in_a_long_graph_each_module_is_a_row_but_a_failure_keeps_its_own():
+    places = [(f"Net.{name}", "mul", "net.py", line) for name in "abc" for line in range(300)]
+    steps = steps_of(chain(places, failing={450}), {})
+    assert [(step.module[-1], step.op) for step in steps] == [
+        ("a", "300 ops"),
+        ("b", "150 ops"),
+        ("b", "mul"),
+        ("b", "149 ops"),
+        ("c", "300 ops"),
+    ]
+
+
 def test_the_graph_is_bounded_and_its_counts_add_up_over_processes():
     graph = chain([("", "mul", "net.py", line) for line in range(MAX_PLACES + 50)])
     total = combined([graph, graph])

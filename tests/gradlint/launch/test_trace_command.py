@@ -121,3 +121,13 @@ def test_the_last_line_says_what_was_not_checked(source, options, status, words,
     assert run.status == status
     assert words in run.stderr.splitlines()[-1]
     assert run.summary["unmatched_only"] == ["head"] * ("head" in options)
+
+
+def test_steps_that_went_unchecked_and_a_misplaced_option_are_named(run_trace):
+    source = "import torch\nfor _ in range(3): torch.ones(1, requires_grad=True).sin().backward()"
+    target = ("train.py", "--require-verified", "--steps", "5")
+    run = run_trace(source, "--start-step", "3", target=target)
+    assert "2 came before `--start-step` and went unchecked" in run.stderr
+    assert [line for line in run.stderr.splitlines() if line.startswith("warning")] == [
+        "warning: `--require-verified` went to the program; gradlint's options go before it"
+    ]
