@@ -7,7 +7,6 @@ import contextlib
 import functools
 import os
 import re
-import runpy
 import shlex
 import sys
 import traceback
@@ -58,15 +57,35 @@ def _magic(namespace: dict[str, Any], line: str, body: str = "") -> list[str]:
             with open(path, "a" if {"-a", "--append"} & {*options} else "w", encoding="utf-8") as f:
                 f.write(body.removesuffix("\n") + "\n")
         case ["%run", path, *arguments] if path.endswith(".py"):
-            own, sys.argv = sys.argv, [path, *arguments]
-            try:
-                defined = runpy.run_path(os.path.abspath(path), run_name="__main__")
-            finally:
-                sys.argv = own
+            defined = _run_script(path, arguments)
             namespace |= {name: value for name, value in defined.items() if name[:2] != "__"}
         case _ if not line.startswith(_FOR_THE_DISPLAY):
             print(f"gradlint: did not run {line!r}", file=sys.stderr)
     return []
+
+
+def _run_script(path: str, arguments: list[str]) -> dict[str, Any]:
+    """As in IPython, it can import its neighbours, and its `sys.exit` ends only itself.
+
+    `runpy` would lose the names of a script that exits.
+    """
+    script = ModuleType("__main__")
+    script.__file__ = file = os.path.abspath(path)
+    with open(file, "rb") as source:
+        code = compile(source.read(), file, "exec", dont_inherit=True)
+    own, folder = (sys.argv, sys.modules["__main__"]), os.path.dirname(file)
+    sys.argv, sys.modules["__main__"] = [path, *arguments], script
+    sys.path.insert(0, folder)
+    try:
+        exec(code, vars(script))
+    except SystemExit as ending:
+        if ending.code:
+            raise
+    finally:
+        sys.argv, sys.modules["__main__"] = own
+        with contextlib.suppress(ValueError):
+            sys.path.remove(folder)
+    return vars(script)
 
 
 def _show(error: Exception, notebook: RunnableNotebook) -> None:

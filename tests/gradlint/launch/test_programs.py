@@ -2,6 +2,7 @@
 
 import json
 import os
+import subprocess
 import sys
 from pathlib import Path
 
@@ -57,6 +58,22 @@ def test_a_notebook_is_run_and_reported_by_cell(run_trace):
     assert "did not run '%%bash'" in run.stderr
 
 
+def test_a_notebook_runs_a_script_as_ipython_does():
+    Path("work/tools").mkdir(parents=True)
+    Path("work/tools/neighbour.py").write_text("BASE = 40")
+    Path("work/tools/script.py").write_text(
+        "import sys\nfrom neighbour import BASE\nsize = BASE + int(sys.argv[1])\n"
+        "if __name__ == '__main__':\n    sys.exit(size - 42)"
+    )
+    write_notebook(
+        "%cd work\n%run tools/script.py 2",
+        "import sys\nprint(size, sys.argv, any('tools' in each for each in sys.path))",
+        "%run tools/script.py 5\nprint('unreached')",
+    )
+    done = subprocess.run(program_of(["x.ipynb"]).command, capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (3, "42 ['x.ipynb'] False\n"), done.stderr
+
+
 @pytest.mark.parametrize(
     ("write", "words"),
     [
@@ -64,6 +81,7 @@ def test_a_notebook_is_run_and_reported_by_cell(run_trace):
         (lambda: Path("x.ipynb").write_text('{"cells": [1]}'), "not a Jupyter notebook"),
         (lambda: write_notebook("a = 1", "!ls\nb = = 2"), "cell 3, line 2: invalid syntax"),
         (lambda: write_notebook("1", metadata={"kernelspec": {"language": "R"}}), "language is R"),
+        (lambda: write_notebook("x" + " + x" * 30_000), "cell 2 is not Python"),
     ],
 )
 def test_a_bad_notebook_is_named(write, words):
@@ -88,6 +106,28 @@ def test_commands_are_read_as_they_are_typed():
     assert (program.script, program.module) == ("train.py", None)
     assert program_of(["python3", "-um", "a.b"]).module == "a.b"
     assert program_of(["./run", "1"]).command == ("./run", "1")
+    assert program_of(["python", "-c", "train.py"]).script is None
+    Path("run").write_text("import torch\n")
+    assert program_of(["./run"]).command == (sys.executable, "./run")
+    Path("run").write_bytes(b"\x7fELF")
+    assert program_of(["./run"]).command == ("./run",)
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("folder", "folder is a folder without a __main__.py"),
+        ("python -u", "name a script, or a module with -m"),
+        ("python absent.py", "no such script: absent.py"),
+        ("./run", "cannot run ./run: No such file"),
+    ],
+)
+def test_a_program_that_cannot_start_is_named(words, cause):
+    Path("folder").mkdir()
+    Path("run").write_text("#!absent\n")
+    Path("run").chmod(0o755)
+    result = CliRunner().invoke(main, ["trace", *words.split()])
+    assert result.exit_code == 2 and cause in result.stderr
 
 
 @pytest.mark.parametrize("flag", ["-o", "--write-baseline"])
