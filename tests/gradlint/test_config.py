@@ -29,6 +29,9 @@ def test_the_nearest_file_with_a_table_wins(tmp_path):
         ('fail-on = "fatal"', "`fail-on` must be"),
         ('[functions."a.B"]\nscale = "2"', "must be a number"),
         ("[functions.a.B]\nscale = 2", "needs quotes"),
+        ('[functions."a.B"]\nrtol = 0', "must be positive"),
+        ('[functions."a.B"]\nsurrogate = "yes"', "must be true or false, not 'yes'"),
+        ("functions = 3", "`functions` must be a table, not 3"),
         ("select = [", "gradlint.toml"),
     ],
 )

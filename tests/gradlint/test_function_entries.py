@@ -87,3 +87,8 @@ def test_the_commands_use_patterns_and_warn(configure, tmp_path, run_trace):
     traced = run_trace(script, env={"PYTHONPATH": "src"})
     assert (traced.status, traced.summary["surrogate"]) == (0, 1)
     assert warning in traced.stderr
+
+
+def test_an_entry_for_a_module_that_cannot_be_read_is_not_reported(configure, tmp_path):
+    (tmp_path / "src/shop/broken.py").write_text("class Kernel(:")
+    assert not unmatched_entries(configure(**{"shop.broken.Kernel": ""}))

@@ -34,7 +34,8 @@ def test_ignore_covers_its_statement_or_the_body_of_a_definition():
 
 
 @pytest.mark.parametrize(
-    "text", ["", "surogate", "scale", "scale=nan", "rtol=0", "ignore", "ignore[GL999]"]
+    "text",
+    ["", "surogate", "scale", "scale=nan", "rtol=0", "ignore", "ignore[GL999]", "surrogate=1"],
 )
 def test_malformed_directives_say_why(text):
     (directive,) = Comments(f"x = 1  # gradlint: {text}\n").directives

@@ -209,9 +209,12 @@ def test_faults_fail_their_tests_and_nothing_else_does(run_pytest, tmp_path, wor
 
 def test_strict_fails_on_cuts_and_ignore_leaves_rules_out(run_pytest):
     options = ("--gradlint", "--gradlint-strict", "--gradlint-ignore=GL501", "-k", "stays or call")
+    options += ("--gradlint-output-format=github",)
     done = run_pytest(*options, ops=OPS, test_healthy=HEALTHY, test_faulty=FAULTY)
     assert "1 failed, 1 passed" in done.stdout
     assert "FAILED test_healthy.py::test_detached_encoder_stays" in done.stdout
+    (annotation,) = [line for line in done.stdout.splitlines() if line.startswith("::")]
+    assert "file=test_healthy.py" in annotation
 
 
 PARTLY_DECIDED = """

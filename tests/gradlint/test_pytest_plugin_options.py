@@ -1,6 +1,8 @@
 """The plugin's markers, limits and files."""
 
 import json
+import re
+from xml.etree import ElementTree
 
 import pytest
 
@@ -57,12 +59,19 @@ def test_expected_in_vain():
 
 @pytest.mark.gradlint(ignore="GL999")
 def test_bad_marker(): ...
+
+@pytest.mark.gradlint("GL501")
+def test_marker_without_a_keyword(): ...
+
+@pytest.mark.gradlint(expect=501)
+def test_marker_with_a_number(): ...
 """
 
 
 def test_gradchecks_markers_and_returned_infinities(run_pytest, tmp_path):
     (tmp_path / "gradlint.toml").write_text('[functions."ops.Godo"]\n[functions."ops.Unus*"]')
-    done = run_pytest("--gradlint", "-rfE", ops=OPS, test_intent=PRELUDE + INTENT)
+    files = ("--gradlint-output-format=junit", "--gradlint-output-file=out")
+    done = run_pytest("--gradlint", "-rfE", *files, ops=OPS, test_intent=PRELUDE + INTENT)
     lines = done.stdout.splitlines()
     assert [line.split()[1].partition("::test_")[2] for line in lines if line[:6] == "FAILED"] == [
         "gradcheck_is_not_enough",
@@ -72,6 +81,10 @@ def test_gradchecks_markers_and_returned_infinities(run_pytest, tmp_path):
     ], done.stdout
     assert "gradlint did not find GL501" in done.stdout
     assert "in the marker's `ignore`: unknown rule `GL999`" in done.stdout
+    assert "the marker takes `ignore` and `expect`" in done.stdout
+    assert "the marker's `expect` takes rules" in done.stdout
+    failures = ElementTree.parse(tmp_path / "out").iter("failure")
+    assert {"GL501", "GL517"} <= set(re.findall(r"GL\d+", " ".join(f.text for f in failures)))
     assert "ops.Gradchecked (1 verified, " in done.stdout
     assert listed(done.stdout, "Functions run only through gradcheck") == ["ops.OptedOut"]
     (bad,) = [line for line in lines if line.startswith("  ops.Bad ")]
@@ -155,10 +168,24 @@ def test_a_run_that_ends_early_writes_no_baseline(run_pytest, tmp_path):
         ("max-calls=0", "positive number or `all`"),
         ("baseline=absent.json", "`--gradlint-write-baseline` makes one"),
         ("output-format=sarif", "needs --gradlint-output-file"),
+        ("output-format=pdf", "unknown output format 'pdf'"),
+        ("time-budget=0", "positive number of seconds"),
+        ("baseline=a.json write-baseline=b.json", "cannot be combined"),
+        ("write-baseline=", "--gradlint-write-baseline needs a name"),
+        ("repro=ops.py", "needs a folder"),
         ("output-file=ops.py", "would overwrite the input"),
         ("output-file=a.json write-baseline=a.json", "would overwrite the baseline"),
     ],
 )
-def test_bad_options_are_usage_errors(run_pytest, options, words):
-    done = run_pytest("--gradlint", *(f"--gradlint-{each}" for each in options.split()), ops="")
-    assert (done.returncode, words in done.stderr) == (4, True)
+def test_bad_options_are_usage_errors(options, words, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "ops.py").touch()
+    status = pytest.main(["--gradlint", *(f"--gradlint-{each}" for each in options.split())])
+    assert (status, words in capsys.readouterr().err) == (4, True)
+
+
+def test_a_report_that_cannot_be_written_fails_the_run(run_pytest):
+    source = "import os\ndef test_a():\n    os.mkdir('out.json')"
+    done = run_pytest("--gradlint", "--gradlint-output-file=out.json", test_a=source)
+    assert done.returncode == 4 and "out.json: Is a directory" in done.stdout
+    assert "No traced test ran a backward, so nothing was checked." in done.stdout

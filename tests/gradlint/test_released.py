@@ -15,6 +15,9 @@ import gradlint
 from gradlint import config
 from gradlint.catalog import all_rules
 from gradlint.cli import main
+from gradlint.report import Report
+from gradlint.results.graph import GraphSummary
+from gradlint.static import check_file
 
 RELEASED = Path(__file__).parents[2] / "fixtures/released"
 NEW_FAULT = """
@@ -183,3 +186,11 @@ def test_flags_arguments_and_rules_are_only_added():
         assert set(flags) <= {flag for p in parameters for flag in (*p.opts, *p.secondary_opts)}
     assert set(released["trace_arguments"]) <= set(inspect.signature(gradlint.trace).parameters)
     assert released["rules"].items() <= {r.code: r.name for r in all_rules().values()}.items()
+
+
+def test_attributes_keep_their_names():
+    finding, *_ = check_file(str(RELEASED / "faults/ops.py"))
+    written, *_ = json.loads((RELEASED / "faults/check-report.json").read_text())["findings"]
+    assert (finding.line, finding.column) == (written["line"], written["column"])
+    graphs = (GraphSummary(),)
+    assert Report(graphs=graphs).atlases is graphs

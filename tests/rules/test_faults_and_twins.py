@@ -231,6 +231,56 @@ TWINS = [
         "0 gradients for 1 input",
         op("return x + 1", "return «()|(g,)»"),
     ),
+    (
+        "`ctx.k` is read",
+        op("«|torch.foo.context = ctx\n»return x * 4", "return g * ctx.k"),
+    ),
+    ("`ctx.k` is read", op("«|ctx.__dict__['k'] = 4\n»return x * 4", "return g * ctx.k")),
+    ("backward reads `", op("return x * 4", "print(«name|__name__»)\nreturn g * 4")),
+    ("saved", op("«|ctx.to_save = (x,)\n»return x.sin()", f"{UNPACK}return g * x.cos()")),
+    ("tuple", op(f"{SAVE}return x.sin()", "return g * ctx.saved_tensors«|[0]».cos()")),
+    (
+        "`w` gets None",
+        op(
+            "return x * w",
+            "return torch.foo(g), None",
+            "w = torch.nn.Parameter(torch.ones(1))\n«|w.requires_grad_(False)\n»_Op.apply(1, w)",
+            "ctx, x, w",
+        ),
+    ),
+    (
+        "the gradient of output 1 is dropped",
+        op(
+            "ctx.set_materialize_grads(False)\nctx.both = both\nreturn x * 2, x * 3",
+            "if g is None«| and (h is None or not ctx.both)»:\n    return None, None\n"
+            "return (0 if g is None else 2 * g) + (0 if h is None else 3 * h), None",
+            inputs="ctx, x, both",
+            incoming="g, h",
+        ),
+    ),
+    (
+        "a tensor kept on ctx",
+        op("ctx.slope = x.cos()\nreturn x.sin()", "«|ctx.done = True\n»return ctx.slope.mul_(g)"),
+    ),
+    # Under one value of an option, both methods take the same way.
+    (
+        "times the true gradient",
+        op(
+            "ctx.k = k\nreturn x * 3",
+            "return g * (2 if ctx.k == 1 and «|not »ctx.k else 3), None",
+            inputs="ctx, x, k",
+        ),
+    ),
+    # A matrix in a quadratic form is usually symmetric.
+    (
+        "gradient of `x`",
+        saving("x, a", "return x @ a @ x", "return g * «3|2» * a @ x, None"),
+    ),
+    # A number may stand for a size that the callers keep fixed.
+    (
+        "times the true gradient",
+        op(f"{SAVE}return x.mean()", f"{UNPACK}return g.expand_as(x) / «2|512»"),
+    ),
     ("0.33333 times", LIBRARY_OP + "triple.register_autograd(«backward|**unseen»)"),
 ]
 

@@ -16,6 +16,7 @@ torch = pytest.importorskip("torch")
 TEMPLATE = """
 import contextlib
 import math
+import numpy as np
 import torch
 import torch.nn.functional as F
 
@@ -117,6 +118,7 @@ IDIOMS = [
     "import torch.nn.functional as nn\ny = (nn.relu(x) - nn.relu(-x)) * 3",
     "import torch.nn\ny = torch.mul(x, 3)",
     "y = (lambda t, k=3: t * k)(x)",
+    "y = x * 3 if x.requires_grad else x + x + x",
     "y = times(x, sign=-1, by=-3, note=None)",
     "y = Maths.triple(x)",
     "setattr(ctx, 'k', 3)\ny = x * ctx.k",
@@ -142,6 +144,17 @@ UNFOLLOWED = [
     "y = torch.einsum('...i,...i->...i', x, torch.full_like(x, 3))",
     "y = 3 * x + 0 * x.norm(3)",
     "y = x * 3 + torch.div(x, 1e9, rounding_mode='trunc')",
+    "y = (x * 2).clone()\ny.data = x * 3",
+    "ctx.k = 0\nfor _ in range(x.dim() + 1):\n    ctx.k = ctx.k + 1\ny = x * ctx.k",
+    "ctx.k = 2\nctx.__dict__.update(k=3)\ny = x * vars(ctx)['k']",
+    "y = x * 2\nfor part, row in zip(y.unbind(), x.unbind()):\n    part += row",
+    "y = x * 2\nnp.multiply(x.detach().numpy(), 3, out=y.numpy())",
+    "y = (x * 3).view(*x.shape[:1], -1)",
+    "y, at = x * 2, x.new_empty(0).long()\ntorch.max(torch.stack([x * 3] * 2), 0, out=(y, at))",
+    "try:\n    y = times(x, 2, 1)\nexcept TypeError:\n    y = x * 3",
+    "try:\n    y = Maths.triple(x, by=2) / 3\nexcept TypeError:\n    y = x * 3",
+    "try:\n    y = times()\nexcept TypeError:\n    y = x * 3",
+    "try:\n    assert 0\n    y = x\nexcept AssertionError:\n    y = x * 3",
     "y = x * torch.tensor((3.0, 3.0, 3.0))",
 ]
 

@@ -279,3 +279,18 @@ def test_a_function_for_inference_only_is_left_alone(tmp_path, method, codes):
     (tmp_path / "kernels.py").write_text(KERNELS)
     (tmp_path / "ops.py").write_text(source.replace("def backward", f"def {method}"))
     assert [f.code for f in check_file(str(tmp_path / "ops.py")) if f.code < "GL4"] == codes
+
+
+def test_a_base_with_only_a_backward_is_left_alone(tmp_path):
+    source = FUNCTION.format(**DEFAULTS).replace("def forward", "def other")
+    (tmp_path / "kernels.py").write_text(KERNELS)
+    (tmp_path / "ops.py").write_text(source)
+    assert check_file(str(tmp_path / "ops.py")) == []
+
+
+def test_an_input_that_gets_no_gradient_is_taken_to_be_contiguous(tmp_path):
+    source = FUNCTION.format(**DEFAULTS | {"forward": "out = launch(causal)"})
+    (tmp_path / "kernels.py").write_text(KERNELS)
+    for returned, codes in [("out, None", []), ("None, out", ["GL309"])]:
+        (tmp_path / "ops.py").write_text(source.replace("return out, None", f"return {returned}"))
+        assert [f.code for f in check_file(str(tmp_path / "ops.py")) if f.code == "GL309"] == codes

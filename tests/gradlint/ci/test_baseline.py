@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 
 import pytest
@@ -71,6 +72,7 @@ def test_writing_keeps_the_files_that_were_not_checked(record, project, wrong):
         (b'{"version": 1, "findings": [], "summary": {}}', "not written by"),
         (b'{"version": 2}', "upgrade gradlint"),
         (b'{"format": "gradlint-baseline", "version": 1, "findings": [3]}', "finding 1 needs"),
+        (b'{"format": "gradlint-baseline", "version": 1}', "`findings` must be a list"),
     ],
 )
 def test_a_bad_baseline_is_refused_before_anything_runs(cli, project, command, content, cause):
@@ -88,3 +90,23 @@ def test_a_bad_baseline_is_refused_before_anything_runs(cli, project, command, c
 def test_the_report_cannot_overwrite_the_baseline(cli, record):
     record()
     assert "would overwrite" in cli("check", *KNOWN, "-o", "./known.json").stderr
+
+
+def test_a_count_that_was_edited_to_zero_is_refused(cli, record, project):
+    record()
+    known = project / "known.json"
+    known.write_text(known.read_text().replace('"count": 1', '"count": 0'))
+    assert "finding 1 needs a positive whole number" in cli("check", *KNOWN).stderr
+
+
+def test_a_failed_write_leaves_the_old_baseline_and_no_draft(cli, record, project, monkeypatch):
+    def disk_full(*_):
+        raise OSError(28, "No space left on device")
+
+    record()
+    (project / "ops.py").write_text("")
+    before = {path: path.read_bytes() for path in project.iterdir()}
+    monkeypatch.setattr(os, "replace", disk_full)
+    result = cli("check", "--write-baseline", "known.json")
+    assert result.exit_code == 2 and "No space left" in result.stderr
+    assert {path: path.read_bytes() for path in project.iterdir()} == before

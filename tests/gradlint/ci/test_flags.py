@@ -5,6 +5,9 @@ import sys
 
 import pytest
 
+import gradlint
+from gradlint.launch.options import TORCH_MISSING
+
 CHECK = [sys.executable, "-m", "gradlint", "check"]
 
 
@@ -27,6 +30,12 @@ def test_per_file_ignores_add_to_the_configuration(found, cli, project, wrong):
         (["--extend-select", "GL999"], "unknown rule `GL999`"),
         (["-o", "ops.py/report"], "Not a directory"),
         (["--baseline", "a", "--write-baseline", "b"], "cannot be combined"),
+        (["--diff", "--write-baseline", "b"], "`--diff` changes nothing"),
+        (["--fix", "-"], "`-` cannot be combined"),
+        (["--select", ","], "--select needs at least one rule"),
+        (["--baseline", ""], "the baseline needs a file name"),
+        (["--baseline", "ops.py/a"], "cannot read the baseline ops.py/a: Not a directory"),
+        (["-o", ""], "--output-file needs a file name"),
     ],
 )
 def test_bad_usage_is_named_even_with_exit_zero(cli, args, cause):
@@ -83,3 +92,47 @@ def test_a_closed_pipe_is_quiet_and_keeps_the_status(args, status):
     os.close(writer)
     assert (done.returncode, both.returncode) == (status, status)
     assert done.stderr.startswith("Checked 1 Function") and done.stderr.count("\n") == 1
+
+
+def test_help_lists_the_commands_and_another_is_refused(cli):
+    listed = cli("--help").stdout.partition("Commands:\n")[2].splitlines()
+    assert {"check", "trace", "test", "rule", "server"} <= {line.split()[0] for line in listed}
+    assert (result := cli("console")).exit_code == 2 and "No such command" in result.stderr
+
+
+def test_a_fault_in_gradlint_is_not_taken_for_a_finding(cli, monkeypatch):
+    monkeypatch.setattr("gradlint.cli.check.check_all", lambda *_: 1 / 0)
+    assert isinstance(cli("check").exception, ZeroDivisionError)
+    monkeypatch.delenv("GRADLINT_DEBUG")
+    result = cli("check")
+    assert result.exit_code == 2 and "gradlint failed with ZeroDivisionError" in result.stderr
+
+
+def test_what_is_read_only_is_named_and_left_alone(cli, project, wrong, monkeypatch):
+    # File modes do not bind root, who runs the tests in a container.
+    monkeypatch.setattr(os, "access", lambda path, mode: not mode & os.W_OK)
+    for args, cause in [(["-o", "out"], "Permission denied"), (["--fix"], "read-only")]:
+        result = cli("check", "--unsafe-fixes", *args)
+        assert result.exit_code == 2 and cause in result.stderr
+    assert (project / "ops.py").read_text() == wrong()
+
+
+def test_whatever_needs_torch_says_so(cli, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    for command in ("trace", "test"):
+        result = cli(command, "ops.py")
+        assert result.exit_code == 2
+        assert TORCH_MISSING.replace("`trace`", f"`{command}`") in result.stderr
+    assert pytest.main(["--gradlint"]) == 4 and TORCH_MISSING in capsys.readouterr().err
+    for start in (lambda: gradlint.trace().__enter__(), lambda: gradlint.verify(abs, ())):
+        with pytest.raises(ModuleNotFoundError) as raised:
+            start()
+        assert str(raised.value) == TORCH_MISSING
+
+
+@pytest.mark.parametrize(
+    ("option", "cause"), [({"order": 3}, "must be 1 or 2"), ({"start_step": 0}, "counts from 1")]
+)
+def test_a_block_refuses_what_the_flags_refuse(option, cause):
+    with pytest.raises(ValueError, match=cause), gradlint.trace(**option):
+        pass

@@ -74,6 +74,10 @@ if __name__ == "__main__":
     os.waitpid(os.posix_spawn(python, probe("posix_spawn"), own), 0)
     os.spawnve(os.P_WAIT, python, probe("spawnve"), own)
     asyncio.run(wait())
+    try:
+        os.execv("absent", ["absent"])
+    except FileNotFoundError as error:
+        assert error.__traceback__.tb_next is None
     os.environ.clear()
     os.environ.update(own)
     subprocess.run(probe("inherited"))

@@ -1,8 +1,14 @@
+import asyncio
 import json
 import subprocess
 import sys
+from unittest import mock
 
 from lsprotocol import types as lsp
+from pygls.workspace import PositionCodec
+
+from gradlint.server import session
+from gradlint.server.buffer import Buffer
 
 SQUARE = """\
 import torch
@@ -78,6 +84,12 @@ def test_a_declaration_joins_the_comment_that_is_there(editor):
         assert editor.apply(name, action) == []
         assert editor.texts[name] == source.replace("tion):", f"tion):  {after}")
 
+    # No comment can follow a backslash, so it goes above.
+    editor.open("d.py", SQUARE.replace("grad * x", "grad * \\\n            x"))
+    (action,) = [a for a in editor.actions("d.py", EVERYWHERE) if "Ignore" in a.title]
+    assert editor.apply("d.py", action) == []
+    assert "        # gradlint: ignore[GL101]\n        return grad * \\" in editor.texts["d.py"]
+
 
 def test_fix_all_applies_the_safe_fixes_as_a_versioned_edit(start_editor):
     edits = lsp.WorkspaceEditClientCapabilities(document_changes=True)
@@ -128,6 +140,12 @@ def test_it_follows_an_imported_file_on_disk_and_in_its_buffer(editor):
     editor.close("helpers.py")
     assert codes(editor.diagnostics("ops.py")) == ["GL101"]
 
+    editor.write("writes.py", "def halve(t):\n    _ = '😀'; t.div_(2)\n    return t\n")
+    text = "from writes import halve\n" + SQUARE.replace("grad * x", "halve(grad) * 4 * x")
+    (found,) = editor.open("other.py", text)
+    (there,) = [each.location for each in found.related_information]
+    assert (there.uri, there.range.start) == (editor.uri("writes.py"), lsp.Position(1, 14))
+
 
 def test_stdin_is_checked_with_the_configuration_of_its_filename(tmp_path):
     (tmp_path / "lenient").mkdir()
@@ -143,3 +161,23 @@ def test_stdin_is_checked_with_the_configuration_of_its_filename(tmp_path):
             text=True,
         )
         assert [(f["path"], f["code"]) for f in json.loads(done.stdout)["findings"]] == expected
+
+
+def test_a_fault_in_gradlint_is_shown_and_leaves_nothing_stale(tmp_path):
+    server, path = mock.Mock(), tmp_path / "ops.py"
+
+    async def shown_after_an_edit(open_buffers):
+        open_buffers.update(Buffer(path.as_uri(), str(path), SQUARE, 0, PositionCodec()))
+        count = await open_buffers.consult(path.as_uri(), lambda each: len(each.result.findings))
+        return count, codes(server.text_document_publish_diagnostics.call_args[0][0].diagnostics)
+
+    async def edit_three_times():
+        open_buffers = session.Session(server)
+        assert await shown_after_an_edit(open_buffers) == (1, ["GL101"])
+        with mock.patch.object(session, "Analysis", side_effect=KeyError("k")):
+            assert await shown_after_an_edit(open_buffers) == (None, [])
+        assert await shown_after_an_edit(open_buffers) == (1, ["GL101"])
+
+    asyncio.run(edit_three_times())
+    (alert,) = server.window_show_message.call_args_list
+    assert alert[0][0].message == "gradlint failed with KeyError: 'k'"

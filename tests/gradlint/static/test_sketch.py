@@ -17,6 +17,9 @@ LAYOUT = {
     "lines_after_decorators",
 }
 ODD_SYNTAX = r'''
+@(
+    first
+)
 @decorate(1)
 def odd(a, /, b: "int" = 0x1F, *c: int, d, e=1_0.5e3, **f) -> None:
     """One "quoted" \""" string."""
@@ -103,6 +106,15 @@ def test_the_fixtures_are_sketched_as_they_are_parsed():
             assert_alike(sketched, parsed)
 
 
-def test_rare_statements_are_left_to_the_parser():
-    ((span, _),) = both_spans("def f(x):\n    match x:\n        case 1: pass\n")
+@pytest.mark.parametrize(
+    "text",
+    [
+        "def f(x):\n    match x:\n        case 1: pass\n",
+        "def f(x):\n    return (i async for i in x)\n",
+        "def f(x):\n    return {" + "1, " * 2000 + "}\n",
+    ],
+    ids=["match", "async", "long"],
+)
+def test_rare_statements_are_left_to_the_parser(text):
+    ((span, _),) = both_spans(text)
     assert span.locate(span.node).line == 1

@@ -27,6 +27,7 @@ def surveyed(*texts, exclude=()):
         ("ns/ops.py", [], "from . import other", "ns.ops", "."),
         ("ns/deep/ops.py", [], "from ns.other import x", "ns.deep.ops", "."),
         ("mnist/ops.py", ["mnist/mnist.py"], "import mnist", "ops", "mnist"),
+        ("v1.0/ops.py", ["v1.0/__init__.py"], "", "ops", "v1.0"),
         ("my-repo/pkg/ops.py", ["my-repo/pkg/__init__.py"], "", "pkg.ops", "my-repo"),
         (
             "my-repo/pkg/ops.py",
@@ -73,6 +74,7 @@ def test_only_modules_that_make_functions_are_imported(project):
             "namesake.py": "def make(): ...\nmake()",
             "trainer.py": "class T(Base):\n    def backward(self, loss): loss.backward()",
             "base.py": "import torch\nclass B(torch.autograd.Function):\n    def forward(ctx): 1",
+            "broken.py": "from factory import make\nG = make(",
             "setup.py": "import setuptools\nsetuptools.setup()",
         }
     )
@@ -112,6 +114,7 @@ def test_exclusions_spare_what_is_named(project, monkeypatch):
         (["pkg.ops:"], "is not a file, a folder, a module or `module:Name`"),
         ([""], "is not a file, a folder, a module or `module:Name`"),
         (["lib::op"], "give the module that registers the op"),
+        (["loose:F"], "`loose` has no `__init__.py`, so it cannot define `F`"),
         (["notes.txt"], "it is not a `.py` file"),
         (["pkg", "--timeout", "nan"], "not a finite number"),
         (["pkg", "--output-format", "json"], "needs --output-file"),
@@ -120,6 +123,7 @@ def test_exclusions_spare_what_is_named(project, monkeypatch):
 )
 def test_bad_usage_is_named(project, words, message):
     project.write({"pkg/__init__.py": "", "pkg/ops.py": project.function("F"), "notes.txt": ""})
+    project.write({"loose/ops.py": ""})
     result = CliRunner().invoke(main, ["test", *words])
     assert (result.exit_code, message in result.stderr) == (2, True), result.stderr
 

@@ -30,6 +30,7 @@ from concurrent.futures import ThreadPoolExecutor
 pool = ThreadPoolExecutor(1)
 pool.submit(int).result()
 """
+REPLACED = "import json, sys\nsys.modules[__name__] = json\n"
 HANG = "open('hung.pid', 'w').write(str(__import__('os').getpid())); __import__('time').sleep(600)"
 
 
@@ -63,6 +64,8 @@ def unruly(shared_project):
             "pkg/import_exits.py": "raise SystemExit(4)\n" + function("F"),
             "pkg/import_hangs.py": "while True: pass\n" + function("F"),
             "pkg/import_is_invalid.py": function("F") + "def (",
+            "pkg/import_is_replaced.py": REPLACED + function("F"),
+            "pkg/__main__.py": function("F"),
             "pkg/noisy.py": NOISE + function("F", first="print('noise')"),
             "pkg/spawns.py": DAEMON + function("F"),
             "pkg/switches_off.py": function("F") + "torch.set_grad_enabled(False)",
@@ -85,6 +88,8 @@ def unruly(shared_project):
         ("import_exits.F", "importing `pkg.import_exits` raised SystemExit: 4"),
         ("import_hangs.F", "importing `pkg.import_hangs` took more than 4 s"),
         ("import_is_invalid.*", "raised SyntaxError"),
+        ("import_is_replaced.F", "the name `pkg.import_is_replaced` is taken by"),
+        ("__main__.F", "is a program"),
     ],
 )
 def test_a_mishap_costs_one_function(unruly, name, reason):
@@ -97,7 +102,7 @@ def test_the_others_are_verified(unruly):
     modules = ("noisy", "spawns", "switches_off", "threaded")
     assert verified == {"pkg.calls.Right", *(f"pkg.{module}.F" for module in modules)}
     assert (unruly.status, unruly.findings) == (0, [])
-    assert unruly.stderr.endswith("but 8 of 13 Functions went unchecked.\n")
+    assert unruly.stderr.endswith("but 10 of 15 Functions went unchecked.\n")
 
 
 def test_the_codes_output_is_dropped(unruly):
