@@ -127,7 +127,8 @@ def _compared_with(name: str, tree: ast.AST) -> Iterator[Any]:
             is_ordering = isinstance(node.ops[0], (ast.Lt, ast.LtE, ast.Gt, ast.GtE))
             operands = sides if name in map(last_name, sides) and not is_ordering else ()
         elif isinstance(node, ast.Match) and last_name(node.subject) == name:
-            patterns = (each for case in node.cases for each in ast.walk(case.pattern))
+            patterns = [each for case in node.cases for each in ast.walk(case.pattern)]
+            yield from (each.value for each in patterns if isinstance(each, ast.MatchSingleton))
             operands = [each.value for each in patterns if isinstance(each, ast.MatchValue)]
         for operand in operands:
             with contextlib.suppress(ValueError, TypeError):

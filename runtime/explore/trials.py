@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import linecache
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from gradlint.results.status import Status
+from gradlint.runtime.checks.rule_faults import is_refusal
 from gradlint.runtime.codes import RuntimeRule, backward_raises, domain_not_met, non_finite_gradient
 from gradlint.runtime.explore.budget import Budget
 from gradlint.runtime.numerics.closeness import is_finite
@@ -93,10 +93,8 @@ def _is_finite(call: Call) -> bool:
 
 def _raised(error: ReplayError) -> Fault | None:
     cause = error.__cause__
-    if cause is None or isinstance(cause, (ReplayRefused, AssertionError, NotImplementedError)):
+    if cause is None or isinstance(cause, (ReplayRefused, AssertionError)) or is_refusal(error):
         return None
     lines = lines_of(cause)
-    if lines and linecache.getline(lines[-1].path, lines[-1].number).lstrip().startswith("raise"):
-        return None
     message, evidence = f"backward raises {error.summary}", {"exception": error.summary}
     return Fault(backward_raises.RULE, message, evidence, line=lines[0] if lines else None)

@@ -29,6 +29,7 @@ class Kernel(torch.autograd.Function):
 TAIL = ("x, w", "x * w", "g * w, (g * x)[: len(x) // 4 * 4].sum(0)")
 ROW_MAJOR = "torch.empty_like(x).as_strided([x.numel()], [1]).copy_((g * x.cos()).flatten())"
 MISLAID = ("x", "x.sin()", f"{ROW_MAJOR}.as_strided(x.shape, torch.empty_like(x).stride())")
+UNAVERAGED = ("x, mean", "x.mean() if mean else x.sum()", "g.expand_as(x), None")
 
 
 @pytest.fixture
@@ -67,12 +68,7 @@ FAULTS = {
     "no longer equal": ("x", "x.mean(1)", "g[:, None].expand_as(x) / len(x)", "leaf(4, 4)"),
     "size 2 instead of 1": ("x, w", "x * w", "g * w, (g * x)[0]", "leaf(1, 3), leaf(3)"),
     "transposed in memory": (*MISLAID, "leaf(3, 4)"),
-    "`mean=True`": (
-        "x, mean",
-        "x.mean() if mean else x.sum()",
-        "g.expand_as(x), None",
-        "leaf(3), False",
-    ),
+    "`mean=True`": (*UNAVERAGED, "leaf(3), False"),
     "`mode='cube'`": (
         "x, mode",
         "x**3 if mode == 'cube' else x**2",
@@ -94,6 +90,46 @@ FAULTS = {
         "g if w is None else g * w, None",
         "leaf(3), torch.rand(3)",
     ),
+    "`power=4`": ("x, power: Literal[2;4] | None = 2", "x**power", "2 * x * g, None", "leaf(3)"),
+    "`power=0.5`": (
+        "x, power",
+        "x.sqrt() if power == 0.5 else x**power",
+        "power * x * g, None",
+        "leaf(3).exp(), 2.0",
+    ),
+    "`norm='half'`": ("x, norm", "x / 2 if norm == 'half' else x * 1", "g, None", "leaf(3), None"),
+    "`reduction='mean'`": (
+        "x, reduction",
+        "getattr(x, reduction)()",
+        "g.expand_as(x), None",
+        "leaf(3), 'sum'",
+    ),
+    "`decay=0.25`": (
+        "x, decay",
+        "x - decay * x if decay > 0 else x * 1",
+        "g, None",
+        "leaf(3), 0.0",
+    ),
+    "`dim=-1`": (
+        "x, dim",
+        "x.sum(dim)",
+        "g.view(*x.shape[:dim], 1, *x.shape[dim + 1 :]).expand_as(x), None",
+        "leaf(3, 4), 1",
+    ),
+    "`kind='cube'`": (
+        "x, kind",
+        "x ** power_of(kind)",
+        "2 * x * g, None",
+        "leaf(3), 'square'",
+        "def power_of(kind):\n match kind:\n  case 'square': return 2\n  case 'cube': return 3",
+    ),
+    "`v=None`": (
+        "x, v",
+        "x * factor_of(v)",
+        "g * v if torch.is_tensor(v) else g, None",
+        "leaf(3), torch.rand(3)",
+        "def factor_of(v):\n match v:\n  case None: return 0.5\n return v",
+    ),
 }
 
 
@@ -107,16 +143,6 @@ def test_a_hidden_fault_fails_and_says_what_was_varied(explore, change):
 
 
 RESTRICTED = {
-    "a wrapper makes it contiguous": (
-        *MISLAID,
-        "wrapper(leaf(3, 4))",
-        "def wrapper(x): return Kernel.apply(x.contiguous())",
-    ),
-    "a wrapper asserts divisibility": (
-        *TAIL,
-        "wrapper(leaf(8, 3), leaf(3))",
-        "def wrapper(x, w):\n assert len(x) % 4 == 0\n return Kernel.apply(x, w)",
-    ),
     "the size is fixed": ("x", "x.mean(0)", "g.expand_as(x) / 3", "leaf(3)"),
     "a count is passed": (
         "x, n",
@@ -154,11 +180,134 @@ def test_what_a_restriction_explains_is_at_most_a_note(explore, why):
     assert report.findings or "excused" in account(report)
 
 
-def test_a_wrapper_excuses_only_what_it_guards(explore):
-    wrapper = (
-        "def wrapper(x, w):\n assert x.shape[1] == len(w)\n return Kernel.apply(x.contiguous(), w)"
+GUARDED = {
+    "a wrapper makes it contiguous": (
+        *MISLAID,
+        "wrapper(leaf(3, 4))",
+        "def wrapper(x): return Kernel.apply(x.contiguous())",
+    ),
+    "a wrapper asserts divisibility": (
+        *TAIL,
+        "wrapper(leaf(8, 3), leaf(3))",
+        "def wrapper(x, w):\n assert len(x) % 4 == 0\n return Kernel.apply(x, w)",
+    ),
+    "a decorator makes it contiguous": (
+        *MISLAID,
+        "wrapper(leaf(3, 4))",
+        "def contiguous(f): return lambda x: f(x.contiguous())\n"
+        "@contiguous\ndef wrapper(x): return Kernel.apply(x)",
+    ),
+    "a wrapper asserts the layout": (
+        *MISLAID,
+        "wrapper(leaf(3, 4))",
+        "def wrapper(x):\n torch._check(x.is_contiguous())\n return Kernel.apply(x)",
+    ),
+    "a wrapper pads, and calls an alias": (
+        *TAIL,
+        "wrapper(leaf(7, 3), leaf(3))",
+        "def wrapper(x, w):\n run = Kernel.apply\n"
+        " return run(torch.nn.functional.pad(x, (0, 0, 0, -len(x) & 3)), w)",
+    ),
+    "a wrapper bounds a size": (
+        "x",
+        "x.square().sum(0)",
+        "2 * x * g * (len(x) > 1)",
+        "wrapper(leaf(2))",
+        "def wrapper(x):\n rows = x.size(0)\n assert rows > 1\n return Kernel.apply(x)",
+    ),
+    "a wrapper branches on the flag": (
+        *UNAVERAGED,
+        "wrapper(leaf(3), False)",
+        "def wrapper(x, average): return x.mean() if average else Kernel.apply(x, average)",
+    ),
+    "a wrapper computes the flag": (
+        *UNAVERAGED,
+        "wrapper(leaf(3))",
+        "def wrapper(x): return Kernel.apply(x, x.numel() == 1)",
+    ),
+    "a docstring asks for divisibility": (
+        "x, w",
+        "scaled(x, w)",
+        TAIL[2],
+        "leaf(8, 3), leaf(3)",
+        "def scaled(x, w):\n 'The rows must be a multiple of 4.'\n return x * w",
+    ),
+}
+
+
+@pytest.mark.parametrize("why", GUARDED)
+def test_what_the_source_rules_out_is_a_note(explore, monkeypatch, why):
+    monkeypatch.setattr(explorer, "_MOST_VARIANTS", 5)
+    (finding,) = explore(*GUARDED[why]).findings
+    assert finding.severity == "note"
+    assert ("; but its docstring" if "docstring" in why else "; but `wrapper`") in finding.message
+
+
+@pytest.mark.parametrize(
+    ("function", "arguments", "wrapper"),
+    [
+        (
+            TAIL,
+            "leaf(8, 3), leaf(3)",
+            "(x, w):\n assert x.shape[1] == len(w)\n return Kernel.apply(x.contiguous(), w)",
+        ),
+        (MISLAID, "leaf(3, 4), leaf(1)", "(x, y): return Kernel.apply(x) + y.contiguous()"),
+        (UNAVERAGED, "leaf(3), False", "(x, mean): return Kernel.apply(x, mean)"),
+        (UNAVERAGED, "leaf(3), True", "(x, total): return Kernel.apply(x, not total)"),
+    ],
+)
+def test_a_wrapper_excuses_only_what_it_guards(explore, function, arguments, wrapper):
+    assert explore(*function, f"wrapper({arguments})", f"def wrapper{wrapper}").failing()
+
+
+@pytest.mark.parametrize(
+    "refusal", ["assert not mean", "if mean: raise ValueError", "torch._check(not mean)"]
+)
+def test_a_backward_may_refuse_a_variant(explore, monkeypatch, refusal):
+    monkeypatch.setattr(explorer, "_MOST_VARIANTS", 2)
+    check = f"def checked(g, mean):\n {refusal}\n return g"
+    report = explore(
+        *UNAVERAGED[:2], "checked(g, mean).expand_as(x), None", "leaf(3), False", check
     )
-    assert explore(*TAIL, "wrapper(leaf(8, 3), leaf(3))", wrapper).failing()
+    assert report.findings == []
+    assert "1 refused" in account(report)
+
+
+NOTED = {
+    "forward misreads it too": (
+        "x",
+        "x.as_strided(x.shape, (x.shape[1], 1)).sin()",
+        "g * x.cos()",
+        "leaf(3, 4)",
+    ),
+    "for training only": (
+        "x, training",
+        "x.sin() if training else x.exp()",
+        "g * x.cos(), None",
+        "leaf(3), True",
+    ),
+    "may say what its inputs are": (
+        "x, target, log_target",
+        "x * (target.exp() if log_target else target)",
+        "g * target, None, None",
+        "leaf(3, 4), torch.randn(3, 4).softmax(1), False",
+    ),
+}
+
+
+@pytest.mark.parametrize("reason", NOTED)
+def test_a_note_says_why_the_variant_may_be_ruled_out(explore, monkeypatch, reason):
+    monkeypatch.setattr(explorer, "_MOST_VARIANTS", 5)
+    (finding,) = explore(*NOTED[reason]).findings
+    assert (finding.severity, reason in finding.message) == ("note", True)
+
+
+def test_an_axis_along_which_an_input_is_not_normalised_is_no_fault(explore, monkeypatch):
+    monkeypatch.setattr(explorer, "_MOST_VARIANTS", 2)
+    call = "leaf(3, 4), torch.randn(3, 4).softmax(1), 1"
+    report = explore("x, p, dim", "x * p.sum(dim, keepdim=True)", "g, None, None", call)
+    assert report.findings == []
+    assert "1 excused" in account(report)
 
 
 def test_labels_stay_in_range_and_tied_options_in_step(explore):
@@ -211,6 +360,8 @@ def test_resizing_keeps_the_structure_of_values(size):
     assert (resized(square[0].sort().values, 0).diff() >= 0).all()
     assert sorted(resized(torch.randperm(5), 0).tolist()) == list(range(size))
     assert resized(torch.tensor([0, 2, 5])).tolist() == [0, 2, size]
+    for mask in (torch.tril, lambda ones: ones.triu(1)):
+        assert torch.equal(resized(mask(square < 9), 0, 1), mask(torch.ones(size, size) > 0))
 
 
 def test_a_surrogate_is_not_varied_and_that_is_said(explore):
