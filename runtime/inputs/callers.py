@@ -92,7 +92,8 @@ def _mentioning(name: str, owner_name: str, home: str) -> Iterator[Caller]:
 def _top_level(body: list[ast.stmt]) -> Iterator[ast.stmt]:
     for statement in body:
         if isinstance(statement, (ast.If, ast.Try)):
-            yield from _top_level([*statement.body, *statement.orelse])
+            fallbacks = [each for h in getattr(statement, "handlers", ()) for each in h.body]
+            yield from _top_level([*statement.body, *fallbacks, *statement.orelse])
         else:
             yield statement
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ast
+import contextlib
 import dataclasses
 import functools
 import inspect
@@ -24,6 +26,8 @@ from gradlint.runtime.inputs.values import (
     Value,
     holes_in_use,
 )
+
+_SIGNATURE = Imported("inspect", "signature", inspect.signature)
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,8 +88,11 @@ class Recipe:
     def program(self) -> str:
         """Defines `function`, `args` and `kwargs`."""
         route = self.route
-        args, kwargs = self._arguments(route.holes, may_name=route.caller is not None)
-        function = self._text(route.callee) + f".{route.method}" * bool(route.method)
+        callee = self._text(route.callee)
+        function = callee + f".{route.method}" * bool(route.method)
+        is_by_forward = route.method == "apply" and route.caller is None
+        signed = f"{callee}.forward" if is_by_forward else "getattr(function, 'forward', function)"
+        args, kwargs = self._arguments(route.holes, signed, may_name=route.caller is not None)
         lines = [f"torch.manual_seed({self.seed})", f"function = {function}", "args = ("]
         lines += [f"    {text},  # {name}" for name, text in args]
         named = ", ".join(f"{name!r}: {text}" for name, text in kwargs)
@@ -107,6 +114,8 @@ class Recipe:
         return "\n\n".join(parts)
 
     def _mentioned(self) -> Iterator[Imported]:
+        if f"{_SIGNATURE.name}(" in self.program:
+            yield _SIGNATURE
         for value in (self.route.callee, *map(self.__getitem__, self.holes)):
             if value.mentions is not None:
                 yield value.mentions
@@ -114,31 +123,44 @@ class Recipe:
     def _text(self, value: Value) -> str:
         if not isinstance(value, Instance):
             return value.text(self.setting)
-        args, kwargs = self._arguments(value.holes, may_name=True)
+        args, kwargs = self._arguments(value.holes, value.mentions.name, may_name=True)
         texts = [text for _, text in args] + [f"{name}={text}" for name, text in kwargs]
         move = Code("{to}").text(self.setting) * issubclass(value.mentions.value, torch.nn.Module)
         return f"{value.mentions.name}({', '.join(texts)}){move}"
 
     def _arguments(
-        self, holes: tuple[Hole, ...], *, may_name: bool
+        self, holes: tuple[Hole, ...], signed: str, *, may_name: bool
     ) -> tuple[list[tuple[str, str]], list[tuple[str, str]]]:
-        """Positional and keyword arguments, each with its name. `apply` takes no keywords."""
+        """Positional and keyword arguments, each with its name. `apply` takes no keywords.
+
+        `signed` is an expression for what has these parameters.
+        """
         given = [hole for hole in holes if self[hole] is not OMITTED]
         positional = [hole for hole in given if hole.parameter.kind != hole.parameter.KEYWORD_ONLY]
         has_star = any(hole.is_starred for hole in given)
         if may_name and not has_star:
             positional = [h for h in positional if not _is_better_named(h.parameter)]
         count = holes.index(positional[-1]) + 1 if positional else 0
-        args = [(hole.name, self._positional(hole)) for hole in holes[:count]]
+        args = [(hole.name, self._positional(hole, signed)) for hole in holes[:count]]
         return args, [
             (hole.name, self._text(self[hole])) for hole in holes[count:] if hole in given
         ]
 
-    def _positional(self, hole: Hole) -> str:
+    def _positional(self, hole: Hole, signed: str) -> str:
         if self[hole] is OMITTED:
-            return repr(hole.parameter.default).replace("inf", "torch.inf")
+            looked_up = f"signature({signed}).parameters[{hole.name!r}].default"
+            return _literal(hole.parameter.default) or looked_up
         return "*" * (hole.is_starred) + self._text(self[hole])
 
 
 def _is_better_named(parameter: inspect.Parameter) -> bool:
     return parameter.default is not parameter.empty and parameter.kind != parameter.POSITIONAL_ONLY
+
+
+def _literal(value: object) -> str | None:
+    if type(value) is float and not math.isfinite(value):
+        return f"float('{value}')"
+    with contextlib.suppress(ValueError, SyntaxError):
+        ast.literal_eval(repr(value))
+        return repr(value)
+    return None

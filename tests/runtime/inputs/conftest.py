@@ -58,9 +58,9 @@ class Project:
         (self.root / "pyproject.toml").write_text(table)
         return self
 
-    def repair(self, wrong, right):
-        self.path.write_text(self.path.read_text().replace(wrong, right))
-        del sys.modules[self.names[-1]]
+    def edit(self, old, new):
+        self.path.write_text(self.path.read_text().replace(old, new))
+        sys.modules.pop(self.names[-1], None)
 
     def examine(self, seed=0, seconds=AMPLE_SECONDS, **options):
         module = importlib.import_module(self.names[-1]).__name__

@@ -2,6 +2,8 @@
 
 import pytest
 
+from gradlint.runtime.inputs import leads, searches
+
 # The parameters, forward, a backward that is right within the restriction, and words for that.
 RESTRICTED = {
     "symmetric": ("a, x", "return a @ x", "return grad @ x.mT, FACTOR * a @ grad", "`a` is"),
@@ -104,6 +106,29 @@ def test_an_argument_that_only_backward_reads_leaves_it_undecided(project, name,
     outcome = project.examine()
     assert (outcome.verdicts, outcome.codes) == ({"inconclusive"}, ["GL530"])
     assert words in outcome.reason
+
+
+@pytest.mark.parametrize(
+    ("second", "verdict"),
+    [("x.detach().exp()", "inconclusive"), ("other.view(x.shape)", "failed")],
+)
+def test_arguments_that_a_caller_computes_together_leave_it_undecided(
+    project, monkeypatch, second, verdict
+):
+    """Backward is right only where `y` is `exp(x)`, and the caller cannot be run."""
+    monkeypatch.setattr(searches, "_HEAD_START", 1)
+    monkeypatch.setattr(searches, "_MOST_WORK", 20_000)
+    monkeypatch.setattr(leads, "restrictions_of", lambda *_: ())  # None helps, and they take long.
+    caller = f"""
+    def run(x, other):
+        import absent_kernels
+        y = {second}
+        return Op.apply(x, y)
+    """
+    project.write("x, y", "return x.exp() + y", "return grad * y, grad", caller)
+    outcome = project.examine()
+    assert outcome.verdicts == {verdict}
+    assert verdict == "failed" or "`run` computes `x` and `y` together" in outcome.reason
 
 
 def test_a_forward_that_looks_for_exact_zeros_leaves_it_undecided(project):

@@ -2,6 +2,7 @@
 
 import pytest
 
+from gradlint import GradientError
 from gradlint.config import ConfigError
 
 LOCKED = 'assert key == {"width": x.shape[-1]}; return x * x'
@@ -73,6 +74,81 @@ def test_a_caller_supplies_what_cannot_be_guessed(project, caller, name, factor,
     assert outcome.origin == f"through `{name}`"
 
 
+CALLERS = {
+    "Ops.square": """
+    class Ops:
+        @staticmethod
+        def square(x): return Op.apply(x, {"width": x.shape[-1]})
+    """,
+    "Layer.square": """
+    class Layer(torch.nn.Module):
+        def square(self, x): return Op.apply(x, {"width": x.shape[-1]})
+    """,
+    "conditional": """
+    if torch.__version__:
+        def conditional(x): return Op.apply(x, {"width": x.shape[-1]})
+    """,
+    "fallback": """
+    try:
+        from absent_kernels import fallback
+    except ImportError:
+        def fallback(x): return Op.apply(x, {"width": x.shape[-1]})
+    """,
+    "by_flag": """
+    def by_flag(x, fused=False):
+        return Op.apply(x, {"width": x.shape[-1]}) if fused else x * x
+    """,
+    "by_literal": """
+    from typing import Literal
+    def by_literal(x, key: Literal["height", "width"]): return Op.apply(x, {key: x.shape[-1]})
+    """,
+    "by_enum": """
+    import enum
+    Side = enum.Enum("Side", "height width")
+    def by_enum(x, side: Side): return Op.apply(x, {side.name: x.shape[-1]})
+    """,
+    "by_object": """
+    class Config:
+        def __init__(self, dim): self.key = {"width": dim}
+    def by_object(x, config: Config): return Op.apply(x, config.key)
+    """,
+    "by_star": """
+    def by_star(*parts): return Op.apply(parts[0] + parts[1], {"width": parts[0].shape[-1]})
+    """,
+    "by_docstring": """
+    def by_docstring(x):
+        "x: (batch, 11, 13)"
+        return Op.apply(x.view(len(x), 11, 13), {"width": 13})
+    """,
+    "Stack": """
+    class Base(torch.nn.Module):
+        def __init__(self, layers):
+            super().__init__()
+            self.layers = torch.nn.ModuleList(each for each in layers)
+    class Stack(Base):
+        def forward(self, x): return Op.apply(self.layers[1](x), {"width": x.shape[-1]})
+    """,
+}
+
+
+@pytest.mark.parametrize("name", CALLERS)
+def test_each_kind_of_caller_is_followed(project, name):
+    project.write("x, key", LOCKED, "return 2 * x * grad, None", CALLERS[name])
+    assert_verdict(outcome := project.examine(), "verified")
+    assert outcome.origin == f"through `{name}`"
+
+
+@pytest.mark.parametrize("default", ["['linf']", "torch.nn.Tanh()"])
+def test_a_default_is_passed_before_a_later_argument(project, default):
+    forward = f"assert repr(option) == repr({default}); return x * 1 if bias is None else x + bias"
+    backward = "return grad, None, None if bias is None else 2 * grad.sum_to_size(bias.shape)"
+    project.write("x, option, bias", forward, backward)
+    project.edit("ctx, x, option, bias", f"ctx, x, option={default}, bias=None")
+    assert_verdict(outcome := project.examine(), "failed")
+    with pytest.raises(GradientError, match="GL501"):
+        exec(outcome.findings[0].evidence["witness"], {})
+
+
 @twins
 def test_a_module_as_an_argument(project, factor, verdict):
     backward = RECOMPUTE.format("module").replace("FACTOR", factor)
@@ -99,6 +175,13 @@ def test_an_example_outranks_a_caller(project, factor, verdict):
     project.write("x, key", LOCKED, f"return {factor} * 2 * x * grad, None", WRAPPER)
     assert_verdict(outcome := project.declare_example(EXAMPLE).examine(), verdict)
     assert outcome.origin == "the example `examples.py:make`"
+
+
+@pytest.mark.parametrize("made", ["x", "[x]", "((x,), {})", "iter([x, 2 * x])"])
+def test_each_form_of_an_example(project, made):
+    project.write("x", "return x * x", "return 2 * x * grad")
+    example = f"def make(x=torch.randn(3, requires_grad=True)): return {made}"
+    assert_verdict(project.declare_example(example).examine(), "verified")
 
 
 def test_every_call_of_an_example_is_checked(project):
@@ -129,11 +212,18 @@ def test_an_example_without_a_variable_verifies_nothing(project):
     assert "requires a gradient" in outcome.reason
 
 
-def test_a_function_that_refuses_everything_gives_its_error(project):
-    project.write("x", "assert False, 'no licence'; return x", "return grad")
+@pytest.mark.parametrize(
+    ("forward", "reason"),
+    [
+        ("assert False, 'no licence'; return x", "no licence"),
+        ("return torch.ones(3, dtype=torch.long)", "none of its outputs requires a gradient"),
+    ],
+)
+def test_a_function_that_no_input_suits_says_why(project, forward, reason):
+    project.write("x", forward, "return grad")
     outcome = project.examine(seconds=1)
     assert (outcome.verdicts, outcome.origin) == (set(), None)
-    assert "no licence" in outcome.reason
+    assert reason in outcome.reason
 
 
 def test_no_replay_is_never_called(project):

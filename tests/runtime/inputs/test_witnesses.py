@@ -56,7 +56,7 @@ def assert_fail_until_repaired(project, outcome, code, wrong, right):
     for program in programs_of(finding):
         with pytest.raises(gradlint.GradientError, match=code):
             program()
-    project.repair(wrong, right)
+    project.edit(wrong, right)
     for program in programs_of(finding):
         program()
 
@@ -79,3 +79,10 @@ def test_the_seed_decides_the_witness(project):
     project.write(*FAULTS["direct"])
     first, again, other = (project.examine(s).findings[0].evidence["witness"] for s in (1, 1, 2))
     assert first == again != other
+
+
+def test_a_reproducer_that_cannot_be_written_leaves_the_finding(project):
+    (project.root / "repro").touch()
+    (finding,) = project.write(*FAULTS["a module as an argument"]).examine(repro="repro").findings
+    assert finding.code == "GL501"
+    assert finding.evidence["repro"].startswith("not written")
