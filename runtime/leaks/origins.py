@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -15,9 +16,10 @@ from gradlint.runtime.record.callee import Callee
 _REARRANGING = frozenset(
     """__getitem__ view reshape flatten unflatten squeeze unsqueeze transpose swapaxes t T mT
     permute movedim narrow select expand repeat repeat_interleave flip roll split chunk unbind
-    index_select gather unfold""".split()
+    index_select gather unfold swapdims moveaxis fliplr flipud rot90 tile tensor_split view_as
+    reshape_as expand_as take_along_dim""".split()
 )
-_JOINING = frozenset("cat concat concatenate stack".split())
+_JOINING = frozenset("cat concat concatenate stack hstack vstack".split())
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,20 +59,18 @@ def origins_of_results(
     """`read` is the first of the op's arguments that has an origin."""
     origin, name = origin_of(read), callee.short_name
     assert origin is not None
-
-    def elements(tensor: Tensor) -> Tensor:
-        own = origin_of(tensor)
-        if own is None or own.name != origin.name:
-            return torch.full_like(tensor, -1, dtype=torch.long)
-        flat = own.flat(tensor.device)
-        return flat[(..., *[None] * (tensor.dim() - flat.dim()))].expand(tensor.shape).contiguous()
-
-    if args and args[0] is read and name in _REARRANGING:
-        moved = callee.run(elements(read), *args[1:], **kwargs)
-    elif args and name in _JOINING:
-        moved = callee.run([elements(each) for each in args[0]], *args[1:], **kwargs)
-    elif args and name == "pad":
-        moved = torch.nn.functional.pad(elements(read), [*args, *kwargs.values()][1], value=-1)
+    elements = functools.partial(_elements, origin.name, origin_of)
+    others = dict(kwargs)
+    first, *rest = args or [others.pop("input", others.pop("tensors", None))]
+    if first is read and name in _REARRANGING:
+        moved = callee.run(elements(read), *rest, **others)
+    elif name in _JOINING:
+        moved = callee.run([elements(each) for each in first], *rest, **others)
+    elif name == "pad":
+        given = dict(zip(("pad", "mode"), rest, strict=False)) | others
+        mode = given.get("mode", "constant")
+        filling = -1 if mode == "constant" else None
+        moved = torch.nn.functional.pad(elements(read), given["pad"], mode, filling)
     elif name == "embedding_bag" and read.dim() == 2:
         moved = elements(read)[:, 0]
     else:
@@ -78,3 +78,25 @@ def origins_of_results(
         return [kept if each.shape[: read.dim()] == read.shape else None for each in results]
     pieces = [moved] if isinstance(moved, Tensor) else moved
     return [replace(origin, elements=piece) for piece in pieces]
+
+
+def origin_after_assignment(
+    target: Tensor, index: Any, value: Tensor, origin_of: Callable[[Tensor], InputOrigin | None]
+) -> InputOrigin:
+    """Of `target`, after `target[index] = value`. `value` has an origin."""
+    origin = origin_of(value)
+    assert origin is not None
+    elements = _elements(origin.name, origin_of, target).clone()
+    elements[index] = _elements(origin.name, origin_of, value).to(target.device)
+    return replace(origin, elements=elements)
+
+
+def _elements(
+    name: str, origin_of: Callable[[Tensor], InputOrigin | None], tensor: Tensor
+) -> Tensor:
+    """For each element of the tensor, its flat index in the input of this name, or -1."""
+    own = origin_of(tensor)
+    if own is None or own.name != name:
+        return torch.full_like(tensor, -1, dtype=torch.long)
+    flat = own.flat(tensor.device)
+    return flat[(..., *[None] * (tensor.dim() - flat.dim()))].expand(tensor.shape).contiguous()

@@ -18,7 +18,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from gradlint.runtime import internals
 from gradlint.runtime.dtypes import is_inexact
 from gradlint.runtime.leaks import stand_ins
-from gradlint.runtime.leaks.origins import InputOrigin, origins_of_results
+from gradlint.runtime.leaks.origins import InputOrigin, origin_after_assignment, origins_of_results
 from gradlint.runtime.record import effects
 from gradlint.runtime.record.callee import Callee
 from gradlint.runtime.record.random_state import RandomState
@@ -140,6 +140,11 @@ class Shadow:
                 if twin.requires_grad:
                     self._twins[real] = twin
             return
+        if callee.short_name == "__setitem__" and not is_inexact(args[0]):
+            target, index, value = args
+            if isinstance(value, Tensor) and value in self._origins:
+                origin_of = self._origins.get
+                self._origins[target] = origin_after_assignment(target, index, value, origin_of)
         read = next((each for each in tensors_in((args, kwargs)) if each in self._origins), None)
         if read is None or not results or callee.short_name.endswith("_like"):
             return

@@ -1,4 +1,5 @@
 import contextlib
+import dataclasses
 import re
 
 import pytest
@@ -69,6 +70,11 @@ def fill(x, ahead):
     return out
 
 
+def assigned(target, positions, value):
+    target[:, positions] = value
+    return target
+
+
 def by_fft(x):
     kernel = torch.fft.rfft(torch.rand(T, 1), 2 * T, dim=0)
     return torch.fft.irfft(torch.fft.rfft(x, 2 * T, dim=1) * kernel, dim=1)[:, :T]
@@ -125,6 +131,75 @@ def test_tokens_are_followed_into_a_frozen_embedding(axis, diagonal, status):
     assert answers(run(model, torch.randint(9, (B, T)), expect_causal=axis)) == [status]
 
 
+@pytest.mark.parametrize(
+    ("shift", "status"),
+    [
+        (lambda ids: torch.cat([torch.zeros(B, 1, dtype=torch.long), ids[:, :-1]], 1), "held"),
+        (lambda ids: torch.cat([ids[:, 1:], torch.zeros(B, 1, dtype=torch.long)], 1), "failed"),
+        (lambda ids: torch.cat(tensors=[ids[:, 1:], ids[:, -1:]], dim=1), "failed"),
+        (lambda ids: torch.roll(input=ids, shifts=-1, dims=1), "failed"),
+        (lambda ids: F.pad(ids, (1, -1)), "held"),
+        (lambda ids: F.pad(ids, (-1, 1)), "failed"),
+        (lambda ids: F.pad(ids, (1, 0), "replicate")[:, :-1], "held"),
+        (lambda ids: F.pad(ids, (1, 0), "reflect")[:, :-1], "failed"),
+        (lambda ids: F.pad(ids, (1, 0), "circular")[:, :-1], "failed"),
+        (lambda ids: ids * (ids > 2), "held"),
+        (lambda ids: ids.fliplr(), "failed"),
+        (lambda ids: assigned(ids.new_zeros(B, T), slice(1, None), ids[:, :-1]), "held"),
+        (lambda ids: assigned(ids.clone(), slice(None, -1), ids[:, 1:]), "failed"),
+    ],
+)
+def test_tokens_are_followed_through_a_shift(shift, status):
+    model = Net(attend, nn.Sequential(Apply(shift), nn.Embedding(9, D)))
+    assert answers(run(model, torch.randint(9, (B, T)), expect_causal=1)) == [status]
+
+
+@pytest.mark.parametrize(("axis", "status"), [(1, "held"), (0, "failed")])
+def test_tokens_are_followed_into_a_bag(axis, status):
+    model = Net(nn.Softmax(axis), nn.EmbeddingBag(9, D))
+    assert answers(run(model, torch.randint(9, (B, T)), expect_independent=0)) == [status]
+
+
+@dataclasses.dataclass
+class Prediction:
+    mean: torch.Tensor
+
+
+@pytest.mark.parametrize("wrap", [Prediction, lambda x: torch.distributions.Normal(x, 1.0)])
+@pytest.mark.parametrize(("axis", "status"), [(1, "held"), (0, "failed")])
+def test_an_output_is_found_inside_an_object(wrap, axis, status):
+    model = nn.Sequential(Net(nn.Softmax(axis)), Apply(wrap))
+    assert answers(run(model, loss=lambda y: y.mean.sum(), expect_independent=0)) == [status]
+
+
+def test_a_criterion_and_an_evaluation_are_not_asked():
+    def loss(y):
+        with torch.no_grad():
+            nn.Softmax(0)(y)
+        return nn.MSELoss()(y, torch.zeros_like(y))
+
+    assert answers(run(Net(attend), loss=loss, expect_independent=0)) == ["held"]
+
+
+def test_a_leak_that_opens_after_an_update_is_found():
+    gate = nn.Parameter(torch.zeros(()))
+    model = Net(lambda x: x + gate * x.flip(0))
+    optimiser = torch.optim.SGD([gate], lr=1.0)
+    with gradlint.trace(
+        only=["custom"], select=["GL61"], expect_independent=[0, "first:0"]
+    ) as report:
+        for _ in range(5):
+            model(torch.randn(B, T, D)).square().mean().backward()
+            optimiser.step()
+    assert answers(report) == ["failed", "held"]
+
+
+def test_an_error_of_the_model_has_only_its_own_frames():
+    with pytest.raises(ZeroDivisionError) as raised:
+        run(Net(lambda x: 1 / 0), expect_independent=0)
+    assert not [each for each in raised.traceback if each.path.parent.name == "leaks"]
+
+
 def test_a_model_output_of_transformers():
     transformers = pytest.importorskip("transformers")
     config = transformers.GPT2Config(vocab_size=9, n_embd=D, n_layer=1, n_head=2)
@@ -155,6 +230,8 @@ def test_aiming_at_submodules():
         (lambda x: x.mean(1), 1, "do not share an axis 1"),
         (lambda x: x, 5, "do not share an axis 5"),
         (lambda x: x * 0, 1, "zero everywhere"),
+        (lambda x: (x - x.flip(1).flip(1) + 0 * x.flip(1)).sqrt(), 1, "is not finite"),
+        (lambda x: torch.ones(B, T, D), 1, "no floating-point output"),
         (lambda x: x + Opaque.apply(x), 1, "inside `Opaque`"),
     ],
 )
