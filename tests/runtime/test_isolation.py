@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import logging
+import os
 import random
 import re
 import sys
@@ -376,6 +377,21 @@ def test_errors_and_warnings_point_at_the_program(function):
         torch.set_warn_always(False)
     assert traced[0] == plain[0] != []
     assert traced[1] == plain[1] or sys.version_info < (3, 11)
+
+
+def test_errors_of_threads_and_ops_have_none_of_the_tracers_frames(monkeypatch):
+    errors = []
+    monkeypatch.setattr(threading, "excepthook", lambda failure: errors.append(failure.exc_value))
+
+    with gradlint.trace(only=["custom"]):
+        with pytest.raises(RuntimeError) as of_op:
+            torch.ops.aten.mm(leaf(2), leaf(3))
+        (thread := threading.Thread(target=lambda: 1 / 0)).start()
+        thread.join()
+    (of_thread,) = errors
+    frames = [f for e in (of_op.value, of_thread) for f in traceback.extract_tb(e.__traceback__)]
+    own = os.path.dirname(gradlint.runtime.__file__)
+    assert not [f for f in frames if f.filename.startswith(own)] or sys.version_info < (3, 11)
 
 
 def test_an_old_torch_is_refused_in_one_line(run_trace, tmp_path):

@@ -13,7 +13,8 @@ RIGHT = {
     2: """gather gather_in_bfloat16 reduce_scatter mean all_to_all broadcast functional megatron
     split_and_gather split_and_gather_rescaled torchs_own torchs_functional weight_averaged
     batch_norm vocabulary custom_op dtensor to_local flat_shards raises_in_float64
-    sends_more_in_float64 reduce_to_root megatron_in_place""",
+    sends_more_in_float64 reduce_to_root megatron_in_place lists uneven operator_in_place
+    functional_broadcast read_early too_large_in_float64""",
     4: "ring megatron_in_pairs dtensor_on_a_mesh",
 }
 RIGHT = [(size, name) for size, names in RIGHT.items() for name in names.split()]
@@ -22,6 +23,7 @@ WRONG = [
     (2, "gather_unsummed_in_bfloat16", "Tested", "is not summed over the 2 ranks"),
     (2, "broadcast_unsummed", "Tested", "is not summed over the 2 ranks"),
     (2, "functional_averaged", "Tested", "is 1/2 of the true one"),
+    (2, "operator_in_place_averaged", "Tested", "is 1/2 of the true one"),
     (2, "mean_undivided", "Tested", "is 2 times the true one"),
     (2, "all_to_all_flipped", "Tested", "is not the derivative"),
     (2, "identity_on_own_data", "Tested", "their values differ"),
@@ -41,11 +43,18 @@ UNDECIDED = [
     (2, "selected", "inconclusive", "no slope"),
     (2, "zero_gradient", "inconclusive", "convention is unknown"),
     (2, "to_local_unsummed", "inconclusive", "grad_placements"),
+    (2, "stale", "inconclusive", "another gradient"),
+    (2, "irreproducible", "inconclusive", "another output"),
+    (2, "right_for_this_loss", "inconclusive", "only for the incoming gradient"),
+    (2, "accumulated_elsewhere", "inconclusive", "may accumulate itself"),
+    (2, "unequal_weights", "inconclusive", "differs between ranks"),
+    (2, "from_anyone", "inconclusive", "cannot be replayed"),
     (2, "other_calls", "skipped", "equally often"),
     (2, "out_of_time", "skipped", "another rank"),
     (2, "absent", "skipped", "did not join"),
     (2, "after_absence", "skipped", "did not join"),
     (4, "absent_in_pairs", "skipped", "did not join"),
+    (4, "out_of_memory_in_pairs", "skipped", "did not join"),
     (4, "dies", "skipped", "did not join"),
 ]
 
@@ -106,3 +115,8 @@ def test_what_cannot_be_decided_gets_its_reason(size, name, status, words, repor
 def test_a_rank_that_comes_late_skips_the_call_too(reports):
     (reason,) = reports(2, "after_absence")[1]["summary"]["reasons"]
     assert "did not join" in reason["reason"]
+
+
+def test_a_rank_that_runs_out_of_memory_says_so(reports):
+    (reason,) = reports(4, "out_of_memory_in_pairs")[2]["summary"]["reasons"]
+    assert "memory" in reason["reason"]

@@ -330,3 +330,28 @@ def test_the_third_derivative(gain, codes):
     assert [each.code for each in report.findings] == codes
     assert all("third derivative" in each.message for each in report.findings)
     assert report.summary["reasons"] == []
+
+
+def test_a_function_that_is_applied_between_compiled_graphs():
+    class Breaks(Sine):
+        @staticmethod
+        def forward(x, gain):
+            torch._dynamo.graph_break()
+            return x.sin()
+
+    found = findings(lambda net, x: Breaks.apply(net.branch(x), 1.5), compiled)
+    assert [code for code, *_ in found] == ["GL501"]
+
+
+def test_autocast_is_left_when_a_twin_stops_inside_it():
+    table = nn.Embedding(5, 4, max_norm=0.5)
+
+    def body(net, x):
+        with torch.autocast("cpu"):
+            return net.branch(x + table(torch.arange(6) % 5)).float()
+
+    with gradlint.trace() as report:
+        traced = train(body, compiled)
+        assert not torch.is_autocast_enabled("cpu")
+    assert report.findings == []
+    assert all(map(torch.equal, traced, train(body, compiled)))
