@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from gradlint.runtime import internals
 from gradlint.runtime.numerics import readings
+from gradlint.runtime.numerics.vectors import in_memory
 from gradlint.runtime.record.memory import storage_of
 
 _PIECE = 2**20
+_BUFFER = 2**18
+_SMALL = 2**12
 
 
 class Norms:
@@ -57,6 +60,7 @@ def norms_of(tensors: Sequence[Tensor | None]) -> list[float | None]:
 
 
 def _norms(tensors: Sequence[Tensor]) -> Tensor:
+    tensors = _condensed_on_cpu(tensors, torch.float32, lambda each: each.itemsize < 4)
     return torch.stack([_norm(each).float() for each in tensors])
 
 
@@ -68,7 +72,9 @@ def _norm(tensor: Tensor) -> Tensor:
 
 def _wide_norms(tensors: Sequence[Tensor]) -> Tensor:
     """Float64 holds the square of any narrower number. Other tensors are divided by their peak."""
-    if all(each.is_floating_point() and each.itemsize <= 4 and not each.is_mps for each in tensors):
+    is_narrow = all(t.is_floating_point() and t.itemsize <= 4 and not t.is_mps for t in tensors)
+    tensors = _condensed_on_cpu(tensors, torch.float64, Tensor.is_floating_point)
+    if is_narrow:
         return torch.stack(internals.norms_in_float64([*map(_condensed, tensors)]))
     return torch.stack([_scaled_norm(each) for each in tensors])
 
@@ -78,6 +84,29 @@ def _condensed(tensor: Tensor) -> Tensor:
     if tensor.numel() <= _PIECE:
         return tensor
     return torch.stack(internals.norms_in_float64(tensor.reshape(-1).split(_PIECE)))
+
+
+def _condensed_on_cpu(
+    tensors: Sequence[Tensor], dtype: torch.dtype, needs_copy: Callable[[Tensor], bool]
+) -> Sequence[Tensor]:
+    """The same, through one buffer. With a copy of each, the heap would grow by their total size:
+    the small results land between the freed copies, and keep glibc from reusing them."""
+    chosen = [each.is_cpu and each.numel() > _SMALL and needs_copy(each) for each in tensors]
+    if not any(chosen):
+        return tensors
+    buffer = torch.empty(_BUFFER, dtype=dtype, device="cpu")
+    pairs = zip(tensors, chosen, strict=True)
+    return [_norms_of_pieces(each, buffer) if is_chosen else each for each, is_chosen in pairs]
+
+
+def _norms_of_pieces(tensor: Tensor, buffer: Tensor) -> Tensor:
+    vector = in_memory(tensor)
+    copies = (buffer[: piece.numel()].copy_(piece) for piece in vector.split(_BUFFER))
+    if tensor.dtype is not buffer.dtype:
+        return torch.stack([torch.linalg.vector_norm(each) for each in copies])
+    limits = torch.finfo(tensor.dtype)
+    peak = torch.stack(torch.aminmax(vector)).abs().max().clamp(limits.tiny, limits.max)
+    return peak * torch.stack([torch.linalg.vector_norm(each.div_(peak)) for each in copies])
 
 
 def _scaled_norm(tensor: Tensor) -> Tensor:

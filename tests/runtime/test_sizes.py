@@ -162,3 +162,21 @@ def test_a_large_gradient_is_widened_a_piece_at_a_time():
         (norm,) = Norms([gradient], is_wide=True).read()
     assert norm == pytest.approx(2e25 * gradient.numel() ** 0.5)
     assert max(event.self_cpu_memory_usage for event in profile.events()) < gradient.nbytes
+
+
+@pytest.mark.parametrize("is_wide", [False, True])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
+def test_gradients_on_the_cpu_are_measured_without_a_copy_of_each(dtype, is_wide):
+    gradients = [torch.full((600, 500), 2.0**power, dtype=dtype).T for power in range(20)]
+    with torch.profiler.profile(profile_memory=True) as profile:
+        norms = Norms(gradients, is_wide=is_wide).read()
+    assert norms == pytest.approx([2.0**power * 300_000**0.5 for power in range(20)], rel=1e-3)
+    allocated = sum(max(event.self_cpu_memory_usage, 0) for event in profile.events())
+    assert allocated < sum(each.nbytes for each in gradients) / 4
+
+
+@pytest.mark.parametrize("elements", [4, 640_000])
+@pytest.mark.parametrize("value", [0.0, -1e-200, 1e200, -math.inf, math.nan])
+def test_a_float64_gradient_keeps_its_size_at_the_extremes(value, elements):
+    (norm,) = Norms([torch.full((elements,), value, dtype=torch.float64)], is_wide=True).read()
+    assert norm == pytest.approx(abs(value) * elements**0.5, abs=0, rel=1e-9, nan_ok=True)
