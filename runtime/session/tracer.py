@@ -1,11 +1,9 @@
-"""The tracer: installs the recorder, and runs the checks around every backward pass."""
+"""The tracer: intercepts the program, and sends each backward pass to its watch and review."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import threading
-import time
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -35,15 +33,15 @@ from gradlint.runtime.record.call import Call
 from gradlint.runtime.record.callee import Callee
 from gradlint.runtime.record.recorder import Recorder, is_capturing
 from gradlint.runtime.record.scope import OpaqueCall
-from gradlint.runtime.record.watch import Flow, Watch
-from gradlint.runtime.replay.isolation import neutral_settings
+from gradlint.runtime.record.watch import Watch
 from gradlint.runtime.session import SUPPORTED, collector, unrecorded
 from gradlint.runtime.session.backlog import Backlog
 from gradlint.runtime.session.cap import CallCap
 from gradlint.runtime.session.diagnosis import Diagnosis
-from gradlint.runtime.session.graph_summary import named_leaves, place_of_unowned, summarise_graph
+from gradlint.runtime.session.graph_summary import place_of_unowned
 from gradlint.runtime.session.left_out import LeftOut
 from gradlint.runtime.session.loop import LoopSession
+from gradlint.runtime.session.pass_review import PassReview
 from gradlint.runtime.session.request import Request
 from gradlint.runtime.session.review import Reviewer
 from gradlint.runtime.session.transformed_calls import TransformedCalls
@@ -82,17 +80,13 @@ class Tracer:
         self._diagnosis = Diagnosis(self._recorder, self._reviewer)
         self._transformed = TransformedCalls(self._recorder, self._reviewer)
         self._twins = Twins(self._recorder, self._count_step)
-        self._twin_passes = TwinPasses(
-            self._twins, self._diagnosis, self._watching, self._run_watched, self._finish
-        )
         self._leaks = LeakChecker(options, results, monitor, self._recorder)
         # The leak checker and `--watch` follow every op.
-        self._may_narrow = not (results.expectations or options.watch)
+        may_narrow = not (results.expectations or options.watch)
         wants_narrow = options.only_narrows_recording and set(options.only) == {"custom"}
-        self._recorder.is_narrow = self._may_narrow and wants_narrow
+        self._recorder.is_narrow = may_narrow and wants_narrow
         self._recorder.thread.is_awake = not self._recorder.is_narrow
         self._left_out = LeftOut(results, self._reviewer, self._recorder.lock)
-        self._seconds_reviewing = 0.0
         self._hosts: list[Call | None] = []
         """For each backward pass that runs inside a call or a transform, that call."""
         self._patches = Patches()
@@ -105,11 +99,23 @@ class Tracer:
             self._diagnosis,
             self._only_watch,
         )
+        self._review = PassReview(
+            results,
+            monitor,
+            self._recorder,
+            self._reviewer,
+            self._diagnosis,
+            self._loop,
+            self._twins,
+            self._left_out,
+            options.time_budget if options.budget_ends_recording and may_narrow else None,
+        )
+        self._twin_passes = TwinPasses(
+            self._twins, self._diagnosis, self._watching, self._run_watched, self._review.finish
+        )
         self._is_only_watching = False
         self._watches: list[Watch] = []
         """One for each thread that is in a backward pass."""
-        self._reviewing = threading.RLock()
-        self._remains: dict[object, ownership.Ownership] = {}
 
     @property
     def _watch(self) -> Watch | None:
@@ -199,7 +205,7 @@ class Tracer:
         recorder = self._recorder
         watch = Watch(recorder, self._reviewer.selection.wants)
         if not request.keep_graph:
-            watch.on_done = functools.partial(self._review_early, Backlog())
+            watch.on_done = functools.partial(self._review.early, Backlog())
         with recorder.bookkeeping():
             self._results.steps += 1
             self._loop.tracker.sizes.before_pass()
@@ -209,16 +215,16 @@ class Tracer:
             with self._watching(watch):
                 result = self._run_watched(watch, request, lambda: run(*args, **kwargs))
         except Exception as error:
-            self._finish(watch, request, error)
+            self._review.finish(watch, request, error)
             raise
         self._twin_passes.run_due(run, watch, request)
-        self._finish(watch, request, None)
-        with self._reviewing:
+        self._review.finish(watch, request, None)
+        with self._review.lock:
             self._loop.go_on()
         return result
 
     def _count_step(self) -> None:
-        with self._reviewing:
+        with self._review.lock:
             self._results.steps += 1
             self._monitor.changed()
             self._loop.go_on()
@@ -245,7 +251,7 @@ class Tracer:
                 result = run()
         else:
             result = run()
-        with self._reviewing:
+        with self._review.lock:
             self._monitor.changed()
             self._loop.go_on()
         return result
@@ -317,91 +323,6 @@ class Tracer:
                 return run()
         finally:
             recorder.thread.entered = None
-
-    def _review_early(self, backlog: Backlog, call: Call, flow: Flow) -> None:
-        recorder, started = self._recorder, time.perf_counter()
-        # The engine's thread must not wait for another thread's review.
-        if not self._reviewing.acquire(blocking=False):
-            return
-        try:
-            with recorder.paused():
-                if batch := backlog.add(call, flow):
-                    with neutral_settings():
-                        self._reviewer.review_early(batch)
-        except Exception as fault:
-            self.internal_error(fault)
-        finally:
-            self._seconds_reviewing += time.perf_counter() - started
-            self._reviewing.release()
-
-    def _finish(self, watch: Watch, request: Request, error: Exception | None) -> None:
-        recorder = self._recorder
-        with self._reviewing:
-            self._results.only_matches = dict(self._reviewer.selection.matches)
-            started = time.perf_counter()
-            try:
-                with recorder.paused(), neutral_settings():
-                    self._review(watch, request, error)
-                    self._spend(time.perf_counter() - started)
-            except Exception as fault:
-                self.internal_error(fault)
-            with recorder.lock:
-                recorder.memory.budget.expire()
-                self._monitor.changed()
-
-    def _spend(self, seconds: float) -> None:
-        self._seconds_reviewing += seconds
-        recorder, budget = self._recorder, self._options.time_budget
-        if budget is None or not (self._options.budget_ends_recording and self._may_narrow):
-            return
-        if self._seconds_reviewing + recorder.seconds >= budget:
-            with recorder.lock:
-                self._loop.judge(is_cut_short=True)
-                self._reviewer.selection.is_out_of_time = recorder.is_narrow = True
-
-    def _review(self, watch: Watch, request: Request, error: Exception | None) -> None:
-        # Replays run outside the lock: a Function may wait for a thread that calls torch.
-        with self._recorder.lock:
-            fills_grad = request.accumulate_grad and error is None
-            self._summarise_graph(watch, fills_grad=fills_grad and not self._twins.is_in_twin)
-            sizes = self._loop.tracker.sizes
-            blamed = self._diagnosis.of_pass(
-                watch,
-                request.tensors,
-                request.grad_tensors,
-                error,
-                fills_grad=fills_grad,
-                read=sizes.read,
-            )
-            fills_grad &= not self._twins.is_in_twin
-            if self._recorder.is_narrow:
-                self._left_out.count(each.node for each in watch.executions if not each.owner)
-                unrecorded.note_watched(self._results, (e for e in watch.executions if e.owner))
-            else:
-                self._reviewer.counter.count_unowned(watch.unowned)
-                self._reviewer.counter.count_sums(watch.sums)
-                unrecorded.note_watched(self._results, watch.executions)
-                if fills_grad:
-                    with self._recorder.bookkeeping():
-                        self._loop.after_pass(watch, request.roots)
-                elif self._twins.is_in_twin and request.accumulate_grad:
-                    with self._recorder.bookkeeping():
-                        self._loop.tracker.after_twin_pass(watch)
-            watch.executions.clear()
-        self._reviewer.review(watch, blamed, keeps_graph=request.keep_graph)
-        with self._recorder.lock:
-            watch.shrink_records(self._remains)
-            self._loop.judge()
-
-    def _summarise_graph(self, watch: Watch, *, fills_grad: bool) -> None:
-        try:
-            summarise_graph(self._results.graph, watch.executions)
-            if fills_grad:
-                self._loop.tracker.sizes.after_pass(
-                    self._results.steps, named_leaves(watch.executions)
-                )
-        except Exception as fault:  # A picture is not worth the review that comes next.
-            self.internal_error(fault)
 
     def call_raised(self, call: Call | None, error: Exception) -> None:
         self._diagnosis.of_forward_error(call, error)
