@@ -16,6 +16,7 @@ from gradlint.runtime.record.memory import storage_of
 _PIECE = 2**20
 _BUFFER = 2**18
 _SMALL = 2**12
+"""On the CPU, a tensor of at most this many elements is not worth the buffer."""
 
 
 class Norms:

@@ -156,7 +156,10 @@ def test_an_ill_layer_is_kept_beyond_the_limit_and_on_any_rank():
     assert (total["0"].end.size, total["1"].end.size, "ill" in total) == (1.0, math.inf, True)
 
 
-def test_a_large_gradient_is_widened_a_piece_at_a_time():
+@pytest.mark.parametrize("as_on_a_device", [False, True])
+def test_a_large_gradient_is_widened_a_piece_at_a_time(as_on_a_device, monkeypatch):
+    if as_on_a_device:
+        monkeypatch.setattr("gradlint.runtime.loop.norms._SMALL", math.inf)
     gradient = torch.full((3, 2**20 - 7), 2e25)
     with torch.profiler.profile(profile_memory=True) as profile:
         (norm,) = Norms([gradient], is_wide=True).read()
