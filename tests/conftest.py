@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 import textwrap
 from dataclasses import dataclass
 
@@ -9,6 +10,9 @@ import pytest
 
 # A fault in the tracer's own bookkeeping is kept from users' programs, but must fail a test.
 os.environ["GRADLINT_DEBUG"] = "1"
+# The backups of the tests' runs stay out of the home folder.
+_STATE = tempfile.TemporaryDirectory(prefix="gradlint-state-")
+os.environ["XDG_STATE_HOME"] = _STATE.name
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 # Tools that the tests run, such as ninja, are installed beside this Python.
 os.environ["PATH"] = os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"]

@@ -20,6 +20,7 @@ from gradlint.output import CONSOLE_FORMATS, verdicts
 from gradlint.output.coverage import sentence
 from gradlint.output.text import harmless
 from gradlint.report import Report
+from gradlint.results.undone import Undone
 from gradlint.testing.outcome import report_of, shortfall
 from gradlint.testing.schedule import CannotStart, Plan, run_all
 from gradlint.testing.survey import survey
@@ -142,11 +143,11 @@ def test(
     governing = [settings_for(configured_at(each.source.path)) for each in surveys]
     for settings in {each.root: each for each in (settings_for(os.curdir), *governing)}.values():
         warn_of_entries(settings, seen)
-    _sum_up(report)
+    _sum_up(report, outcome.undone)
     sys.exit(1 if fails else 3 if problem else 0)
 
 
-def _sum_up(report: Report) -> None:
+def _sum_up(report: Report, undone: Undone) -> None:
     summary, root = report.summary, settings_for(os.curdir).root
     has_own_file = bool(root) and os.path.isfile(os.path.join(root, CONFIG_FILES[0]))
     blocks = [
@@ -157,6 +158,8 @@ def _sum_up(report: Report) -> None:
         console.say("\n".join([*block, ""]))
     if summary["triton_interpreter"]:
         console.say(_INTERPRETED)
+    if undone:
+        console.say(harmless(undone.sentence()))
     console.say(harmless(verdicts.totals(report)))
     if summary["incomplete"]:
         console.say(harmless(sentence(summary["incomplete"])))

@@ -199,6 +199,8 @@ def trace(words: tuple[str, ...], reporting: Reporting, **choices: Any) -> None:
     *details, totals = map(harmless, summary_lines(report))
     for line in details:
         console.say_wrapped(line)
+    if outcome.undone:
+        console.say(harmless(outcome.undone.sentence()))
     console.say(totals)
     if problem:
         console.say(harmless(sentence(problem)))

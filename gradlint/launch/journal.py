@@ -40,11 +40,11 @@ class Journal:
     """Tells apart the programs that have had one process id, as after `exec`."""
 
     def write_plan(self, options: TraceOptions) -> None:
-        (self.folder / "plan").write_bytes(pickle.dumps((options, os.getpid())))
+        (self.folder / marks.PLAN).write_bytes(pickle.dumps((options, os.getpid())))
 
     def read_plan(self) -> tuple[TraceOptions, int]:
         """The options, and the supervisor's process id."""
-        plan: tuple[TraceOptions, int] = pickle.loads((self.folder / "plan").read_bytes())
+        plan: tuple[TraceOptions, int] = pickle.loads((self.folder / marks.PLAN).read_bytes())
         return plan
 
     def write_results(self, results: Results) -> None:

@@ -10,6 +10,7 @@ import os
 from collections.abc import Iterator, Mapping
 
 FOLDER_VARIABLE = "GRADLINT_TRACE_FOLDER"
+PLAN = "plan"
 STARTUP = os.path.join(os.path.dirname(__file__), "startup")
 
 
@@ -23,6 +24,11 @@ def traced_environment(environment: Mapping[str, str], folder: str) -> dict[str,
     # The folder of a `gradlint trace` that the program itself runs takes precedence.
     path = search_path(environment.get("PYTHONPATH", ""))
     return {FOLDER_VARIABLE: folder, **environment, "PYTHONPATH": path}
+
+
+def wants_tracer(folder: str) -> bool:
+    """Under `gradlint test` there is no plan, and the workers start their own tracers."""
+    return os.path.exists(os.path.join(folder, PLAN))
 
 
 def arm(folder: str) -> None:

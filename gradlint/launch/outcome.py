@@ -26,6 +26,7 @@ def report_of(outcome: Outcome) -> Report:
         "program_status": outcome.status,
         "stopped": outcome.ending is Ending.STOPPED,
         "untraced_processes": outcome.untraced,
+        "held_back": outcome.undone.to_dict(),
     }
     calls = {tuple(state.replaying): None for state in outcome.states if state.replaying}
     report.findings += [_unfinished(outcome, *call) for call in calls]  # type: ignore[arg-type]

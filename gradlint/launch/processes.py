@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import signal
-import subprocess
 import sys
 import time
 from collections.abc import Collection, Iterator
 
 import psutil
+
+from gradlint.launch.marks import FOLDER_VARIABLE
 
 _POLL_SECONDS = 0.01
 
@@ -32,12 +33,6 @@ def caught_signals() -> Iterator[list[int]]:
             signal.signal(number, handler)
 
 
-def end_run(child: subprocess.Popen[bytes], variable: str, value: str) -> None:
-    """End the child's descendants, and orphans that carry the run's mark."""
-    end((family_of(child.pid) if child.returncode is None else set()) | marked(variable, value))
-    child.wait()
-
-
 def family_of(pid: int) -> set[psutil.Process]:
     try:
         root = psutil.Process(pid)
@@ -46,22 +41,28 @@ def family_of(pid: int) -> set[psutil.Process]:
         return set()
 
 
-def marked(variable: str, value: str) -> set[psutil.Process]:
-    """The processes that have inherited this entry of the environment."""
-    processes, started = set(), psutil.Process().create_time()
+def marked(run_folder: str, started: float | None = None) -> set[psutil.Process]:
+    """The processes of a run, orphans included: its folder is in their environment."""
+    processes, started = set(), started or psutil.Process().create_time()
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error):
-            if process.create_time() >= started and process.environ().get(variable) == value:
+            is_later = process.create_time() >= started
+            if is_later and process.environ().get(FOLDER_VARIABLE) == run_folder:
                 processes.add(process)
     return processes
 
 
+def freeze(processes: Collection[psutil.Process]) -> None:
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            process.suspend()
+
+
 def end(processes: Collection[psutil.Process]) -> None:
-    # All are frozen first, so that none sees another die and runs its handlers.
-    for action in (psutil.Process.suspend, psutil.Process.kill):
-        for process in processes:
-            with contextlib.suppress(psutil.Error):
-                action(process)
+    freeze(processes)  # So that none sees another die, and runs its handlers.
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            process.kill()
     limit = time.monotonic() + 5
     while any(map(is_alive, processes)) and time.monotonic() < limit:
         time.sleep(_POLL_SECONDS)

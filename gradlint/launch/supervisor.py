@@ -18,10 +18,12 @@ import psutil
 from gradlint.launch.journal import Journal, State
 from gradlint.launch.marks import FOLDER_VARIABLE, traced_environment
 from gradlint.launch.options import TraceOptions
-from gradlint.launch.processes import caught_signals, end_run
+from gradlint.launch.processes import caught_signals, family_of, marked
 from gradlint.launch.program import BadProgram
 from gradlint.launch.untraced import Lookout
 from gradlint.results.process import Results
+from gradlint.results.undone import Undone
+from gradlint.undo.guardian import Guardian, end_writers
 
 _POLL_SECONDS = 0.05
 _SECONDS_TO_AWAIT_OTHERS = 30.0
@@ -47,6 +49,7 @@ class Outcome:
     states: list[State]
     untraced: list[str]
     """The commands of the processes that used torch without a tracer."""
+    undone: Undone
 
 
 def supervise(command: Sequence[str], options: TraceOptions) -> Outcome:
@@ -55,15 +58,40 @@ def supervise(command: Sequence[str], options: TraceOptions) -> Outcome:
     with scratch as folder, caught_signals() as received:
         journal, lookout = Journal(Path(folder)), Lookout(folder)
         journal.write_plan(options)
-        child = _start(command, folder)
+        # A program that is let finish keeps its checkpoints, whatever becomes of gradlint.
+        guardian = Guardian(folder) if options.steps is not None else None
         try:
-            ending = _wait(child, journal, lookout, received)
-        finally:
-            if child.poll() != 0 or received:
-                end_run(child, FOLDER_VARIABLE, folder)
-        status = 0 if ending is Ending.STOPPED else child.wait()
+            ending, status = _run(command, journal, lookout, received)
+        except BaseException:
+            _settle_files(guardian, is_own_end=False)
+            raise
         states = list(journal.read_states().values())
-        return Outcome(ending, status, journal.read_processes(), states, lookout.commands())
+        is_own_end = ending is Ending.EXITED and not any(state.replaying for state in states)
+        undone = _settle_files(guardian, is_own_end=is_own_end)
+        return Outcome(ending, status, journal.read_processes(), states, lookout.commands(), undone)
+
+
+def _run(
+    command: Sequence[str], journal: Journal, lookout: Lookout, received: list[int]
+) -> tuple[Ending, int]:
+    folder = str(journal.folder)
+    child = _start(command, folder)
+    try:
+        ending = _wait(child, journal, lookout, received)
+    finally:
+        if child.poll() != 0 or received:
+            family = family_of(child.pid) if child.returncode is None else set()
+            end_writers(family | marked(folder), folder)
+        status = child.wait()
+    return ending, 0 if ending is Ending.STOPPED else status
+
+
+def _settle_files(guardian: Guardian | None, *, is_own_end: bool) -> Undone:
+    if guardian and not is_own_end:
+        return guardian.undo()
+    if guardian:
+        guardian.keep()
+    return Undone()
 
 
 def _start(command: Sequence[str], folder: str) -> subprocess.Popen[bytes]:

@@ -19,6 +19,7 @@ from gradlint.launch.monitor import Monitor
 from gradlint.launch.options import MOST_PASSES, UnsupportedTorch
 from gradlint.launch.processes import save_coverage
 from gradlint.results.process import Results
+from gradlint.undo.recorder import note_training
 
 _GRACE_SECONDS = 5.0
 """Time for a replay to notice its own deadline, before the supervisor ends the process."""
@@ -78,6 +79,7 @@ class _JournalKeeper(Monitor):
         return updates >= plan.updates or self._steps >= plan.start_step - 1 + MOST_PASSES
 
     def step_finished(self, updates: int) -> None:
+        note_training()
         if self.may_go_on(updates):
             self._state.stopped = True
             self._wait_to_be_ended()

@@ -18,6 +18,7 @@ from gradlint.runtime.inputs import devices, discovery, interpreter
 from gradlint.runtime.inputs.examination import examine
 from gradlint.runtime.inputs.subject import Subject
 from gradlint.testing import messages
+from gradlint.undo.recorder import note_training
 
 
 def answer(request: object) -> object:
@@ -76,6 +77,7 @@ def _list(request: messages.List) -> messages.Listing:
 
 def _examine(request: messages.Examine) -> Examination:
     subject = discovery.subject_of(request.module, request.listed.name, request.listed.attribute)
+    note_training()
     devices.reset(request.seed)
     run = functools.partial(
         examine,

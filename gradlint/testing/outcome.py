@@ -35,6 +35,7 @@ def report_of(outcome: Outcome) -> Report:
         "device": setting and setting.device,
         "triton_interpreter": bool(setting and setting.interprets_triton),
         "torch": setting and setting.torch_version,
+        "held_back": outcome.undone.to_dict(),
     }
     del report.summary["failed_again"]  # Here the steps are trials, and none repeats another.
     return report

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from gradlint.results.examination import Examination
+from gradlint.results.undone import Undone
 from gradlint.testing.messages import Listed, Listing, Setting
 from gradlint.testing.survey import Survey
 from gradlint.testing.targets import BadTarget, submodule_defining
@@ -27,6 +28,7 @@ class Outcome:
     cases: list[Case]
     setting: Setting | None
     is_interrupted: bool
+    undone: Undone
 
 
 def cases_of(survey: Survey, listing: Listing) -> tuple[list[Case], list[Case]]:

@@ -14,16 +14,18 @@ from dataclasses import dataclass, replace
 
 from gradlint.config import ConfigError, settings_for
 from gradlint.launch.options import TraceOptions
-from gradlint.launch.processes import caught_signals, end, marked
+from gradlint.launch.processes import caught_signals, marked
 from gradlint.launch.progress import Bar
 from gradlint.results.examination import Examination
+from gradlint.results.undone import Undone
 from gradlint.testing import resources
 from gradlint.testing.hosts import Hosts, ImportFailed
 from gradlint.testing.messages import Examine, List, Listing, Setting
 from gradlint.testing.roll import Case, Outcome, cases_of, unlisted
 from gradlint.testing.survey import Survey
 from gradlint.testing.targets import configured_at
-from gradlint.testing.worker import MARK, Crashed, Lost, Refused, Run, Stopped
+from gradlint.testing.worker import Crashed, Lost, Refused, Run, Stopped
+from gradlint.undo.guardian import Guardian, end_writers
 
 _SHARE_FOR_SEARCH = 0.85
 """Of the time limit. The rest lets the last check finish on a busy machine."""
@@ -58,6 +60,7 @@ def run_all(surveys: Sequence[Survey], plan: Plan) -> Outcome:
         run = Run(folder, memory, plan.import_timeout, threading.Event())
         hosts = Hosts(run, [each.source for each in surveys], plan.seed)
         schedule = _Schedule(surveys, plan, hosts, jobs)
+        guardian = Guardian(folder)
         try:
             with ThreadPoolExecutor(jobs) as threads:
                 try:
@@ -66,8 +69,9 @@ def run_all(surveys: Sequence[Survey], plan: Plan) -> Outcome:
                     run.stop.set()
         finally:
             hosts.close()
-            end(marked(MARK, folder))
-        return schedule.outcome(is_interrupted=bool(received))
+            end_writers(marked(folder), folder)
+            undone = guardian.undo()
+        return schedule.outcome(undone, is_interrupted=bool(received))
 
 
 class _Schedule:
@@ -92,13 +96,13 @@ class _Schedule:
             total = len(self._cases) + ahead
             bar.draw("Testing", len(self._cases) - self._waiting.total(), total, "Functions")
 
-    def outcome(self, *, is_interrupted: bool) -> Outcome:
+    def outcome(self, undone: Undone, *, is_interrupted: bool) -> Outcome:
         unopened = [c for each in self._unopened.values() for c in unlisted(each, _INTERRUPTED)]
         # Another module's import may have made what its own did not.
         made = {case.listed.definition for case in self._cases.values()}
         absent = {c.key: c for c in (*self._absent, *unopened) if c.listed.definition not in made}
         cases = absent | self._cases
-        return Outcome([cases[key] for key in sorted(cases)], self._setting, is_interrupted)
+        return Outcome([cases[key] for key in sorted(cases)], self._setting, is_interrupted, undone)
 
     def _start(self) -> Callable[[], None]:
         try:

@@ -19,7 +19,8 @@ from typing import Any
 import psutil
 
 from gradlint.findings import display_path
-from gradlint.launch.processes import death, end, family_of, is_alive
+from gradlint.launch.marks import FOLDER_VARIABLE, traced_environment
+from gradlint.launch.processes import death, family_of, is_alive
 from gradlint.testing.messages import (
     POLL_SECONDS,
     REPLY,
@@ -31,9 +32,8 @@ from gradlint.testing.messages import (
     collect,
     post,
 )
+from gradlint.undo.guardian import end_writers
 
-MARK = "GRADLINT_TEST_FOLDER"
-"""In the environment of every process of a run."""
 _PROGRAM = """\
 import sys
 sys.path[:] = [entry for entry in sys.path if entry]
@@ -99,12 +99,13 @@ class Worker:
     def start(cls, run: Run) -> Worker:
         """A new Python, out of the terminal's reach, and with no streams to disturb."""
         folder = Path(tempfile.mkdtemp(dir=run.folder))
+        environment = {**_DEFAULTS, **os.environ, **_ONE_THREAD, FOLDER_VARIABLE: run.folder}
         child = subprocess.Popen(
             [sys.executable, "-c", _PROGRAM, str(folder), str(os.getpid())],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
-            env={**_DEFAULTS, **os.environ, **_ONE_THREAD, MARK: run.folder},
+            env=traced_environment(environment, run.folder),
             start_new_session=True,
             creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
         )
@@ -143,7 +144,7 @@ class Worker:
 
     def close(self) -> None:
         if self._process.is_running():
-            end(family_of(self._process.pid))
+            end_writers(family_of(self._process.pid), self._run.folder)
         if sys.platform != "win32":
             # What it started and let go of is still in its group.
             with contextlib.suppress(ProcessLookupError, PermissionError):

@@ -9,6 +9,7 @@ from pathlib import Path
 from gradlint.findings import Finding, Severity
 from gradlint.launch.options import TraceOptions
 from gradlint.runtime.inputs.recipe import Recipe
+from gradlint.undo.recorder import unrecorded
 
 _TEST = '''\
 """Fails while gradlint's finding stands, and passes once it is fixed."""
@@ -45,8 +46,9 @@ def _write(finding: Finding, script: str, folder: Path) -> str:
     )
     test = folder / f"test_{name}.py"
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        test.write_text(source, encoding="utf-8")
+        with unrecorded():
+            folder.mkdir(parents=True, exist_ok=True)
+            test.write_text(source, encoding="utf-8")
     except OSError as error:
         return f"not written: {error}"
     return str(test)

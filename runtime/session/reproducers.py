@@ -23,6 +23,7 @@ from gradlint.runtime.record.memory import ValuesLost
 from gradlint.runtime.record.watch import Flow
 from gradlint.runtime.trees import replace_leaves
 from gradlint.runtime.verdict import Fault
+from gradlint.undo.recorder import unrecorded
 
 FORMAT_VERSION = 1
 _PLAIN = (Tensor, int, float, complex, str, type(None), torch.dtype, torch.device)
@@ -50,7 +51,8 @@ def with_reproducer(
     if not fault.fails:
         return finding
     try:
-        outcome = _write(finding, fault, call, flow, Path(folder))
+        with unrecorded():
+            outcome = _write(finding, fault, call, flow, Path(folder))
     except (ValuesLost, OSError) as error:
         outcome = f"not written: {error}"
     return dataclasses.replace(finding, evidence={**finding.evidence, "repro": outcome})

@@ -1,4 +1,4 @@
-"""Starts the tracer in any Python process of a traced run, as soon as it imports torch."""
+"""Runs in every Python process of a run: records its writes, and traces it once it has torch."""
 
 import contextlib
 import importlib
@@ -18,12 +18,15 @@ def _arm() -> None:
         from gradlint.launch import marks
         from gradlint.launch.children import follow_children
         from gradlint.launch.import_hooks import when_imported
+        from gradlint.undo.recorder import record_changes
 
         # Read now: the program may clear its environment before it imports torch.
         if folder := os.environ.get(marks.FOLDER_VARIABLE):
             marks.arm(folder)
             follow_children(folder)
-            when_imported("torch", lambda _: _start_tracer(folder))
+            record_changes(folder)
+            if marks.wants_tracer(folder):
+                when_imported("torch", lambda _: _start_tracer(folder))
 
 
 def _run_shadowed_module() -> None:
