@@ -41,12 +41,9 @@ def report(path: str, error: Exception) -> Finding:
     )
 
 
-def report_function(path: str, line: int, name: str, error: Exception) -> Finding:
-    if isinstance(error, SyntaxError):
-        reason = error.msg
-    elif isinstance(error, RecursionError):
-        reason = "the code is nested too deeply"
-    else:
-        reason = f"gradlint failed with {type(error).__name__}: {error}"
+def report_function(
+    path: str, line: int, name: str, error: SyntaxError | RecursionError
+) -> Finding:
+    reason = error.msg if isinstance(error, SyntaxError) else "the code is nested too deeply"
     location = Location(path, line, 1, line, 2)
     return RULE.finding(f"cannot check `{name}`: {reason}", subject=name, location=location)

@@ -14,8 +14,9 @@ from gradlint.cli.options import exclude_option, reporting_options
 from gradlint.cli.reporting import Reporting, warn_of_entries
 from gradlint.config import settings_for
 from gradlint.findings import Finding, display_path, in_source_order
-from gradlint.output.text import counted, tally
+from gradlint.output.text import counted, harmless, tally
 from gradlint.report import Report
+from gradlint.results.exit_status import exit_status
 from gradlint.static import filter
 from gradlint.static.batch import Job, check_all
 from gradlint.static.checker import Checker, FileResult
@@ -84,6 +85,8 @@ def check(
     findings = in_source_order(f for result in results.values() for f in result.findings)
     functions = sum(result.functions for result in results.values())
     report = Report(findings, {"files": len(files), "functions": functions})
+    if errors := [error for result in results.values() for error in result.internal_errors]:
+        report.summary["internal_errors"] = errors
     failed = reporting.deliver(report, sys.stdout, files)
     if files:
         checked = f"{counted(functions, 'Function')} in {counted(len(files), 'file')}"
@@ -96,7 +99,9 @@ def check(
         console.say(f"Checked {checked}: {found}.{fixed}{fixable}")
     else:
         console.say("warning: no Python files found under the given paths")
-    sys.exit(1 if failed else 0)
+    for error in errors:
+        console.say(harmless(f"Error: a fault in gradlint kept it from checking {error}"))
+    sys.exit(exit_status(report.summary, fails=failed))
 
 
 def _repairs(results: dict[str, FileResult], job: Job, unsafe: bool) -> list[Repair]:

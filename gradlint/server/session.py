@@ -83,6 +83,9 @@ class Session:
         known = {None, *(each.config_problem for each in self._analyses.values())}
         if analysis.config_problem not in known:
             self._alert(f"gradlint is using its default settings: {analysis.config_problem}")
+        for error in analysis.result.internal_errors:
+            message = f"A fault in gradlint kept it from checking {error}"
+            self._server.window_log_message(lsp.LogMessageParams(lsp.MessageType.Error, message))
         self._analyses[buffer.uri] = analysis
         self._publish(buffer, [diagnostic(each, buffer) for each in analysis.result.findings])
 

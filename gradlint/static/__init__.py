@@ -10,4 +10,7 @@ def check_file(path: str) -> list[Finding]:
     from gradlint.config import settings_for
     from gradlint.static.checker import Checker
 
-    return Checker().check(path, settings_for(path)).findings
+    result = Checker().check(path, settings_for(path))
+    if result.internal_errors:
+        raise RuntimeError(f"a fault in gradlint kept it from checking {result.internal_errors[0]}")
+    return result.findings

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
 import os
@@ -13,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from gradlint.catalog import STATIC_RULES, rule_modules
 from gradlint.config import Settings
-from gradlint.findings import Finding, in_source_order
+from gradlint.findings import Finding, display_path, in_source_order
 from gradlint.intent import Comments
 from gradlint.rules import malformed_directive, unreadable_file, unused_ignore
 from gradlint.static import filter
@@ -30,6 +29,8 @@ class FileResult:
     functions: int = 0
     headers: list[tuple[str, int]] = field(default_factory=list)
     """Each Function's name, with the line on which a comment can declare its intent."""
+    internal_errors: list[str] = field(default_factory=list)
+    """The Functions on which gradlint itself failed, each with the error."""
 
 
 class Checker:
@@ -89,9 +90,12 @@ class Checker:
             comments = Comments(text)
             with self._project.trying(path, text) as module:
                 reached = [d for d in find_functions(module) if may_share_code(d, finding.subject)]
-                found = [f for d in reached for f in _guarded(d, comments, settings, checks)]
+                results = [_check_function(each, comments, settings, checks) for each in reached]
         except (OSError, SyntaxError, UnicodeError):
             return False
+        if any(result.internal_errors for result in results):
+            return False
+        found = [finding for result in results for finding in result.findings]
         distinct = {(f.code, f.location, f.message): f for f in reversed(found)}
         after = [f for f in distinct.values() if f.location and f.location.path == path]
         return bool(reached) and is_better(finding, before, after)
@@ -108,13 +112,16 @@ class Checker:
             for definition in find_functions(self._project.module_from(path, document.text)):
                 result.functions += 1
                 result.headers += [(definition.name, n) for n in definition.intent_lines[-1:]]
-                for finding in _guarded(definition, comments, settings, checks):
+                checked = _check_function(definition, comments, settings, checks)
+                result.internal_errors += checked.internal_errors
+                for finding in checked.findings:
                     distinct.setdefault((finding.code, finding.location, finding.message), finding)
             found += [f for f in distinct.values() if f.location and f.location.path == path]
         if found or comments.directives:
             rules = [module.RULE for module in rule_modules(STATIC_RULES)]
             enabled = {rule.code for rule in rules if settings.enables(rule, path)}
-            if not any(finding.code == unreadable_file.RULE.code for finding in found):
+            is_unread = any(finding.code == unreadable_file.RULE.code for finding in found)
+            if not (is_unread or result.internal_errors):
                 found += unused_ignore.report(path, comments, enabled)
             result.findings = [
                 finding
@@ -130,24 +137,20 @@ def _checks(path: str, settings: Settings) -> list[ModuleType]:
     ]
 
 
-def _guarded(
+def _check_function(
     definition: FunctionDefinition, comments: Comments, settings: Settings, rules: list[ModuleType]
-) -> list[Finding]:
+) -> FileResult:
     """A Function that cannot be analysed is reported as such, and costs no other its check."""
-    from gradlint.static.source.module import NeedsLayout
-
+    path, line = definition.scope.module.path, getattr(definition.scope.node, "lineno", 1)
     try:
-        # A sketch is enough for nearly every Function that gets no fix.
-        with definition.scope.module.project.sketching(), contextlib.suppress(NeedsLayout):
-            return list(_findings(definition, comments, settings, rules))
-        return list(_findings(definition, comments, settings, rules))
+        return FileResult(list(_findings(definition, comments, settings, rules)))
+    except (SyntaxError, RecursionError) as error:
+        return FileResult([unreadable_file.report_function(path, line, definition.name, error)])
     except Exception as error:
-        if os.environ.get("GRADLINT_DEBUG") and not isinstance(
-            error, (SyntaxError, RecursionError)
-        ):
+        if os.environ.get("GRADLINT_DEBUG"):
             raise
-        path, line = definition.scope.module.path, getattr(definition.scope.node, "lineno", 1)
-        return [unreadable_file.report_function(path, line, definition.name, error)]
+        place = f"`{definition.name}` ({display_path(path)}:{line})"
+        return FileResult(internal_errors=[f"{place}: {type(error).__name__}: {error}"])
 
 
 def _findings(

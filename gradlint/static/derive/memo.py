@@ -33,7 +33,7 @@ class Memo:
 
 
 VERDICTS = Memo(capacity=64)
-"""Spares judging again what a sketch has shown, or what an edit did not touch."""
+"""Spares judging again what an edit did not touch."""
 DERIVATIVES = Memo()
 """Spares differentiating a forward again when only its backward was edited."""
 

@@ -5,8 +5,6 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING
 
-from gradlint.static.source.module import NeedsLayout
-
 if TYPE_CHECKING:
     from gradlint.findings import Finding, Fix
     from gradlint.static.model import FunctionModel
@@ -29,8 +27,6 @@ def fix_for(function: FunctionModel, finding: Finding) -> Fix | None:
     is_local = all(m is None or m.module is definition.scope.module for m in methods)
     if finding.code not in FIXES or not is_local:
         return None
-    if definition.scope.module.project.is_sketching:
-        raise NeedsLayout
     module = importlib.import_module(f"{__name__}.{FIXES[finding.code]}")
     fix: Fix | None = module.fix(function, finding)
     return fix

@@ -1,18 +1,16 @@
 """A source file, and the pieces of it that libcst has read.
 
 `ast` is fast, so it validates the file and says where each definition lies. libcst, which the
-model is built from, then parses only the definitions and expressions that are asked for. Until
-there is something to rewrite, a sketch of them will do.
+model is built from, then parses only the definitions and expressions that are asked for.
 """
 
 from __future__ import annotations
 
 import ast
-import contextlib
 import functools
 import re
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
 from gradlint.findings import Edit, Location
@@ -30,15 +28,14 @@ class Module:
         """Raises SyntaxError if neither parser can read the text."""
         self.project, self.path, self.name, self.text = project, path, name, text
         self.lines = text.split("\n")
-        self.tree, self._is_whole = _outline(text)
-        self._spans: dict[tuple[ast.AST, bool], Span] = {}
+        self.tree = _outline(text)
+        self._spans: dict[ast.AST, Span] = {}
         self._declared: dict[str, list[str]] = {}
 
     def span(self, outline: ast.stmt | ast.expr) -> Span:
-        key = (outline, self.project.is_sketching and self._is_whole)
-        if key not in self._spans:
-            self._spans[key] = Span(self, *key)
-        return self._spans[key]
+        if outline not in self._spans:
+            self._spans[outline] = Span(self, outline)
+        return self._spans[outline]
 
     def names_declared(self, keyword: str) -> list[str]:
         """Those that follow `global` or `nonlocal` anywhere in the text."""
@@ -51,26 +48,13 @@ class Module:
         return len(self.lines[line - 1].encode()[:byte_offset].decode(errors="ignore"))
 
 
-class NeedsLayout(Exception):
-    """A sketch was asked for what only the parsed text can tell."""
-
-
 class Span:
     """One definition or expression, parsed by libcst with its columns kept."""
 
-    def __init__(self, module: Module, outline: ast.stmt | ast.expr, may_sketch: bool) -> None:
+    def __init__(self, module: Module, outline: ast.stmt | ast.expr) -> None:
         import libcst as cst
 
-        from gradlint.static.source.sketch import Sketcher, Unsketchable
-
         self.module = module
-        self._parsed: cst.Module | None = None
-        self._sketcher = Sketcher(module.lines)
-        self.node: cst.CSTNode
-        if may_sketch:
-            with contextlib.suppress(Unsketchable, cst.ParserSyntaxError), _validation().off():
-                self.node = self._sketcher(outline)
-                return
         decorators = getattr(outline, "decorator_list", [])
         first, last = min(n.lineno for n in (outline, *decorators)), outline.end_lineno or 0
         while decorators and not module.lines[first - 1].lstrip().startswith("@"):
@@ -86,22 +70,16 @@ class Span:
         text = "\n".join(lines) + "\n"
         refuse_deep_nesting(outline, text, module.path)
         try:
-            with _validation().off():
-                self._parsed = cst.parse_module(text)
+            self._tree = cst.parse_module(text)
         except (cst.ParserSyntaxError, cst.CSTValidationError) as error:
-            raise SyntaxError("libcst cannot parse this", (module.path, first, 1, "")) from error
+            # Python has read this text, so the fault is not the user's.
+            raise NotImplementedError(f"libcst cannot parse lines {first} to {last}") from error
         node: cst.CSTNode = self._tree.body[0]
         if isinstance(node, cst.If):
             node = node.body.body[0]
         elif isinstance(node, cst.SimpleStatementLine):
             node = cst.ensure_type(node.body[0], cst.Expr).value
         self.node = node
-
-    @property
-    def _tree(self) -> cst.Module:
-        if self._parsed is None:
-            raise NeedsLayout
-        return self._parsed
 
     @functools.cached_property
     def _positions(self) -> Mapping[cst.CSTNode, CodeRange]:
@@ -110,10 +88,6 @@ class Span:
         return MetadataWrapper(self._tree, unsafe_skip_copy=True).resolve(PositionProvider)
 
     def locate(self, node: cst.CSTNode) -> Location:
-        if self._parsed is None and (twin := self._sketcher.twin(node)):
-            first, last, column = twin.lineno, twin.end_lineno or 0, self.module.column
-            left, right = column(first, twin.col_offset), column(last, twin.end_col_offset or 0)
-            return Location(self.module.path, first, left + 1, last, right + 1)
         start, end = self._positions[node].start, self._positions[node].end
         first, last = start.line + self._line_shift, end.line + self._line_shift
         return Location(self.module.path, first, start.column + 1, last, end.column + 1)
@@ -135,37 +109,6 @@ class Span:
         ]
 
 
-class _Validation:
-    """libcst validates each node that it makes, for the sake of nodes built by hand. That is a
-    third of the parse, and the outline has already shown this text to be valid.
-
-    The switch is put in once, as each change to a class makes Python forget what it has learnt
-    about the class's instances.
-    """
-
-    def __init__(self) -> None:
-        from libcst import CSTNode
-
-        validate, self._is_on = CSTNode.__post_init__, True
-
-        def switched(node: CSTNode) -> None:
-            if self._is_on:
-                validate(node)
-
-        CSTNode.__post_init__ = switched  # type: ignore[method-assign,assignment]
-
-    @contextlib.contextmanager
-    def off(self) -> Iterator[None]:
-        self._is_on = False
-        try:
-            yield
-        finally:
-            self._is_on = True
-
-
-_validation = functools.cache(_Validation)
-
-
 class SyntaxSite(NamedTuple):
     """A libcst node and where it is from: enough to point at it, or to rewrite it."""
 
@@ -184,10 +127,9 @@ def parse_quietly(text: str) -> ast.Module:
         return ast.parse(text)
 
 
-def _outline(text: str) -> tuple[ast.Module, bool]:
-    """With whether it has every statement, which one of newer syntax does not."""
+def _outline(text: str) -> ast.Module:
     try:
-        return parse_quietly(text), True
+        return parse_quietly(text)
     except (RecursionError, MemoryError) as error:
         raise SyntaxError("the code is nested too deeply") from error
     except ValueError as error:
@@ -197,4 +139,4 @@ def _outline(text: str) -> tuple[ast.Module, bool]:
 
         if (tree := outline_with_libcst(text)) is None:
             raise error from None
-        return tree, False
+        return tree

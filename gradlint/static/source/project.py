@@ -45,16 +45,6 @@ class Project:
         self._roots: dict[tuple[str, str], str | None] = {}
         self._files: dict[str, str] = {}
         self._hops = 0
-        self.is_sketching = False
-
-    @contextlib.contextmanager
-    def sketching(self) -> Iterator[None]:
-        """Within this, spans are sketched and not parsed."""
-        self.is_sketching = True
-        try:
-            yield
-        finally:
-            self.is_sketching = False
 
     @property
     def paths(self) -> frozenset[str]:

@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from gradlint.config import Settings
 from gradlint.static import check_file, checker
 from gradlint.static.batch import CHECKED_PER_WORKER
 from gradlint.static.limits import MAX_SOURCE_BYTES
@@ -148,13 +149,10 @@ def test_a_base_is_found_however_it_is_imported(name, imports, base, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("error", "reason"),
-    [
-        (KeyError("k"), "gradlint failed with KeyError: 'k'"),
-        (RecursionError(), "nested too deeply"),
-    ],
+    ("error", "codes", "faults"),
+    [(KeyError("k"), ["GL101"], 1), (RecursionError(), ["GL001", "GL101"], 0)],
 )
-def test_a_fault_in_gradlint_costs_only_one_function(error, reason, tmp_path, monkeypatch):
+def test_a_fault_in_gradlint_costs_only_one_function(error, codes, faults, tmp_path, monkeypatch):
     def findings(definition, *rest, real=checker._findings):
         if definition.name == "First":
             raise error
@@ -163,6 +161,6 @@ def test_a_fault_in_gradlint_costs_only_one_function(error, reason, tmp_path, mo
     monkeypatch.delenv("GRADLINT_DEBUG")
     monkeypatch.setattr(checker, "_findings", findings)
     write(tmp_path, {"op.py": WRONG.replace("Triple", "First") + WRONG})
-    first, second = check_file(str(tmp_path / "op.py"))
-    assert (first.code, first.subject, second.code) == ("GL001", "First", "GL101")
-    assert first.message.endswith(reason)
+    result = checker.Checker().check(str(tmp_path / "op.py"), Settings())
+    assert [finding.code for finding in result.findings] == codes
+    assert len(result.internal_errors) == faults
