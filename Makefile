@@ -3,13 +3,22 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN := $(abspath $(VENV))/bin
 
-.PHONY: demo test coverage lint types layers docs
+.PHONY: demo test device coverage lint types layers docs
 
 demo: $(VENV)/.installed
 	$(BIN)/python fixtures/demo/run.py
 
-test: lint types layers
+test: lint types layers device
 	$(BIN)/python -m pytest -q -n auto
+
+# The tests that take a device, on a simulated accelerator.
+device: $(VENV)/lib/libsimdevice.so
+	$(BIN)/python -m pytest -q -n auto --simdevice tests/runtime
+
+$(VENV)/lib/libsimdevice.so: fixtures/simdevice/sim.cpp $(VENV)/.installed
+	torch=$$($(BIN)/python -c "import torch; print(torch.__path__[0])") \
+	&& $(CXX) -std=c++20 -w -shared -fPIC -I"$$torch/include" $< \
+		-L"$$torch/lib" -Wl,-rpath,"$$torch/lib" -lc10 -ltorch_cpu -o $@
 
 coverage: $(VENV)/.installed
 	$(BIN)/coverage erase

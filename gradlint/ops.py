@@ -2,6 +2,21 @@
 
 from __future__ import annotations
 
+_ALIASES = {
+    "absolute": "abs",
+    "clip": "clamp",
+    "concat": "cat",
+    "concatenate": "cat",
+    "divide": "div",
+    "fix": "trunc",
+    "multiply": "mul",
+    "negative": "neg",
+    "special_round": "round",
+    "subtract": "sub",
+    "true_divide": "div",
+    **{f"arc{name}": f"a{name}" for name in "sin cos tan tan2 sinh cosh tanh".split()},
+}
+
 ROUNDING = frozenset({"round", "floor", "ceil", "trunc", "fix"})
 """To a whole number."""
 STEPS = ROUNDING | {"sign", "sgn"}
@@ -17,3 +32,9 @@ WRITING_COLLECTIVES = frozenset(
     all_to_all""".split()
 )
 """In `torch.distributed`, these write their first argument."""
+
+
+def canonical(name: str) -> str:
+    """torch's main name for an op that has several: `clip_` is `clamp_`."""
+    stem = name.removesuffix("_")
+    return _ALIASES.get(stem, stem) + name[len(stem) :]

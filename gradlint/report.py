@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from gradlint.findings import Finding, Severity
 from gradlint.output import coverage, render
+from gradlint.results.exit_status import unverified
 from gradlint.results.graph import GraphSummary
 from gradlint.results.report_data import JSON_VERSION, ReportData
 
@@ -29,14 +30,15 @@ class Report(ReportData):
     ) -> None:
         """Raise `GradientError` if any finding is at least as severe as `fail_on`.
 
-        With `require_verified`, which by default is the trace's, an undecided custom Function
-        raises it too.
+        A fault of gradlint's own raises it too. So does, with `require_verified`, which by default
+        is the trace's, a custom Function that is undecided or an undeclared surrogate.
         """
         failing = self.failing(fail_on)
         message = render(Report(failing, self.summary), "full")
         is_required = self.require_verified if require_verified is None else require_verified
-        if is_required and (undecided := self.summary.get("undecided_functions")):
-            message += coverage.unmet_requirement(undecided)
+        message += "".join(f"{line}\n" for line in coverage.tracer_errors(self.summary))
+        if is_required and (functions := unverified(self.summary)):
+            message += coverage.unverified_list(functions)
         if message:
             raise GradientError(message, failing)
 

@@ -63,6 +63,8 @@ class Evidence:
     fault: Fault | None = None
     is_final: bool = False
     """Left undecided by something that no other precision would change."""
+    is_declared: bool = False
+    """Excused by what the user has declared, and not by a shape that gradlint recognised."""
     check: str = ""
 
     @property
@@ -85,6 +87,10 @@ def failed(fault: Fault) -> Evidence:
 
 def excused(reason: str, index: int | None = None, note: Fault | None = None) -> Evidence:
     return Evidence(Answer.EXCUSED, index, reason=reason, fault=note)
+
+
+def declared(reason: str, index: int | None = None) -> Evidence:
+    return Evidence(Answer.EXCUSED, index, reason=reason, is_declared=True)
 
 
 def undecided(reason: str, index: int | None = None, *, is_final: bool = False) -> Evidence:
@@ -142,6 +148,13 @@ class Verdict:
     def faults(self) -> list[Fault]:
         """One fault may stand for several inputs."""
         return list({id(e.fault): e.fault for e in self.evidence if e.fault is not None}.values())
+
+    @property
+    def undeclared_excuse(self) -> str | None:
+        """Why it counts as a surrogate, if no declaration says so."""
+        excuses = [each for each in self.evidence if each.answer is Answer.EXCUSED]
+        reason = next((each.reason for each in excuses if not each.is_declared), None)
+        return reason if self.status is Status.SURROGATE else None
 
     def on(self, check: str) -> list[Evidence]:
         return [each for each in self.evidence if each.check == check]

@@ -1,3 +1,4 @@
+import importlib
 import json
 import os
 import subprocess
@@ -16,6 +17,22 @@ os.environ["XDG_STATE_HOME"] = _STATE.name
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 # Tools that the tests run, such as ninja, are installed beside this Python.
 os.environ["PATH"] = os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"]
+
+
+def pytest_addoption(parser):
+    meaning = "Run only the tests that take a device, on the one in fixtures/simdevice."
+    parser.addoption("--simdevice", action="store_true", help=meaning)
+
+
+def pytest_configure(config):
+    if config.getoption("simdevice"):
+        sys.path.append(str(config.rootpath / "fixtures" / "simdevice"))
+        importlib.import_module("simdevice")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("simdevice"):
+        items[:] = [item for item in items if "device" in item.fixturenames]
 
 
 @dataclass

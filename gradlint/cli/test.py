@@ -20,6 +20,7 @@ from gradlint.output import CONSOLE_FORMATS, verdicts
 from gradlint.output.coverage import sentence
 from gradlint.output.text import harmless
 from gradlint.report import Report
+from gradlint.results.exit_status import exit_status
 from gradlint.results.undone import Undone
 from gradlint.testing.outcome import report_of, shortfall
 from gradlint.testing.schedule import CannotStart, Plan, run_all
@@ -84,7 +85,11 @@ class _Positive(click.FloatRange):
     help="With 2, check second derivatives too.",
 )
 @repro_option
-@click.option("--require-verified", is_flag=True, help="Exit with 3 if a Function was not decided.")
+@click.option(
+    "--require-verified",
+    is_flag=True,
+    help="Exit with 3 if a Function was neither verified, failed nor declared.",
+)
 @exclude_option
 @reporting_options
 def test(
@@ -144,7 +149,7 @@ def test(
     for settings in {each.root: each for each in (settings_for(os.curdir), *governing)}.values():
         warn_of_entries(settings, seen)
     _sum_up(report, outcome.undone)
-    sys.exit(1 if fails else 3 if problem else 0)
+    sys.exit(exit_status(report.summary, fails=fails))
 
 
 def _sum_up(report: Report, undone: Undone) -> None:

@@ -19,6 +19,7 @@ from gradlint.launch.program import BadProgram, Program, program_of
 from gradlint.output import CONSOLE_FORMATS
 from gradlint.output.coverage import sentence
 from gradlint.output.text import harmless
+from gradlint.results.exit_status import exit_status
 from gradlint.results.expectations import Expectation, parse_expectations
 
 if TYPE_CHECKING:
@@ -124,7 +125,7 @@ def _length(steps: str | None, *, watch: bool) -> dict[str, Any]:
 @click.option(
     "--require-verified",
     is_flag=True,
-    help="Exit with 3 if a custom Function ran and was not decided.",
+    help="Exit with 3 if a custom Function ran and was neither verified, failed nor declared.",
 )
 @click.option(
     "--expect-independent",
@@ -204,7 +205,7 @@ def trace(words: tuple[str, ...], reporting: Reporting, **choices: Any) -> None:
     console.say(totals)
     if problem:
         console.say(harmless(sentence(problem)))
-    sys.exit(1 if fails else 3 if problem else 0)
+    sys.exit(exit_status(report.summary, fails=fails))
 
 
 def _notebook_of(program: Program) -> RunnableNotebook | None:

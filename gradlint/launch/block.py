@@ -10,6 +10,7 @@ from gradlint.launch.monitor import Monitor
 from gradlint.launch.options import TORCH_MISSING, TraceOptions, has_torch
 from gradlint.merging import merge
 from gradlint.report import GradientError, Report
+from gradlint.results.exit_status import unverified
 from gradlint.results.process import Results
 
 
@@ -42,7 +43,7 @@ def trace_block(options: TraceOptions) -> Iterator[Report]:
     finally:
         tracer.stop()
         keeper.changed()
-    if options.require_verified and keeper.report.summary["undecided_functions"]:
+    if options.require_verified and unverified(keeper.report.summary):
         keeper.report.raise_for_findings()
 
 

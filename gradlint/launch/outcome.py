@@ -9,11 +9,12 @@ from gradlint.findings import Finding, Location
 from gradlint.launch.processes import death
 from gradlint.launch.supervisor import Ending, Outcome
 from gradlint.merging import merge
-from gradlint.names import listed, quoted
-from gradlint.output.coverage import conclusion, coverage_lines, repeats
+from gradlint.names import quoted
+from gradlint.output.coverage import conclusion, coverage_lines, repeats, unchecked_expectations
 from gradlint.output.text import counted
 from gradlint.report import Report
 from gradlint.results.coverage import counted_once, undecided
+from gradlint.results.exit_status import unmet_requirement
 from gradlint.results.status import Status
 from gradlint.runtime.codes import replay_unfinished
 
@@ -64,9 +65,9 @@ def shortfall(report: Report, outcome: Outcome, *, require_verified: bool = Fals
         )
     if outcome.status != 0:
         return f"the program {death(outcome.status)}"
-    if require_verified and (names := list(report.summary["undecided_functions"])):
-        return f"`--require-verified` is not met: {listed(names)} went undecided"
-    return undecided(report.summary)
+    if require_verified and (unmet := unmet_requirement(report.summary)):
+        return unmet
+    return undecided(report.summary) or next(unchecked_expectations(report.summary), None)
 
 
 def summary_lines(report: Report) -> Iterator[str]:

@@ -76,13 +76,17 @@ def gaps(summary: Mapping[str, Any]) -> Iterator[str]:
         yield f"{left} of {counted(nodes, 'node')} went undecided"
     if patterns := summary.get("unmatched_only"):
         yield f"`--only` matched nothing with {quoted(patterns)}"
-    for (flag, status, _), modules in _expectations(summary).items():
-        if status == NOT_CHECKED:
-            yield f"{flag} was not checked{_in_modules(modules)}"
+    yield from unchecked_expectations(summary)
     if summary.get("optimisers") and not summary.get("optimiser_steps"):
         yield "no optimiser stepped"
     if errors := sum(summary.get("tracer_errors", {}).values()):
         yield f"the tracer failed {counted(errors, 'time')}"
+
+
+def unchecked_expectations(summary: Mapping[str, Any]) -> Iterator[str]:
+    for (flag, status, _), modules in _expectations(summary).items():
+        if status == NOT_CHECKED:
+            yield f"{flag} was not checked{_in_modules(modules)}"
 
 
 def hidden(report: ReportData) -> Iterator[str]:
@@ -109,7 +113,7 @@ def conclusion(report: ReportData) -> str:
     return "Found no problems."
 
 
-def unmet_requirement(functions: Mapping[str, str]) -> str:
+def unverified_list(functions: Mapping[str, str]) -> str:
     """The failure of a block or a test that requires every custom Function to be decided."""
     lines = [f"  {name}: {reason}" for name, reason in functions.items()]
     heading = f"{counted(len(lines), 'custom Function')} ran and could not be verified:"
@@ -141,7 +145,11 @@ def coverage_lines(summary: Mapping[str, Any]) -> Iterator[str]:
     for (flag, status, reason), modules in _expectations(summary).items():
         verb = f"was {status}" if status == NOT_CHECKED else status
         yield f"{flag} {verb}{_in_modules(modules)}{': ' * bool(reason)}{reason}"
-    for error, times in summary["tracer_errors"].items():
+    yield from tracer_errors(summary)
+
+
+def tracer_errors(summary: Mapping[str, Any]) -> Iterator[str]:
+    for error, times in summary.get("tracer_errors", {}).items():
         yield f"The tracer failed {counted(times, 'time')}, and may have missed calls: {error}"
 
 

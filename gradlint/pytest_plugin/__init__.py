@@ -38,7 +38,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add(
         "--gradlint-require-verified",
         action="store_true",
-        help="Fail a test in which a custom Function ran and was not decided.",
+        help="Fail a test in which a custom Function ran and was neither verified nor declared.",
     )
     add(
         "--gradlint-quick",

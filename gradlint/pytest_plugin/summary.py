@@ -59,6 +59,8 @@ class Summary:
 
             self._imported |= own_functions()
         getattr(self._config, "workeroutput", {})["gradlint"] = sorted(self._imported)
+        if self._tally.tracer_errors and exitstatus == pytest.ExitCode.OK:
+            session.exitstatus = pytest.ExitCode.INTERNAL_ERROR
         if self._choices.writes_files and not (self._is_worker or self._config.option.collectonly):
             is_cut_short = session.shouldfail or session.shouldstop or exitstatus not in _FINISHED
             problem = "the run ended before every test had run" if is_cut_short else self._lost

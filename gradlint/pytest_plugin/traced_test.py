@@ -16,6 +16,7 @@ from gradlint.pytest_plugin.choices import Choices
 from gradlint.pytest_plugin.markers import Marks
 from gradlint.report import Report
 from gradlint.results.coverage import counted_once
+from gradlint.results.exit_status import unverified
 from gradlint.results.process import Results
 from gradlint.results.status import Status
 from gradlint.runtime.session.cap import CallCap
@@ -104,18 +105,14 @@ class TracedTest:
         return f"gradlint did not find {', '.join(unmet)}, which the marker expects" * bool(unmet)
 
     def show_undecided(self) -> str:
-        """Empty if every custom Function was decided."""
-        fresh = {name: why for name, why in self._undecided.items() if name not in self._settled}
-        return coverage.unmet_requirement(fresh) if fresh else ""
+        """Empty if every custom Function was verified, failed or declared."""
+        functions = unverified(self._report.summary)
+        fresh = {name: why for name, why in functions.items() if name not in self._settled}
+        return coverage.unverified_list(fresh) if fresh else ""
 
     def settle_undecided(self) -> None:
         """The test has its outcome, so the Functions so far must not fail its teardown too."""
-        self._settled.update(self._undecided)
-
-    @property
-    def _undecided(self) -> dict[str, str]:
-        undecided: dict[str, str] = self._report.summary["undecided_functions"]
-        return undecided
+        self._settled.update(unverified(self._report.summary))
 
     def settle_caps(self) -> None:
         """A fault that is not yet known fails every test that has it, whichever comes first."""
@@ -149,7 +146,7 @@ class TracedTest:
                 for name in functions
                 if (resolution := coverage.resolution_of(summary, name)) is not None
             },
-            undecided=self._undecided,
+            undecided=summary["undecided_functions"],
             faults=digest.faults(report),
             has_silenced=any(coverage.hidden(report)),
             baselined=uncovered - len(self._candidates()),

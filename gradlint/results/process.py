@@ -40,6 +40,8 @@ class Results:
     """By custom Function, the calls that came past a cap. They are outside `nodes`."""
     evidence: dict[str, Entries] = field(default_factory=dict)
     """By custom Function."""
+    undeclared: dict[str, str] = field(default_factory=dict)
+    """The custom Functions that count as surrogates without a declaration, each with its kind."""
     unrecorded: dict[tuple[str, Place | None], str] = field(default_factory=dict)
     """Why a custom Function has no call of its own, by its name and the region that it is in."""
     only_matches: dict[str, bool] = field(default_factory=dict)
@@ -85,6 +87,7 @@ class Results:
         self.failed_again += other.failed_again
         self.nodes += other.nodes
         self.internal_errors += other.internal_errors
+        self.undeclared = other.undeclared | self.undeclared
         self.torch_version = self.torch_version or other.torch_version
         for pattern, has_matched in other.only_matches.items():
             self.only_matches[pattern] = has_matched or self.only_matches.get(pattern, False)

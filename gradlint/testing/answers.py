@@ -88,4 +88,5 @@ def _examine(request: messages.Examine) -> Examination:
         seconds=request.seconds,
         monitor=Monitor(),
     )
-    return interpreter.reviewed(run, request.device)
+    with devices.guarded(request.device):
+        return interpreter.reviewed(run, request.device)

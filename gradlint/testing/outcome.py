@@ -7,8 +7,9 @@ import dataclasses
 from typing import Any
 
 from gradlint.merging import merge
-from gradlint.names import listed
+from gradlint.names import quoted
 from gradlint.report import Report
+from gradlint.results.exit_status import unmet_requirement
 from gradlint.results.extent import Extent
 from gradlint.results.process import Results
 from gradlint.results.status import Status
@@ -48,8 +49,12 @@ def shortfall(report: Report, outcome: Outcome, *, require_verified: bool) -> st
         return "the run was interrupted"
     if not summary["tested"]:
         return "the targets define no custom Function or op with a backward, so nothing was checked"
-    if require_verified and (names := list(summary["undecided_functions"])):
-        return f"`--require-verified` is not met: {listed(names)} went undecided"
+    if require_verified and (unmet := unmet_requirement(summary)):
+        return unmet
+    if doubtful := [
+        key for key, entry in summary["tested"].items() if entry["verdict"] == Status.INCONCLUSIVE
+    ]:
+        return f"{quoted(doubtful)} ran and could not be decided"
     decided = (Status.VERIFIED, Status.FAILED, Status.SURROGATE)
     if not any(each.get(s.value) for each in summary["custom_functions"].values() for s in decided):
         return "no Function could be decided"
@@ -71,6 +76,7 @@ def _own_results(case: Case) -> Results:
         findings={k: dataclasses.replace(f, extent=extent) for k, f in results.findings.items()},
         functions={case.key: collections.Counter(results.functions[name] if name else ())},
         evidence={case.key: results.evidence[name]} if name in results.evidence else {},
+        undeclared={case.key: results.undeclared[name]} if name in results.undeclared else {},
         nodes=results.nodes.copy(),
         only_matches={},
         unrecorded={},

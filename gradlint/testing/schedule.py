@@ -192,4 +192,6 @@ def _after(error: Refused) -> Examination:
     if error.raised.is_usage:
         raise ConfigError(str(error)) from error
     detail = f"\n{error.raised.traceback}" if os.environ.get("GRADLINT_DEBUG") else ""
-    return Examination(reason=f"examining it raised {error}{detail}")
+    examination = Examination(reason=f"examining it raised {error}{detail}")
+    examination.results.internal_errors[str(error)] += 1
+    return examination

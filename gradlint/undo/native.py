@@ -47,7 +47,7 @@ def _patch_module(name: str, announce: Announce, module: ModuleType) -> None:
         owner: object = module
         for parent in parents:
             owner = getattr(owner, parent, None)
-        if hasattr(owner, attribute):
+        if owner is not None and hasattr(owner, attribute):
             original = getattr(owner, attribute)
             setattr(owner, attribute, _announcing(original, position, keyword, flags_of, announce))
 

@@ -21,7 +21,7 @@ from gradlint.runtime.replay.precision import keeps_precision, reproduces
 from gradlint.runtime.replay.replay import Replay, ReplayError
 from gradlint.runtime.verdict import (
     Evidence,
-    excused,
+    declared,
     failed,
     held,
     status_of,
@@ -57,7 +57,7 @@ def _of_ill_conditioned(inquiry: Inquiry) -> Sequence[Evidence] | None:
 def evidence_at(inquiry: Inquiry, replay: Replay) -> Sequence[Evidence]:
     call, earlier = inquiry.call, inquiry.precedent.on(FORMULA) if inquiry.precedent else []
     if inquiry.intent.surrogate:
-        return [excused("a declared surrogate")]
+        return [declared("a declared surrogate")]
     if inquiry.precedent and inquiry.precedent.status is Status.SURROGATE and earlier:
         return [dataclasses.replace(each, fault=None) for each in earlier]
     # A kernel's edges depend on its shapes and options, which an earlier call has vouched for.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 
 from gradlint.results.status import Status
@@ -62,7 +63,10 @@ def _ask(inquiry: Inquiry) -> Iterator[Evidence]:
             doubt = undecided(_COMPRESSED, result.index, is_final=True)
             yield held(result.index, result.relative_gap) if is_close else doubt
         elif is_surrogate:
-            yield excused("a surrogate that changes from call to call", result.index)
+            yield dataclasses.replace(
+                excused("a surrogate that changes from call to call", result.index),
+                is_declared=inquiry.intent.surrogate,
+            )
         else:
             yield undecided(_UNEXPLAINED, result.index, is_final=True)
     elif result.match is Match.LAYOUT:

@@ -18,6 +18,7 @@ from gradlint.runtime.replay.replay import Replay
 from gradlint.runtime.verdict import (
     Evidence,
     Verdict,
+    declared,
     excused,
     failed,
     undecided,
@@ -46,7 +47,7 @@ def _ask(inquiry: Inquiry) -> Sequence[Evidence]:
     if compared is not None and (call.has_twin or any(each.fails for each in compared)):
         return compared
     if precedent is not None and precedent.status is Status.SURROGATE:
-        return [excused(precedent.reason)]
+        return [_excuse_of(precedent)]
     if call.callee.is_pure and not inquiry.is_faithful:
         # It draws other numbers than eager code, so only its own differences can vouch for it.
         if call.callee.exact is None:
@@ -75,6 +76,10 @@ def _unless_eager_is_wrong(inquiry: Inquiry) -> Sequence[Evidence]:
     return mismatch.interpret(compiled, judgements, inquiry.intent) if _agree(judgements) else []
 
 
+def _excuse_of(surrogate: Verdict) -> Evidence:
+    return excused(surrogate.reason) if surrogate.undeclared_excuse else declared(surrogate.reason)
+
+
 def _agree(judgements: Sequence[Judgement]) -> bool:
     return all(each.result in (Agreement.AGREES, Agreement.BOTH_ZERO) for each in judgements)
 
@@ -86,7 +91,7 @@ def _of_functions_inside(inquiry: Inquiry) -> Iterator[Evidence]:
         evidence = inquiry.verify(inner).evidence
         alone = Verdict([each for each in evidence if each.check not in (JVP, VMAP)])
         if alone.status is Status.SURROGATE:
-            yield excused(alone.reason)
+            yield _excuse_of(alone)
         for fault in alone.faults:
             yield failed(
                 dataclasses.replace(fault, culprit=inner.callee, related=called, input_index=None)

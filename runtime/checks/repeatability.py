@@ -12,7 +12,7 @@ from gradlint.runtime.replay.replay import Replay
 from gradlint.runtime.verdict import (
     Evidence,
     Fault,
-    excused,
+    declared,
     failed,
     held,
     undecided,
@@ -36,7 +36,7 @@ def _ask(inquiry: Inquiry) -> Iterator[Evidence]:
             )
         )
     elif inquiry.intent.surrogate:
-        yield excused("a declared surrogate")
+        yield declared("a declared surrogate")
     else:
         yield undecided(_RANDOM, is_final=True)
 

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
+from torch.autograd.graph import Node
 from torch.utils.checkpoint import CheckpointError
 
 from gradlint.runtime.codes import backward_raises, function_misuse, saved_tensor_overwritten
@@ -13,8 +14,15 @@ from gradlint.runtime.explain.stale import recomputation_fault
 from gradlint.runtime.record.call import Call
 from gradlint.runtime.record.callee import Kind
 from gradlint.runtime.record.memory import StorageWrite
+from gradlint.runtime.record.watch import Execution
 from gradlint.runtime.sites import Line, lines_of, summarise
 from gradlint.runtime.verdict import Fault
+
+
+def anomalous_node(error: Exception, executions: Sequence[Execution]) -> Node | None:
+    """The node whose NaN made `set_detect_anomaly(True)` raise this error, if it did."""
+    nodes = (execution.node for execution in reversed(executions))
+    return next((node for node in nodes if f"'{node.name()}' returned nan" in str(error)), None)
 
 
 def explain_backward_error(call: Call, error: Exception, backward: Line | None) -> Fault | None:

@@ -22,18 +22,35 @@ _LEAST_LOSS_SCALE = 128
 
 
 def origins(executions: Sequence[Execution], read: readings.Read = readings.read) -> list[Call]:
-    broken = _broken_edges(executions, read)
-    senders: dict[Node, list[Execution]] = collections.defaultdict(list)
-    for execution, slot in broken:
-        if (receiver := execution.node.next_functions[slot][0]) is not None:
-            senders[receiver].append(execution)
+    senders = _senders(executions, read)
     # One that a mask wipes out before it reaches a leaf does no harm.
     ran = {execution.node for execution in executions}
     leaves = [node for node in senders if node not in ran and not _is_cleaned(node)]
     pending = [each for node in leaves for each in senders[node]]
-    seen = set(pending)
+    return _trace_back(pending, senders, executions) if pending else []
+
+
+def origins_of_anomaly(executions: Sequence[Execution], node: Node) -> list[Call]:
+    """Anomaly mode has ended the pass at this node, which returned NaN."""
+    ahead = [Execution(each, ownership.owner_of(each), []) for each in ownership.walk([node])]
+    stopped = [each for each in ahead if each.node is node]
+    return _trace_back(stopped, _senders(executions, readings.read), [*executions, *ahead])
+
+
+def _senders(executions: Sequence[Execution], read: readings.Read) -> dict[Node, list[Execution]]:
+    """For each node that was sent a NaN or Inf, who sent it."""
+    senders: dict[Node, list[Execution]] = collections.defaultdict(list)
+    for execution, slot in _broken_edges(executions, read):
+        if (receiver := execution.node.next_functions[slot][0]) is not None:
+            senders[receiver].append(execution)
+    return senders
+
+
+def _trace_back(
+    pending: list[Execution], senders: dict[Node, list[Execution]], graph: Sequence[Execution]
+) -> list[Call]:
+    seen, producers = set(pending), _producers(graph)
     born: dict[Call, None] = {}
-    producers = _producers(executions) if pending else {}
     while pending:
         execution = pending.pop()
         owner = execution.owner

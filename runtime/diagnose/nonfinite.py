@@ -73,7 +73,7 @@ def explain_origin(call: Call, flow: Flow | None, *, is_loss_scaled: bool) -> Fa
         advice = "guard what it divides by, since a gradient can be all zeros"
         return Fault(non_finite_gradient.RULE, message, help=advice, line=call.hooked_at)
     sent = [part.value() for parts in flow.outgoing.values() for part in parts] if flow else []
-    broken = in_forward or _first_broken(sent) or _first_broken(_replayed(call, None))
+    broken = in_forward or _first_broken(sent) or _first_broken(_replayed(call, None, flow))
     kind = "NaN" if broken is None or broken[0][broken[1]].isnan() else "Inf"
     name = call.callee.bare_name.removeprefix("linalg_")
     # Where an output depends on a whole row or matrix, one element of the input tells nothing.
@@ -139,11 +139,18 @@ def _is_finite_in_float64(call: Call) -> bool:
     return bool(gradients) and _first_broken(gradients) is None
 
 
-def _replayed(call: Call, wide: torch.dtype | None) -> list[Tensor | None]:
-    """A built-in's outputs and gradients, for an incoming gradient of ones."""
+def _replayed(
+    call: Call, wide: torch.dtype | None, flow: Flow | None = None
+) -> list[Tensor | None]:
+    """A built-in's outputs and gradients, for the flow's incoming gradients, or else for ones."""
     if call.callee.runs_foreign_code or call.obstacle is not None:
         return []
     with contextlib.suppress(ReplayError, ReplayRefused), leaving_no_trace(call):
         run = Replay(call, wide).run()
-        return [*run.outputs, *run.vjp([torch.ones_like(o) for o in run.outputs]).values()]
+        real = flow.incoming if flow else {}
+        incoming = [
+            real[index].value() if index in real else torch.ones_like(output)
+            for index, output in enumerate(run.outputs)
+        ]
+        return [*run.outputs, *run.vjp(incoming).values()]
     return []

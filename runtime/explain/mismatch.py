@@ -19,7 +19,7 @@ from gradlint.runtime.numerics.formula import judge_by_lines, look_closer
 from gradlint.runtime.numerics.judgement import Agreement, Judgement
 from gradlint.runtime.record.call import Call
 from gradlint.runtime.replay.replay import Replay
-from gradlint.runtime.verdict import Evidence, Fault, excused, failed, held, undecided
+from gradlint.runtime.verdict import Evidence, Fault, declared, excused, failed, held, undecided
 
 APPROXIMATION = "an approximate gradient"
 
@@ -85,7 +85,10 @@ def _of_mismatches(
             wrong[index] = closer
             continue
         note = wording.surrogate_note(call, "solver", judgement) if is_solver else None
-        evidence.append(excused(APPROXIMATION, index, note))
+        is_declared = approximation.gap_of(judgement) <= (intent.rtol or 0.0)
+        evidence.append(
+            declared(APPROXIMATION, index) if is_declared else excused(APPROXIMATION, index, note)
+        )
         del wrong[index]
     if wrong and call.callee.is_custom:
         right = [each for each in judgements if each.result is not Agreement.DISAGREES]
@@ -121,13 +124,13 @@ def _naming_domains(fault: Fault, replay: Replay, indices: Sequence[int]) -> Fau
     return dataclasses.replace(fault, help=f"{cure} on the class", evidence=evidence)
 
 
-def _held_to_scale(call: Call, judgement: Judgement, declared: float) -> Evidence:
+def _held_to_scale(call: Call, judgement: Judgement, scale: float) -> Evidence:
     comparison, (index,) = judgement.comparison, judgement.indices
     assert comparison is not None
-    slack = max(comparison.tolerance, tolerances.APPROXIMATE * comparison.size) * abs(declared)
-    if comparison.gap_of(comparison.claimed, declared) > slack:
-        return failed(_broken_promise(call, index, judgement.factor, declared))
-    return excused("a declared scale, which holds", index)
+    slack = max(comparison.tolerance, tolerances.APPROXIMATE * comparison.size) * abs(scale)
+    if comparison.gap_of(comparison.claimed, scale) > slack:
+        return failed(_broken_promise(call, index, judgement.factor, scale))
+    return declared("a declared scale, which holds", index)
 
 
 def _broken_promise(call: Call, index: int, factor: float | None, declared: float) -> Fault:

@@ -19,6 +19,7 @@ from gradlint.runtime.hooks import regions
 from gradlint.runtime.hooks.patches import Patches
 from gradlint.runtime.record.callee import Callee, Kind, torch_callee
 from gradlint.runtime.record.recorder import Recorder
+from gradlint.runtime.replay.sandbox import is_sandboxed
 from gradlint.runtime.trees import replace_leaves, tensors_in
 from gradlint.runtime.twins import graphs
 from gradlint.runtime.twins.pairing import Twins
@@ -126,6 +127,8 @@ class _RecordedGraph:
         )
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._callee.exact is None and is_sandboxed():
+            return self._graph(*args, **kwargs)
         if not _traces:
             return self._compiled(*args, **kwargs)
         twins, graph, twin = _traces[-1], self._graph, None

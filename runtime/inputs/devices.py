@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import random
 import sys
@@ -9,6 +10,7 @@ import sys
 import torch
 
 from gradlint.launch.options import UnsupportedTorch
+from gradlint.runtime.replay.isolation import guarding_device
 
 _LOADED_LATE = ("torch._dynamo", "torch.fx.experimental.symbolic_shapes")
 """torch imports these at first use, which would cost each Function seconds of its time."""
@@ -42,6 +44,11 @@ def rehearse(device: str) -> None:
         torch.accelerator.set_device_index(place.index)  # Kernels launch on the current device.
     with torch.enable_grad():
         torch.ones(1, device=place, requires_grad=True).sum().backward()
+
+
+def guarded(device: str) -> contextlib.AbstractContextManager[object]:
+    """An invented index must not end in a device-side assert, after which no call would run."""
+    return contextlib.nullcontext() if device == "cpu" else guarding_device()
 
 
 def reset(seed: int) -> None:

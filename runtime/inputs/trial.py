@@ -74,6 +74,7 @@ class Bench:
             nodes=+nodes,
             functions={name: counts} if counts else {},
             evidence={name: results.evidence[name]} if name in results.evidence else {},
+            undeclared={name: results.undeclared[name]} if name in results.undeclared else {},
             findings={key: each for key, each in findings.items() if each.subject == callee.name},
             provisional={},
             unrecorded={},

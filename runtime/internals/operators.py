@@ -9,6 +9,7 @@ from types import FrameType
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from gradlint.runtime.internals.eager import unobserved
 
@@ -93,27 +94,28 @@ def as_script_builtin(function: Callable[..., Any], operator: str) -> Iterator[N
         del _torch.jit._builtins._get_builtin_table()[id(function)]
 
 
+class _Interceptor(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self, handle: Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._handle = handle
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        # Otherwise the first operation imports dynamo, which takes seconds.
+        return False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with unobserved():
+            return self._handle(func, args, kwargs or {})
+
+
 def intercepting_operators(
     handle: Callable[[Any, tuple[Any, ...], dict[str, Any]], Any],
 ) -> contextlib.AbstractContextManager[Any]:
     """A context in which `handle` is given each operator of the dispatcher, to run it."""
-    from torch.utils._python_dispatch import TorchDispatchMode
-
-    class Interceptor(TorchDispatchMode):
-        supports_higher_order_operators = True
-
-        @classmethod
-        def _should_skip_dynamo(cls) -> bool:
-            # Otherwise the first operation imports dynamo, which takes seconds.
-            return False
-
-        def __torch_dispatch__(
-            self, func: Any, types: Any, args: Any = (), kwargs: Any = None
-        ) -> Any:
-            with unobserved():
-                return handle(func, args, kwargs or {})
-
-    return Interceptor()  # type: ignore[no-untyped-call]
+    return _Interceptor(handle)
 
 
 def is_collective(operator: Any) -> bool:

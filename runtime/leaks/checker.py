@@ -43,6 +43,7 @@ from gradlint.runtime.trees import tensors_in
 _CALLS_PER_SHAPE = 3
 """A branch that starts at zero shows its leak only after an update."""
 _MOST_CALLS = 12
+_COMPILED = "modules inside compiled code cannot be followed; run with TORCH_COMPILE_DISABLE=1"
 _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+")
 
 
@@ -172,6 +173,8 @@ class LeakChecker:
     ) -> Any:
         visits = [visit for visit in self._thread.visits if visit.failure is None]
         is_hidden = internals.transforms_active() or internals.in_backward()
+        if callee.is_pure and self._thread.root is None and not is_hidden:
+            self._note_compiled(callee, args)
         if not visits or is_hidden or self._recorder.is_paused or internals.is_being_traced():
             return observe(callee, args, kwargs, *rest, **options)
         # The program's own code is never run again: the ops inside it come here one by one.
@@ -189,6 +192,14 @@ class LeakChecker:
                 elif not is_op and _loses_track(shadow, callee, (args, kwargs), result):
                     shadow.blind_spot = f"the ops inside `{callee.name}` cannot be followed"
         return result
+
+    def _note_compiled(self, graph: Callee, args: Sequence[Any]) -> None:
+        """A compiled function may hold the outermost module, whose call is then never seen."""
+        has_weights = any(isinstance(each, torch.nn.Parameter) for each in args)
+        if has_weights and torch.is_grad_enabled() and not self._recorder.is_paused:
+            for expectation, answers in self._results.expectations.items():
+                if not expectation.module:
+                    note_answer(answers, graph.name, ExpectationResult(NOT_CHECKED, _COMPILED))
 
     def _conclude(self, visit: _Visit, module: Module, result: object) -> None:
         for expectation in visit.expectations:

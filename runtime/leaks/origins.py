@@ -19,7 +19,7 @@ _REARRANGING = frozenset(
     index_select gather unfold swapdims moveaxis fliplr flipud rot90 tile tensor_split view_as
     reshape_as expand_as take_along_dim""".split()
 )
-_JOINING = frozenset("cat concat concatenate stack hstack vstack".split())
+_JOINING = frozenset("cat stack hstack vstack".split())
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,13 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradlint import ops
+from gradlint.runtime.record import effects
 from gradlint.runtime.record.callee import Callee
+from gradlint.runtime.trees import replace_leaves, tensors_in
 
 _BOOKKEEPING = frozenset(
     """register_hook register_post_accumulate_grad_hook requires_grad_ detach_ share_memory_
     record_stream item tolist __float__ __int__ data_ptr numpy __array__ __dlpack__""".split()
 )
-_STEPS = frozenset("round floor ceil trunc sign".split())
+_FLAT = ops.STEPS | {"floor_divide", "floordiv", "ifloordiv", "rfloordiv", "heaviside"}
+"""Their result depends on their operands, though its gradient is zero or is not defined."""
 _RECURRENT = frozenset("lstm gru rnn_tanh rnn_relu".split())
 
 
@@ -40,13 +44,24 @@ def run(callee: Callee, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         if alias.requires_grad:
             alias.register_hook(lambda gradient: None if gradient is None else gradient / 2)
         return alias
-    if name in _STEPS and args:
-        return callee.run(*args, **kwargs).detach() + (args[0] - args[0].detach())
+    if callee.bare_name in _FLAT or kwargs.get("rounding_mode"):
+        return _with_unit_slope(callee, args, kwargs)
     if name == "batch_norm":
         given = dict(zip(callee.parameter_names, args, strict=False)) | dict(kwargs)
         if given.get("training"):
             return _with_fixed_statistics(given)
     return callee.run(*args, **kwargs)
+
+
+def _with_unit_slope(callee: Callee, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Tensor:
+    """The op's values, with a gradient to each operand. In place if the op is."""
+    operands = [each for each in tensors_in((args, kwargs)) if each.requires_grad]
+    # Unequal weights, so that `a // -a` does not cancel.
+    zero = sum((each - each.detach()) / (1 + n) for n, each in enumerate(operands))
+    plain_args, plain_kwargs = replace_leaves((args, kwargs), Tensor, lambda t: t.detach().clone())
+    result: Tensor = callee.run(*plain_args, **plain_kwargs) + zero
+    written = effects.written_by(callee, args, kwargs)
+    return written[0].copy_(result) if written else result
 
 
 def _with_fixed_statistics(given: Mapping[str, Any]) -> Tensor:

@@ -13,8 +13,8 @@ from gradlint.runtime.record.call import Call
 from gradlint.runtime.record.memory import ValuesLost
 from gradlint.runtime.record.watch import Watch
 
-_PRODUCTS = frozenset({"mul", "rmul", "imul", "multiply"})
-_QUOTIENTS = frozenset({"div", "truediv", "itruediv", "divide", "true_divide"})
+_PRODUCTS = frozenset({"mul", "rmul", "imul"})
+_QUOTIENTS = frozenset({"div", "truediv", "itruediv"})
 _HALF = re.compile(r"/=?\s*2\b|\b0\.5\b")
 _LINEAR = frozenset(
     """add radd iadd sub rsub isub neg sum mean getitem unbind iter stack cat clone to float double

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
@@ -31,6 +31,13 @@ class Slot:
     index: int
     window: tuple[tuple[int, ...], tuple[int, ...], int] | None = None
     """Shape, strides and offset of the view that was passed, when the input is its base."""
+
+
+class CallKind(NamedTuple):
+    """Equal for calls with the same shapes and options. Finding it needs no record."""
+
+    shapes: tuple[object, ...] = ()
+    options: tuple[object, ...] = ()
 
 
 @dataclass(eq=False)
@@ -87,12 +94,12 @@ class Call:
     domains: dict[int, tuple[str, ...]] = field(default_factory=dict)
     """The declared domains that each input lies in, and that its replays stay in."""
     seconds: float = 0.0
-    kind: Hashable = None
-    """Of a custom call: see `kind_of`."""
+    kind: CallKind = field(default_factory=CallKind)
+    """Set for the calls of a third party's Function or op."""
     obstacle: str | None = None
     """Why the call cannot be replayed."""
     has_twin: bool = False
-    """An eager run beside it has its ops checked one by one."""
+    """An eager run beside it has finished its backward, so its ops are checked one by one."""
     is_released: bool = False
     was_counted: bool = False
     has_second_order_nodes: bool = False
@@ -184,8 +191,7 @@ def _coarse(option: object) -> object:
     return (option > 0, option == 0, option == 1) if isinstance(option, float) else option
 
 
-def kind_of(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Hashable:
-    """Equal for calls with the same shapes and options. It needs no record."""
+def kind_of(args: Sequence[Any], kwargs: Mapping[str, Any]) -> CallKind:
     tensors = [each for each in tensors_in((args, kwargs)) if not each.is_nested]
     shapes = tuple((tuple(map(str, t.shape)), t.dtype, t.requires_grad) for t in tensors)
-    return shapes, tuple(map(_coarse, options_in((args, kwargs))))
+    return CallKind(shapes, tuple(options_in((args, kwargs))))

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from gradlint import ops
 from gradlint.runtime import internals
 from gradlint.runtime.sites import Origin, origin_of
 
@@ -70,8 +71,8 @@ class Callee:
 
     @functools.cached_property
     def short_name(self) -> str:
-        """`torch.Tensor.add_` and `aten::add_` are both `add_`."""
-        return self.name.replace("::", ".").rpartition(".")[2]
+        """`torch.Tensor.clamp_`, `aten::clamp_` and their alias `torch.clip_` are all `clamp_`."""
+        return ops.canonical(self.name.replace("::", ".").rpartition(".")[2])
 
     @functools.cached_property
     def bare_name(self) -> str:
@@ -90,6 +91,12 @@ class Callee:
         module = str(getattr(self.definition, "__module__", ""))
         is_plain = self.places_tensor or module in _COLLECTIVE_FUNCTIONS
         return module.startswith(("torch.distributed", "torch.nn.parallel")) and not is_plain
+
+    @property
+    def may_launch_cuda_graph(self) -> bool:
+        """`make_graphed_callables`, or compiled code that has no eager form to replay instead."""
+        is_graphed = getattr(self.definition, "__module__", "") == "torch.cuda.graphs"
+        return is_graphed or (self.run is _refuse_wide and torch.cuda.is_initialized())
 
     @property
     def places_tensor(self) -> bool:

@@ -19,7 +19,7 @@ from gradlint.runtime.record.lineage import Lineage
 
 _MAKE_A_LEAF = frozenset({"requires_grad_", "requires_grad="})
 _JOINING = frozenset(
-    """cat concat concatenate stack vstack hstack setitem copy index_copy index_put index_add
+    """cat stack vstack hstack setitem copy index_copy index_put index_add
     scatter slice_scatter select_scatter masked_scatter where""".split()
 )
 _SUMS = frozenset({"add", "iadd", "radd"})

@@ -7,7 +7,7 @@ import functools
 import threading
 import time
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from gradlint.runtime import internals
 from gradlint.runtime.record import effects, ownership
-from gradlint.runtime.record.call import Call, kind_of
+from gradlint.runtime.record.call import Call, CallKind, kind_of
 from gradlint.runtime.record.callee import Callee, Kind, torch_callee
 from gradlint.runtime.record.cutting import Cutter
 from gradlint.runtime.record.lineage import Lineage
@@ -58,7 +58,7 @@ class Listener(Protocol):
 
     def assigns_grad(self, leaf: Tensor, value: object) -> None: ...
 
-    def reason_to_pass_over(self, callee: Callee, kind: Callable[[], Hashable]) -> str | None:
+    def reason_to_pass_over(self, callee: Callee, kind: Callable[[], CallKind]) -> str | None:
         """None if a narrow trace is to record this custom call."""
 
     def internal_error(self, error: Exception) -> None: ...

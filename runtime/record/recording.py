@@ -17,7 +17,13 @@ from gradlint.runtime.record.call import Call, Input, Slot
 from gradlint.runtime.record.callee import Callee, Kind
 from gradlint.runtime.record.memory import Memory, Snapshot, StorageWrite, address_of, storage_of
 from gradlint.runtime.record.objects import ObjectState
-from gradlint.runtime.record.obstacles import COMMUNICATES, CUDNN_DROPOUT, JOINT, SHARDED
+from gradlint.runtime.record.obstacles import (
+    COMMUNICATES,
+    CUDA_GRAPH,
+    CUDNN_DROPOUT,
+    JOINT,
+    SHARDED,
+)
 from gradlint.runtime.record.random_state import RandomState
 from gradlint.runtime.record.shards import Piece, snapshot_inside
 from gradlint.runtime.sites import NOWHERE, Site
@@ -54,6 +60,8 @@ class Recording:
             self._obstacle = COMMUNICATES
         elif callee.name.startswith("_c10d_functional") and not internals.is_wait(callee.run):
             self._obstacle = self._obstacle or JOINT
+        elif callee.may_launch_cuda_graph:
+            self._obstacle = CUDA_GRAPH
         elif cudnn.note_dropout(callee, args, self.tensors):
             self._obstacle = CUDNN_DROPOUT
         elif callee.runs_foreign_code and not callee.is_pure:
@@ -153,7 +161,7 @@ class Recording:
         if not outputs:
             return None
         call.outputs = [self._snapshot(tensor) for tensor in outputs.values()]
-        call.obstacle = self._obstacle
+        call.obstacle = self._obstacle or call.obstacle
         ownership.claim(call, self._edges, list(outputs), self.first_node)
         if self._callee.is_custom and call.obstacle is None:
             self._expose(list(outputs.values()))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import dataclasses
-import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -17,8 +16,8 @@ from gradlint.runtime.record.call import Call
 from gradlint.runtime.record.callee import TORCH_NAMESPACES
 from gradlint.runtime.record.memory import storage_of
 from gradlint.runtime.record.obstacles import COMMUNICATES, ReplayRefused
-from gradlint.runtime.record.random_state import CPU, RandomState
-from gradlint.runtime.replay import draws
+from gradlint.runtime.record.random_state import CPU, NO_RANDOM_STATE, RandomState
+from gradlint.runtime.replay import device_asserts, draws
 from gradlint.runtime.replay.muting import muted
 from gradlint.runtime.threads import others_may_use
 from gradlint.runtime.trees import tensors_in
@@ -99,39 +98,46 @@ def collectives_done_by(stand_in: _StandIn) -> Iterator[None]:
 
 
 def guarding_operators(call: Call) -> contextlib.AbstractContextManager[Any]:
-    """For one run: no collective is sent, and no shared generator is drawn from."""
+    """For one run: no collective is sent, no shared generator drawn from, no device assert met."""
     is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
     may_communicate = is_distributed and (
         call.callee.runs_foreign_code or call.callee.is_collective
     )
-    if call.random.stand_ins or may_communicate:
-        return _intercepting(call.random, may_communicate)
-    return contextlib.nullcontext()
+    is_on_device = any(not (each.like.is_cpu or each.like.is_meta) for each in call.snapshots)
+    guard = _OperatorGuard(call.random, may_communicate, is_on_device)
+    is_needed = call.random.stand_ins or may_communicate or is_on_device
+    return internals.intercepting_operators(guard.run) if is_needed else contextlib.nullcontext()
 
 
-def _intercepting(
-    random: RandomState, may_communicate: bool
-) -> contextlib.AbstractContextManager[Any]:
-    return internals.intercepting_operators(functools.partial(_guarded, random, may_communicate))
+def guarding_device() -> contextlib.AbstractContextManager[Any]:
+    """For a first call on invented inputs, which has no record yet."""
+    return internals.intercepting_operators(_OperatorGuard(NO_RANDOM_STATE, False, True).run)
 
 
-def _guarded(
-    random: RandomState, may_communicate: bool, operator: Any, args: Any, kwargs: dict[str, Any]
-) -> Any:
-    tensors = tensors_in((args, kwargs)) if may_communicate else []
-    if any(map(internals.is_dtensor, tensors)):
-        return NotImplemented  # DTensor goes first, and what it sends comes by here.
-    stand_in = _stand_in.get()
-    if stand_in is not None and (result := stand_in(operator, args, kwargs)) is not NotImplemented:
-        return result
-    if internals.is_collective(operator):
-        if internals.is_wait(operator):
-            return args[0].view_as(args[0])
-        raise ReplayRefused(COMMUNICATES)
-    is_custom = internals.schema_of(operator) and operator.namespace not in TORCH_NAMESPACES
-    if is_custom and tensors and all(storage_of(each) is not None for each in tensors):
-        # No mode would see the collectives in its kernel otherwise.
-        device = max((tensor.device for tensor in tensors), key=lambda device: device != CPU)
-        with _intercepting(random, may_communicate):
-            return internals.run_kernel(operator, device, args, kwargs)
-    return draws.run_with(random.stand_ins, operator, args, kwargs)
+@dataclasses.dataclass(frozen=True)
+class _OperatorGuard:
+    random: RandomState
+    may_communicate: bool
+    is_on_device: bool
+
+    def run(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        is_custom = operator.namespace not in TORCH_NAMESPACES and internals.schema_of(operator)
+        looks_inside = self.may_communicate or (self.is_on_device and is_custom)
+        tensors = tensors_in((args, kwargs)) if looks_inside else []
+        if any(map(internals.is_dtensor, tensors)):
+            return NotImplemented  # DTensor goes first, and what it sends comes by here.
+        stand_in = _stand_in.get()
+        if stand_in and (result := stand_in(operator, args, kwargs)) is not NotImplemented:
+            return result
+        if internals.is_collective(operator):
+            if internals.is_wait(operator):
+                return args[0].view_as(args[0])
+            raise ReplayRefused(COMMUNICATES)
+        if is_custom and tensors and all(storage_of(each) is not None for each in tensors):
+            # No mode would see the operators in its kernel otherwise.
+            device = max((tensor.device for tensor in tensors), key=lambda device: device != CPU)
+            with internals.intercepting_operators(self.run):
+                return internals.run_kernel(operator, device, args, kwargs)
+        if self.is_on_device:
+            device_asserts.require_accepted(operator, args, kwargs)
+        return draws.run_with(self.random.stand_ins, operator, args, kwargs)

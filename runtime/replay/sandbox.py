@@ -129,6 +129,11 @@ class Sandbox(TorchFunctionMode):
         return internals.with_mode(self)
 
 
+def is_sandboxed() -> bool:
+    """Whether this thread runs the program's code for gradlint's sake, as a replay or a twin."""
+    return any(isinstance(mode, Sandbox) for mode in internals.swap_modes(lambda stack: stack))
+
+
 def with_private_copies(args: tuple[Any, ...]) -> tuple[Any, ...]:
     """For a Function that replayed code applies: no mode is shown that call."""
     for mode in internals.swap_modes(lambda stack: stack):

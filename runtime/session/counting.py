@@ -53,6 +53,10 @@ class NodeCounter:
         if call in self._selection.capped and verdict.status is not Status.FAILED:
             self._results.capped[name_of(call.callee)] += bool(flow.nodes)
             return
+        if excuse := verdict.undeclared_excuse:
+            for callee in (call.callee, *call.callee.applies):
+                if callee.is_third_party:
+                    self._results.undeclared.setdefault(name_of(callee), excuse)
         is_repeat = self._selection.is_repeat(call, flow.creates_graph)
         if is_repeat and verdict.status is not Status.FAILED:
             self._results.repeated += flow.nodes

@@ -111,6 +111,8 @@ class Diagnosis:
 
     def _of_error(self, watch: Watch, roots: Sequence[Any], error: Exception) -> dict[Call, Fault]:
         watch.mark_unfinished()
+        if (node := exceptions.anomalous_node(error, watch.executions)) is not None:
+            return self._of_anomaly(watch, node)
         here = self._here(_BACKWARD)
         owner = watch.running[-1][1] if watch.running else None
         if owner is not None:
@@ -125,6 +127,17 @@ class Diagnosis:
             evidence = {"exception": summarise(error)}
             self._reviewer.report(Fault(backward_raises.RULE, message, evidence, help=cure), here)
         return {}
+
+    def _of_anomaly(self, watch: Watch, node: Node) -> dict[Call, Fault]:
+        """A NaN that a later mask would wipe out counts too, as it has stopped the program."""
+        blamed = {}
+        for call in nan_origin.origins_of_anomaly(watch.executions, node):
+            fault = explain_origin(call, watch.flows.get(call), is_loss_scaled=False)
+            if fault is not None and call in watch.flows:
+                blamed[call] = fault
+            elif fault is not None:  # It was born in a forward that backward has not come to.
+                self._reviewer.report(fault, call)
+        return blamed
 
     def of_forward_error(self, call: Call | None, error: Exception) -> None:
         line = self._recorder.sites.current().line

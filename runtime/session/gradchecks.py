@@ -10,6 +10,7 @@ from gradlint.launch.options import TraceOptions
 from gradlint.results.process import Results
 from gradlint.results.status import Status
 from gradlint.results.undecided import undecided_functions
+from gradlint.runtime.record.call import CallKind
 from gradlint.runtime.session.cap import CallCap
 from gradlint.runtime.session.one_call import trace_call
 from gradlint.runtime.sites import IS_OWN_ERROR
@@ -28,7 +29,8 @@ class Gradchecks:
         self, function: Callable[..., Any], args: Any, names: set[str], options: TraceOptions
     ) -> Results | None:
         """`names` are the Functions that a passed `gradcheck` of this call ran."""
-        wanted = [n for n in names if not self._cap.is_full(n) and self._tries.take(n, object())]
+        unique = CallKind(shapes=(object(),))
+        wanted = [n for n in names if not self._cap.is_full(n) and self._tries.take(n, unique)]
         if not wanted:
             return None
         # Built-in ops have just been checked, by the test.

@@ -25,7 +25,7 @@ from gradlint.runtime.record.callee import Callee
 from gradlint.runtime.record.obstacles import JOINT, SHARDED, TOO_LITTLE_MEMORY
 from gradlint.runtime.record.watch import Flow
 from gradlint.runtime.session.selection import name_of
-from gradlint.runtime.verdict import Verdict, excused, failed, not_asked
+from gradlint.runtime.verdict import Verdict, declared, failed, not_asked
 from gradlint.runtime.verifier import Verifier
 
 _OnRun = Callable[[], float]
@@ -173,7 +173,7 @@ def _without_replay(own: _Offer, offers: list[_Offer]) -> Verdict | None:
     if obstacles := [offer.obstacle for offer in offers if offer.obstacle]:
         return Verdict.of(not_asked(own.obstacle or _ELSEWHERE.format(obstacles[0])))
     if any(offer.intent.surrogate for offer in offers):
-        return Verdict.of(excused("a declared surrogate"))
+        return Verdict.of(declared("a declared surrogate"))
     if not any(offer.is_new for offer in offers):
         return Verdict.of(not_asked(PASSED_OVER))
     return None

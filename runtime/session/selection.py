@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import fnmatch
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 
 from gradlint.launch.options import TraceOptions
 from gradlint.results.undecided import PASSED_OVER
 from gradlint.runtime.diagnose.declared import qualified_names
-from gradlint.runtime.record.call import Call
+from gradlint.runtime.record.call import Call, CallKind
 from gradlint.runtime.record.callee import Callee, Kind
 from gradlint.runtime.record.obstacles import ReplayRefused
 from gradlint.runtime.replay.sandbox import Sandbox
@@ -64,7 +64,7 @@ class ReplaySelection:
 
     def still_wants(self, call: Call) -> bool:
         """Asked before the replay, since those of the same step may have exhausted the cap."""
-        if call.callee.is_third_party and self._cap.is_exhausted(name_of(call.callee)):
+        if call.callee.is_third_party and not self._cap.may_begin(name_of(call.callee), call.kind):
             self.capped.add(call)
         return call not in self.capped
 
@@ -83,10 +83,10 @@ class ReplaySelection:
         if call.callee.is_third_party:
             self._cap.charge(name_of(call.callee), work)
 
-    def reason_to_pass_over(self, callee: Callee, kind: Callable[[], Hashable]) -> str | None:
+    def reason_to_pass_over(self, callee: Callee, kind: Callable[[], CallKind]) -> str | None:
         """Asked before a custom call runs, so that one which will not be checked costs little."""
         name = name_of(callee)
-        if self._cap.is_full(name) or not self._cap.has_room(name, known := kind()):
+        if not self._cap.has_room(name, known := kind()):
             return PAST_CAP
         if self.is_out_of_time:
             return PAST_CAP if self._cap.has_taken(name, known) else OUT_OF_TIME
@@ -128,7 +128,7 @@ def _matches(pattern: str, callee: Callee, module: str) -> bool:
     """`custom`, the name of an op or Function, or a module path with all that is below it."""
     if pattern == "custom":
         return callee.is_third_party
-    names = (callee.name, callee.short_name, callee.bare_name)
+    names = (callee.name, callee.name.rpartition(".")[2], callee.short_name, callee.bare_name)
     paths = (module, module.partition(".")[2])
     return any(fnmatch.fnmatchcase(name, pattern) for name in names) or any(
         fnmatch.fnmatchcase(path, form) for path in paths for form in (pattern, f"{pattern}.*")

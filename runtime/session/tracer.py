@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ from gradlint.runtime import internals
 from gradlint.runtime.hooks import (
     attribution,
     compiled,
+    cuda_graphs,
     eager,
     extensions,
     regions,
@@ -29,7 +30,7 @@ from gradlint.runtime.hooks.patches import Patches
 from gradlint.runtime.leaks.checker import LeakChecker
 from gradlint.runtime.numerics import vectors
 from gradlint.runtime.record import ownership
-from gradlint.runtime.record.call import Call
+from gradlint.runtime.record.call import Call, CallKind
 from gradlint.runtime.record.callee import Callee
 from gradlint.runtime.record.recorder import Recorder, is_capturing
 from gradlint.runtime.record.scope import OpaqueCall
@@ -58,7 +59,9 @@ _installed: list[Tracer] = []
 def credit_enclosing(results: Results) -> None:
     """Tell the trace around a `verify`, if there is one, of the Functions that it decided."""
     if _installed:
-        decided = Results(functions=results.functions, evidence=results.evidence)
+        decided = Results(
+            functions=results.functions, evidence=results.evidence, undeclared=results.undeclared
+        )
         _installed[-1]._results.absorb(decided)
 
 
@@ -163,6 +166,7 @@ class Tracer:
         variables.intercept_variables(patches, recorder)
         eager.leave_gradcheck_alone(patches, recorder)
         compiled.intercept_compilation(patches, self._twins)
+        cuda_graphs.intercept_cuda_graphs(patches, recorder)
         regions.intercept_transforms(patches, self._twins)
         regions.intercept_scripts(patches, recorder)
         extensions.intercept_extensions(patches, recorder.wake)
@@ -347,7 +351,7 @@ class Tracer:
     def assigns_grad(self, leaf: Tensor, value: object) -> None:
         self._loop.tracker.saw_assignment(leaf, value)
 
-    def reason_to_pass_over(self, callee: Callee, kind: Callable[[], Hashable]) -> str | None:
+    def reason_to_pass_over(self, callee: Callee, kind: Callable[[], CallKind]) -> str | None:
         return self._reviewer.selection.reason_to_pass_over(callee, kind)
 
     def internal_error(self, error: Exception) -> None:

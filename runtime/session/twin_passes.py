@@ -37,8 +37,11 @@ class TwinPasses:
                 for twin in due:
                     try:
                         twin.backward(run_watched, keep_graph=request.keep_graph)
-                    except (Exception, ReplayRefused):  # Eager code may refuse more.
+                    except (Exception, ReplayRefused):  # Its real call is then checked whole.
                         watch.abandon()
+                    else:
+                        assert twin.call is not None
+                        twin.call.has_twin = True
                     host = hosts.get(twin.call, twin.call) if twin.call else None
                     hosts |= dict.fromkeys(watch.flows.keys() - hosts.keys(), host)
                     due += self.twins.take_due()

@@ -100,7 +100,7 @@ class Twins:
                 if shares_lineage:
                     lineages.assign(real, lineages.of(plain))
                 if plain.requires_grad:
-                    twin.call, owner.call.has_twin = owner.call, True
+                    twin.call = owner.call
                     node.register_prehook(
                         functools.partial(self._receive, twin, index, real.output_nr)
                     )

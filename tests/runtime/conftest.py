@@ -1,5 +1,6 @@
 import contextlib
 import runpy
+import sys
 import textwrap
 import warnings
 
@@ -11,9 +12,20 @@ import gradlint
 NO_CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=NO_CUDA)])
+def pytest_generate_tests(metafunc):
+    if "device" in metafunc.fixturenames:
+        real = ["cpu", pytest.param("cuda", marks=NO_CUDA)]
+        devices = ["sim"] if metafunc.config.getoption("simdevice") else real
+        metafunc.parametrize("device", devices, indirect=True)
+
+
+@pytest.fixture
 def device(request):
-    return request.param
+    yield request.param
+    simdevice = sys.modules.get("simdevice")
+    if simdevice and simdevice.asserted():
+        simdevice.asserted(0)
+        pytest.fail("a device-side assert was triggered")
 
 
 @pytest.fixture(autouse=True)
@@ -72,3 +84,13 @@ def trace_call():
         return report
 
     return trace
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    try:
+        return (yield)
+    except NotImplementedError as error:
+        if item.config.getoption("simdevice") and "Could not run 'aten::" in str(error):
+            pytest.skip("the simulated device has no fused or sparse kernels")
+        raise

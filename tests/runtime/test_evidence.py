@@ -83,7 +83,7 @@ def test_unwritten_elements_are_named(rows, function, trace_call):
     def backward(g, x):
         gradient = torch.empty_like(g)
         gradient[:64] = g[:64] * x[:64].cos()
-        return gradient
+        return gradient.nan_to_num(0, 0, 0)  # A NaN in that memory would be a finding of its own.
 
     report = trace_call(function(torch.sin, backward), torch.randn(rows, 2))
     found = [(f.code, f.evidence["first"]) for f in report.findings]

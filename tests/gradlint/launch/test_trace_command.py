@@ -32,16 +32,15 @@ def test_a_run_that_vouches_for_nothing_exits_with_3(source, program_status, wor
     assert words in run.stderr
 
 
-def test_stopping_flushes_output_and_runs_no_handler(run_trace, tmp_path):
+def test_stopping_flushes_output_and_runs_no_handler(run_trace):
     run = run_trace(
         """
         import atexit, torch
         atexit.register(print, "exit hook")
-        log = open("log.txt", "w")
+        log = open(1, "w", closefd=False)
         weight = torch.ones(3, requires_grad=True)
         try:
             for step in range(100):
-                print(step, end=" ")
                 log.write(str(step))
                 weight.exp().sum().backward()
         finally:
@@ -50,7 +49,7 @@ def test_stopping_flushes_output_and_runs_no_handler(run_trace, tmp_path):
         "--steps",
         "2",
     )
-    assert (run.status, run.stdout, (tmp_path / "log.txt").read_text()) == (0, "0 1 ", "01")
+    assert (run.status, run.stdout) == (0, "01")
     assert (run.summary["nodes"], run.summary["repeated"]) == (2, 2)
     assert "Stopped the program after 2 backward passes" in run.stderr
 

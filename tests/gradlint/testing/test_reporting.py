@@ -14,6 +14,7 @@ from gradlint.findings import Location
 from gradlint.output import FORMATS
 from gradlint.results.examination import Examination
 from gradlint.results.status import Status
+from gradlint.results.undone import Undone
 from gradlint.runtime.codes import incorrect_gradient
 from gradlint.testing.messages import Listed, Setting
 from gradlint.testing.roll import Case, Outcome
@@ -45,7 +46,7 @@ def run(project, monkeypatch):
     project.write({"ops.py": project.function("F")})
 
     def run(cases, *words):
-        outcome = Outcome(cases, Setting("cpu", False, "2"), is_interrupted=False)
+        outcome = Outcome(cases, Setting("cpu", False, "2"), False, Undone())
         monkeypatch.setattr("gradlint.cli.test.run_all", lambda *_: outcome)
         return CliRunner().invoke(main, ["test", "ops.py", *words])
 
@@ -57,7 +58,7 @@ def run(project, monkeypatch):
     [
         ([reached("A", verified=2)], [], 0, "1 verified. Found no problems."),
         ([reached("A", verified=1), unreached("B")], [], 0, "1 of 2 Functions went unchecked."),
-        ([reached("A", verified=1, inconclusive=1)], [], 0, "1 of 1 Function went unchecked."),
+        ([reached("A", verified=1, inconclusive=1)], [], 3, "ran and could not be decided."),
         ([reached("A", verified=1), unreached("B")], ["--require-verified"], 3, "went undecided."),
         ([unreached("B")], [], 3, "No Function could be decided."),
         ([reached("A", failed=1)], [], 1, "1 failed. Found 1 error."),

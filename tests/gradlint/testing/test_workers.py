@@ -23,7 +23,7 @@ DAEMON = """
 import subprocess, sys
 sleeper = "import time; time.sleep(600)"
 child = subprocess.Popen([sys.executable, "-c", sleeper], start_new_session=True)
-open("daemon.pid", "w").write(str(child.pid))
+subprocess.run(f"echo {child.pid} > daemon.pid", shell=True)  # What Python writes is undone.
 """
 POOL = """
 from concurrent.futures import ThreadPoolExecutor
@@ -31,7 +31,7 @@ pool = ThreadPoolExecutor(1)
 pool.submit(int).result()
 """
 REPLACED = "import json, sys\nsys.modules[__name__] = json\n"
-HANG = "open('hung.pid', 'w').write(str(__import__('os').getpid())); __import__('time').sleep(600)"
+HANG = "import os, time; os.system(f'echo {os.getpid()} > hung.pid'); time.sleep(600)"
 
 
 def is_gone(pid_file):
@@ -53,8 +53,8 @@ def unruly(shared_project):
     function = shared_project.function
     shared_project.write(
         {
-            "pkg/__init__.py": "open('imports', 'a').write('pkg ')",
-            "pkg/calls.py": "import ctypes, os\nopen('imports', 'a').write('calls ')\n"
+            "pkg/__init__.py": "import os; os.system('printf pkg, >> imports')",
+            "pkg/calls.py": "import ctypes, os\nos.system('printf calls >> imports')\n"
             + function("Crashes", first="ctypes.string_at(0)")
             + function("Exits", first="os._exit(7)")
             + function("Grows", first="kept = [torch.ones(2**24) for _ in range(32)]")
@@ -110,7 +110,7 @@ def test_the_codes_output_is_dropped(unruly):
 
 
 def test_each_module_is_imported_once(shared_project, unruly):
-    assert (shared_project.folder / "imports").read_text() == "pkg calls "
+    assert (shared_project.folder / "imports").read_text() == "pkg,calls"
 
 
 def test_no_process_is_left(shared_project, unruly):
