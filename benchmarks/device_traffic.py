@@ -15,7 +15,7 @@ from torch.profiler import ProfilerActivity, profile
 
 import gradlint
 from gradlint.runtime.record import memory_budget
-from gradlint.runtime.session.counting import NodeCounter
+from gradlint.runtime.reporting.counting import NodeCounter
 
 WAITING = frozenset(
     f"aten::{name}"

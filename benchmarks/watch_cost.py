@@ -59,7 +59,7 @@ def ratio_of(build):
     ratios = []
     for _ in range(ROUNDS):
         # As late in a long run, when the layers' sizes are not sampled at every step.
-        late = mock.patch("gradlint.runtime.session.watching._ALL_SAMPLED", 0)
+        late = mock.patch("gradlint.runtime.training.watching._ALL_SAMPLED", 0)
         with late, gradlint.trace(watch=True, time_budget=0):
             seconds(3)
             watched = seconds(steps)

@@ -56,9 +56,9 @@ def trace(
     The arguments mean the same as the flags of `gradlint trace`. With `require_verified`, leaving
     the block raises `GradientError` if a custom Function ran and was not decided.
     """
-    from gradlint.launch.block import trace_block
-    from gradlint.launch.options import TraceOptions
-    from gradlint.results.expectations import CAUSAL, INDEPENDENT, parse_expectations
+    from gradlint.core.expectations import CAUSAL, INDEPENDENT, parse_expectations
+    from gradlint.core.options import TraceOptions
+    from gradlint.process.block import trace_block
 
     expected = {INDEPENDENT: expect_independent, CAUSAL: expect_causal}
     options = TraceOptions(
@@ -101,8 +101,8 @@ def verify(
     Raises `GradientError` on a failing finding, and if anything was left undecided.
     """
     __tracebackhide__ = True
-    from gradlint.launch.block import verify_call
-    from gradlint.launch.options import TraceOptions
+    from gradlint.core.options import TraceOptions
+    from gradlint.process.block import verify_call
 
     options = TraceOptions(order=order, explore=explore, spares_packages=False)
     return verify_call(function, args, kwargs, reference, options)

@@ -10,8 +10,9 @@ from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
-from gradlint.findings import Finding, Location, Related, Severity
-from gradlint.results.extent import Extent
+from gradlint.core.extent import Extent
+from gradlint.core.findings import Finding, Location, Related, Severity
+from gradlint.core.names import did_you_mean
 
 STATIC_RULES = "gradlint.rules"
 RUNTIME_RULES = "gradlint.runtime.codes"
@@ -94,11 +95,3 @@ def selector_problem(selector: str) -> str | None:
     known = [label for rule in rules for label in (rule.code, rule.name)]
     hint = did_you_mean(selector, known) or "; `gradlint rule` lists them"
     return f"unknown rule `{selector}`{hint}"
-
-
-def did_you_mean(word: str, known: Iterable[str], cutoff: float = 0.6) -> str:
-    import difflib
-
-    spellings = {candidate.lower(): candidate for candidate in known}
-    nearest = difflib.get_close_matches(word.lower(), spellings, n=1, cutoff=cutoff)
-    return f"; did you mean `{spellings[nearest[0]]}`?" if nearest else ""

@@ -14,7 +14,7 @@ from gradlint.output.text import counted, encodable
 from gradlint.report import Report
 
 if TYPE_CHECKING:
-    from gradlint.baseline import Baseline
+    from gradlint.config.baseline import Baseline
 
 
 def prepare(destinations: Sequence[str], inputs: Iterable[str] = ()) -> None:

@@ -7,11 +7,11 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from gradlint.findings import Finding, in_source_order
+from gradlint.core.expectations import expectations_to_json
+from gradlint.core.findings import Finding, in_source_order
 from gradlint.report import Report
 from gradlint.results.across_ranks import findings_across_ranks
 from gradlint.results.evidence import to_json
-from gradlint.results.expectations import expectations_to_json
 from gradlint.results.process import Key, Results
 from gradlint.results.status import Status
 from gradlint.results.undecided import undecided_functions

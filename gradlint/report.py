@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from gradlint.findings import Finding, Severity
+from gradlint.core.findings import Finding, Severity
 from gradlint.output import coverage, render
 from gradlint.results.exit_status import unverified
-from gradlint.results.graph import GraphSummary
 from gradlint.results.report_data import JSON_VERSION, ReportData
 
 __all__ = ["JSON_VERSION", "GradientError", "Report"]
@@ -20,11 +19,6 @@ class GradientError(AssertionError):
 
 
 class Report(ReportData):
-    @property
-    def atlases(self) -> tuple[GraphSummary, ...]:
-        """The released name of `graphs`."""
-        return self.graphs
-
     def raise_for_findings(
         self, fail_on: Severity | str = Severity.WARNING, *, require_verified: bool | None = None
     ) -> None:

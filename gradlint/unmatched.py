@@ -16,8 +16,8 @@ import warnings
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
-from gradlint.catalog import did_you_mean
 from gradlint.config import ConfigError, Settings, is_pattern
+from gradlint.core.names import did_you_mean
 from gradlint.static.files import Discovery
 
 

@@ -40,7 +40,7 @@ import ast
 from collections.abc import Iterator
 
 from gradlint.catalog import Rule
-from gradlint.findings import Finding, Related, Severity
+from gradlint.core.findings import Finding, Related, Severity
 from gradlint.output.text import counted
 from gradlint.static.events import Unpack
 from gradlint.static.model import FunctionModel

@@ -48,7 +48,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from gradlint.catalog import Rule
-from gradlint.findings import Finding, Severity
+from gradlint.core.findings import Finding, Severity
 from gradlint.rules.wrong_second_derivative import is_differentiated_twice, report
 from gradlint.static.model import FunctionModel
 

@@ -37,7 +37,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from gradlint.catalog import Rule
-from gradlint.findings import Finding, Related, Severity
+from gradlint.core.findings import Finding, Related, Severity
 from gradlint.static.events import Mark
 from gradlint.static.model import FunctionModel, Path
 from gradlint.static.values import Sharing, Value

@@ -39,7 +39,7 @@ import ast
 from collections.abc import Iterator
 
 from gradlint.catalog import Rule
-from gradlint.findings import Finding, Related, Severity
+from gradlint.core.findings import Finding, Related, Severity
 from gradlint.static.events import NoneUse
 from gradlint.static.model import FunctionModel, Path
 

@@ -62,7 +62,7 @@ import re
 from collections.abc import Iterator
 
 from gradlint.catalog import Rule
-from gradlint.findings import Finding, Severity
+from gradlint.core.findings import Finding, Severity
 from gradlint.static.kernels.usage import KernelCall, KernelUsage
 from gradlint.static.model import FunctionModel
 from gradlint.static.source.discover import source_of

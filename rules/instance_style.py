@@ -39,7 +39,7 @@ import re
 from collections.abc import Iterator
 
 from gradlint.catalog import Rule
-from gradlint.findings import Finding, Related, Severity
+from gradlint.core.findings import Finding, Related, Severity
 from gradlint.static.model import FunctionModel
 from gradlint.static.source.discover import CallSite, name_site, source_of
 from gradlint.static.source.scope import Scope, dotted_name

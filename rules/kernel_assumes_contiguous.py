@@ -68,7 +68,7 @@ import re
 from collections.abc import Iterator
 
 from gradlint.catalog import Rule
-from gradlint.findings import Finding, Severity
+from gradlint.core.findings import Finding, Severity
 from gradlint.static.events import Phase
 from gradlint.static.kernels.reach import may_make_contiguous
 from gradlint.static.kernels.usage import KernelCall, KernelUsage, leaves, strided_source

@@ -37,7 +37,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from gradlint.catalog import Rule
-from gradlint.findings import Finding, Severity
+from gradlint.core.findings import Finding, Severity
 from gradlint.static.model import FunctionModel, Returned
 from gradlint.static.source.module import SyntaxSite
 from gradlint.static.values import Items

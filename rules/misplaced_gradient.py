@@ -41,7 +41,7 @@ import re
 from collections.abc import Iterator
 
 from gradlint.catalog import Rule
-from gradlint.findings import Finding, Related, Severity
+from gradlint.core.findings import Finding, Related, Severity
 from gradlint.static.model import FunctionModel, Returned
 from gradlint.static.source.module import SyntaxSite
 

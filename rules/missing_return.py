@@ -35,7 +35,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from gradlint.catalog import Rule
-from gradlint.findings import Finding, Severity
+from gradlint.core.findings import Finding, Severity
 from gradlint.static.events import AttributeSet, Phase, Write
 from gradlint.static.model import FunctionModel, Path
 from gradlint.static.source.discover import name_site

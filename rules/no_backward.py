@@ -39,7 +39,7 @@ import re
 from collections.abc import Iterator
 
 from gradlint.catalog import Rule
-from gradlint.findings import Finding, Severity
+from gradlint.core.findings import Finding, Severity
 from gradlint.static.model import FunctionModel, Path
 from gradlint.static.source.discover import name_site
 

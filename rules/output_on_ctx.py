@@ -41,7 +41,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from gradlint.catalog import Rule
-from gradlint.findings import Finding, Severity
+from gradlint.core.findings import Finding, Severity
 from gradlint.static.events import AttributeSet, Phase
 from gradlint.static.model import FunctionModel, Path
 from gradlint.static.values import Context, Value

@@ -37,7 +37,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from gradlint.catalog import Rule
-from gradlint.findings import Finding, Severity
+from gradlint.core.findings import Finding, Severity
 from gradlint.static.model import FunctionModel
 
 RULE = Rule("GL306", "returned-view", Severity.NOTE, __doc__)

@@ -48,7 +48,7 @@ import re
 from collections.abc import Iterator
 
 from gradlint.catalog import Rule
-from gradlint.findings import Finding, Related, Severity
+from gradlint.core.findings import Finding, Related, Severity
 from gradlint.static.events import Mark
 from gradlint.static.model import FunctionModel, Path
 from gradlint.static.source.discover import CallSite

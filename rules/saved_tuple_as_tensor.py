@@ -39,7 +39,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from gradlint.catalog import Rule
-from gradlint.findings import Finding, Severity
+from gradlint.core.findings import Finding, Severity
 from gradlint.static.events import SavedTupleUse
 from gradlint.static.model import FunctionModel
 

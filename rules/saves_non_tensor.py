@@ -41,7 +41,7 @@ import re
 from collections.abc import Iterator
 
 from gradlint.catalog import Rule
-from gradlint.findings import Finding, Severity
+from gradlint.core.findings import Finding, Severity
 from gradlint.static.events import Save
 from gradlint.static.model import FunctionModel, Path
 from gradlint.static.source.discover import source_of

@@ -41,7 +41,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from gradlint.catalog import Rule
-from gradlint.findings import Finding, Related, Severity
+from gradlint.core.findings import Finding, Related, Severity
 
 if TYPE_CHECKING:
     from gradlint.static.derive.verdict import Derivation

@@ -40,7 +40,7 @@ import re
 from collections.abc import Iterator
 
 from gradlint.catalog import Rule
-from gradlint.findings import Finding, Related, Severity
+from gradlint.core.findings import Finding, Related, Severity
 from gradlint.static.events import AttributeRead, AttributeSet, Phase
 from gradlint.static.model import FunctionModel, Path
 from gradlint.static.source.callers import is_made_for_each_call

@@ -36,8 +36,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from gradlint.catalog import Rule, did_you_mean
-from gradlint.findings import Finding, Severity
+from gradlint.catalog import Rule
+from gradlint.core.findings import Finding, Severity
+from gradlint.core.names import did_you_mean
 from gradlint.static.model import FunctionModel
 from gradlint.static.source.discover import name_site
 

@@ -40,7 +40,7 @@ import re
 from collections.abc import Iterator
 
 from gradlint.catalog import Rule
-from gradlint.findings import Finding, Severity
+from gradlint.core.findings import Finding, Severity
 from gradlint.static.model import FunctionModel
 from gradlint.static.source.discover import decorators_of, name_site, source_of
 from gradlint.static.terms import subterms

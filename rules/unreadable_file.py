@@ -24,7 +24,7 @@ class Double(torch.autograd.Function):
 from __future__ import annotations
 
 from gradlint.catalog import Rule
-from gradlint.findings import Finding, Location, Severity
+from gradlint.core.findings import Finding, Location, Severity
 
 RULE = Rule("GL001", "unreadable-file", Severity.ERROR, __doc__)
 

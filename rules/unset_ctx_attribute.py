@@ -37,8 +37,9 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from gradlint.catalog import Rule, did_you_mean
-from gradlint.findings import Finding, Related, Severity
+from gradlint.catalog import Rule
+from gradlint.core.findings import Finding, Related, Severity
+from gradlint.core.names import did_you_mean
 from gradlint.static.events import AttributeRead, AttributeSet
 from gradlint.static.model import FunctionModel, Path
 from gradlint.static.values import Context

@@ -35,8 +35,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from gradlint.catalog import Rule, all_rules, selects
-from gradlint.findings import Finding, Location, Severity
-from gradlint.intent import Comments
+from gradlint.config.intent import Comments
+from gradlint.core.findings import Finding, Location, Severity
 
 RULE = Rule("GL003", "unused-ignore", Severity.WARNING, __doc__)
 

@@ -36,7 +36,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from gradlint.catalog import Rule
-from gradlint.findings import Finding, Severity
+from gradlint.core.findings import Finding, Severity
 from gradlint.static.events import Operation, Phase
 from gradlint.static.model import FunctionModel, Path
 from gradlint.static.source.discover import decorators_of

@@ -46,7 +46,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from gradlint.catalog import Rule
-from gradlint.findings import Finding, Related, Severity
+from gradlint.core.findings import Finding, Related, Severity
 from gradlint.output.text import counted
 from gradlint.static.model import FunctionModel
 from gradlint.static.source.discover import CallSite, decorators_of

@@ -44,8 +44,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from gradlint.catalog import Rule
-from gradlint.domains import spelled
-from gradlint.findings import Finding, Related, Severity
+from gradlint.core.domains import spelled
+from gradlint.core.findings import Finding, Related, Severity
 from gradlint.static.model import FunctionModel
 
 RULE = Rule("GL102", "wrong-derivative", Severity.ERROR, __doc__)

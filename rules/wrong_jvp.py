@@ -52,7 +52,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from gradlint.catalog import Rule
-from gradlint.findings import Finding, Severity
+from gradlint.core.findings import Finding, Severity
 from gradlint.static.model import FunctionModel
 
 RULE = Rule("GL110", "wrong-jvp", Severity.ERROR, __doc__)

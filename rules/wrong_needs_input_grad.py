@@ -45,7 +45,7 @@ import itertools
 from collections.abc import Iterator
 
 from gradlint.catalog import Rule
-from gradlint.findings import Finding, Severity
+from gradlint.core.findings import Finding, Severity
 from gradlint.output.text import counted
 from gradlint.static.events import NeedsGrad
 from gradlint.static.model import FunctionModel

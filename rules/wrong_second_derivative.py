@@ -40,9 +40,9 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from gradlint import ops
 from gradlint.catalog import Rule
-from gradlint.findings import Finding, Severity
+from gradlint.core import ops
+from gradlint.core.findings import Finding, Severity
 from gradlint.static.model import FunctionModel, Path
 from gradlint.static.source.discover import decorators_of, source_of
 from gradlint.static.terms import METADATA_OPS, Term, subterms

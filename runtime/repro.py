@@ -20,10 +20,10 @@ from torch import Tensor
 
 import gradlint
 from gradlint.report import Report
-from gradlint.runtime.replay.domains import move_into as move_into
+from gradlint.runtime.domains import move_into as move_into
+from gradlint.runtime.internals.trees import replace_leaves, tensors_in
 from gradlint.runtime.replay.layout import as_intermediate, laid_out
-from gradlint.runtime.session.reproducers import FORMAT_VERSION
-from gradlint.runtime.trees import replace_leaves, tensors_in
+from gradlint.runtime.reporting.reproducers import FORMAT_VERSION
 
 Function = Callable[..., Any]
 _REGISTERS = re.compile("register_(autograd|vmap)")

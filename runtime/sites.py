@@ -21,7 +21,7 @@ from typing import NamedTuple
 import torch
 
 import gradlint
-from gradlint.results.graph import Place
+from gradlint.core.extent import Place
 from gradlint.runtime import internals
 
 

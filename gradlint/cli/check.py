@@ -13,7 +13,7 @@ from gradlint.cli import Failure, console
 from gradlint.cli.options import exclude_option, reporting_options
 from gradlint.cli.reporting import Reporting, warn_of_entries
 from gradlint.config import settings_for
-from gradlint.findings import Finding, display_path, in_source_order
+from gradlint.core.findings import Finding, display_path, in_source_order
 from gradlint.output.text import counted, harmless, tally
 from gradlint.report import Report
 from gradlint.results.exit_status import exit_status

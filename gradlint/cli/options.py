@@ -10,12 +10,12 @@ import click
 
 from gradlint.cli.reporting import Reporting, Selection
 from gradlint.config import Settings
+from gradlint.core.findings import Severity
 from gradlint.delivery import clash
-from gradlint.findings import Severity
 from gradlint.output import FORMATS
 
 if TYPE_CHECKING:
-    from gradlint.baseline import Baseline
+    from gradlint.config.baseline import Baseline
 
 _FILE = click.Path(dir_okay=False, readable=False)
 
@@ -126,7 +126,7 @@ def _baselines(read: str | None, write: str | None) -> tuple[Baseline | None, Ba
         raise click.UsageError("--baseline and --write-baseline cannot be combined")
     if not (read or write):
         raise click.UsageError("the baseline needs a file name")
-    from gradlint.baseline import Baseline
+    from gradlint.config.baseline import Baseline
 
     return Baseline.read(read) if read else None, Baseline.to_update(write) if write else None
 

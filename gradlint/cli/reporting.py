@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, TextIO
 from gradlint import delivery
 from gradlint.cli import console
 from gradlint.config import Settings, settings_for
-from gradlint.findings import Finding, Severity
+from gradlint.core.findings import Finding, Severity
 from gradlint.output import TEXT_FORMATS, render, statistics
 from gradlint.output.text import counted, harmless
 from gradlint.report import Report
 
 if TYPE_CHECKING:
-    from gradlint.baseline import Baseline
+    from gradlint.config.baseline import Baseline
 
 
 @dataclass(frozen=True)

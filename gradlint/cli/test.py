@@ -14,18 +14,18 @@ from gradlint.cli import Failure, console
 from gradlint.cli.options import exclude_option, reporting_options, repro_option
 from gradlint.cli.reporting import Reporting, warn_of_entries
 from gradlint.config import CONFIG_FILES, settings_for
-from gradlint.findings import Finding
-from gradlint.launch.options import TORCH_MISSING, TraceOptions, has_torch
+from gradlint.core.findings import Finding
+from gradlint.core.options import TORCH_MISSING, TraceOptions, has_torch
+from gradlint.discover.outcome import report_of, shortfall
+from gradlint.discover.schedule import CannotStart, Plan, run_all
+from gradlint.discover.survey import survey
+from gradlint.discover.targets import BadTarget, configured_at, resolve
 from gradlint.output import CONSOLE_FORMATS, verdicts
 from gradlint.output.coverage import sentence
 from gradlint.output.text import harmless
 from gradlint.report import Report
 from gradlint.results.exit_status import exit_status
 from gradlint.results.undone import Undone
-from gradlint.testing.outcome import report_of, shortfall
-from gradlint.testing.schedule import CannotStart, Plan, run_all
-from gradlint.testing.survey import survey
-from gradlint.testing.targets import BadTarget, configured_at, resolve
 
 _INTERPRETED = "Triton kernels run in Triton's interpreter (TRITON_INTERPRET=1), not on a GPU."
 

@@ -13,17 +13,17 @@ from gradlint.cli import Failure, console
 from gradlint.cli.options import reporting_options, repro_option
 from gradlint.cli.reporting import Reporting, warn_of_entries
 from gradlint.config import settings_for
-from gradlint.findings import display_path
-from gradlint.launch.options import DEFAULT_STEPS, TORCH_MISSING, TraceOptions, has_torch
-from gradlint.launch.program import BadProgram, Program, program_of
+from gradlint.core.expectations import Expectation, parse_expectations
+from gradlint.core.findings import display_path
+from gradlint.core.options import DEFAULT_STEPS, TORCH_MISSING, TraceOptions, has_torch
 from gradlint.output import CONSOLE_FORMATS
 from gradlint.output.coverage import sentence
 from gradlint.output.text import harmless
+from gradlint.process.program import BadProgram, Program, program_of
 from gradlint.results.exit_status import exit_status
-from gradlint.results.expectations import Expectation, parse_expectations
 
 if TYPE_CHECKING:
-    from gradlint.launch.notebook import RunnableNotebook
+    from gradlint.process.notebook import RunnableNotebook
 
 
 class _ProgramCommand(click.Command):
@@ -170,8 +170,8 @@ def trace(words: tuple[str, ...], reporting: Reporting, **choices: Any) -> None:
     reporting.prepare([*program.inputs(), *sources])
     if not has_torch():
         raise Failure(TORCH_MISSING)
-    from gradlint.launch.outcome import report_of, shortfall, summary_lines
-    from gradlint.launch.supervisor import supervise
+    from gradlint.process.outcome import report_of, shortfall, summary_lines
+    from gradlint.process.supervisor import supervise
 
     choices |= _length(choices["steps"], watch=choices["watch"])
     choices["expectations"] = choices.pop("expect_independent") + choices.pop("expect_causal")
@@ -211,7 +211,7 @@ def trace(words: tuple[str, ...], reporting: Reporting, **choices: Any) -> None:
 def _notebook_of(program: Program) -> RunnableNotebook | None:
     if program.notebook is None:
         return None
-    from gradlint.launch.notebook import RunnableNotebook
+    from gradlint.process.notebook import RunnableNotebook
 
     try:
         return RunnableNotebook(program.notebook)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 from collections.abc import Callable
 
-from gradlint.findings import Finding
+from gradlint.core.findings import Finding
 from gradlint.results.report_data import ReportData
 
 FORMATS = ("full", "concise", "json", "github", "sarif", "gitlab", "junit", "html")

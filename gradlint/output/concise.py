@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from gradlint.findings import Finding
+from gradlint.core.findings import Finding
 from gradlint.output.text import BOLD, SEVERITY_STYLES, harmless, paint, position
 from gradlint.results.report_data import ReportData
 

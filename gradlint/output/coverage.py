@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from gradlint.names import listed, quoted
+from gradlint.core.expectations import NOT_CHECKED
+from gradlint.core.names import listed, quoted
 from gradlint.output.text import counted, tally
 from gradlint.results.coverage import counted_once, undecided
 from gradlint.results.evidence import JVP, VMAP, Answer
-from gradlint.results.expectations import NOT_CHECKED
 from gradlint.results.report_data import ReportData
 from gradlint.results.status import Status
 

@@ -6,8 +6,8 @@ import textwrap
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from gradlint.findings import Finding, Location
-from gradlint.names import listed
+from gradlint.core.findings import Finding, Location
+from gradlint.core.names import listed
 from gradlint.output.text import BLUE, BOLD, SEVERITY_STYLES, harmless, paint, position, width
 from gradlint.results.report_data import ReportData
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from gradlint.findings import Severity
+from gradlint.core.findings import Severity
 from gradlint.output.hosted import Placed, advice, placed
 from gradlint.output.text import harmless
 from gradlint.results.report_data import ReportData

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 
-from gradlint.findings import Severity
+from gradlint.core.findings import Severity
 from gradlint.output.hosted import placed
 from gradlint.output.text import encodable
 from gradlint.results.report_data import ReportData

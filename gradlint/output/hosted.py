@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from gradlint.findings import Finding, Location
-from gradlint.identity import identity_of
+from gradlint.config.identity import identity_of
+from gradlint.core.findings import Finding, Location
 from gradlint.results.report_data import ReportData
 
 

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from gradlint.findings import Finding, Severity
+from gradlint.core.findings import Finding, Severity
 from gradlint.output import full
 from gradlint.output.hosted import placed
 from gradlint.output.text import harmless

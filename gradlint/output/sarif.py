@@ -10,7 +10,7 @@ from typing import Any
 from urllib.parse import quote
 
 from gradlint.catalog import Rule, all_rules
-from gradlint.findings import Location
+from gradlint.core.findings import Location
 from gradlint.output.hosted import Placed, placed, repository_path, span_of, with_cell
 from gradlint.output.text import encodable
 from gradlint.results.report_data import ReportData

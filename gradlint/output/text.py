@@ -6,7 +6,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterable
 
-from gradlint.findings import Finding, Location, Severity, display_path
+from gradlint.core.findings import Finding, Location, Severity, display_path
 
 BOLD, BLUE = "1", "1;34"
 SEVERITY_STYLES = {Severity.ERROR: "1;31", Severity.WARNING: "1;33", Severity.NOTE: "1;36"}

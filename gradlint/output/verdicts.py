@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from gradlint.findings import Severity
+from gradlint.core.findings import Severity
 from gradlint.output.coverage import hidden
 from gradlint.output.text import SEVERITY_STYLES, counted, harmless, paint, tally, width
 from gradlint.results.report_data import ReportData

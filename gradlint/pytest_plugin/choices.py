@@ -10,10 +10,10 @@ from typing import Any
 import pytest
 
 from gradlint import delivery
-from gradlint.baseline import Baseline
 from gradlint.config import ConfigError, Settings, settings_for
-from gradlint.findings import Severity
-from gradlint.launch.options import TORCH_MISSING, TraceOptions, has_torch
+from gradlint.config.baseline import Baseline
+from gradlint.core.findings import Severity
+from gradlint.core.options import TORCH_MISSING, TraceOptions, has_torch
 from gradlint.output import FORMATS
 from gradlint.pytest_plugin.constants import DEFAULT_MAX_CALLS
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TypedDict
 
-from gradlint.findings import Finding, Severity
+from gradlint.core.findings import Finding, Severity
 from gradlint.pytest_plugin.excuses import was_raised, was_returned
 from gradlint.report import Report
 from gradlint.results.coverage import counted_once

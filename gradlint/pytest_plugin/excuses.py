@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from gradlint.findings import Finding
+from gradlint.core.findings import Finding
 from gradlint.runtime.codes.non_finite_gradient import RETURNED
 
 _AUTOGRAD_ERRORS = ("GL507", "GL512", "GL513")

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from gradlint import delivery
-from gradlint.findings import Finding, in_source_order
+from gradlint.core.findings import Finding, in_source_order
 from gradlint.merging import merge
 from gradlint.output import render
 from gradlint.pytest_plugin.choices import Choices

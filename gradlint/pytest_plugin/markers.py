@@ -9,7 +9,7 @@ import pytest
 
 from gradlint.catalog import all_rules, selector_problem, selects
 from gradlint.config import ConfigError, Settings
-from gradlint.findings import Finding
+from gradlint.core.findings import Finding
 from gradlint.pytest_plugin.constants import RULES_MARKER
 
 _USAGE = f'as in `@pytest.mark.{RULES_MARKER}(ignore="GL502", expect=["GL501"])`'

@@ -55,7 +55,7 @@ class Summary:
 
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
         if "torch" in sys.modules:
-            from gradlint.runtime.session.usage import own_functions
+            from gradlint.runtime.hooks.usage import own_functions
 
             self._imported |= own_functions()
         getattr(self._config, "workeroutput", {})["gradlint"] = sorted(self._imported)

@@ -7,8 +7,8 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-from gradlint.findings import Finding
-from gradlint.launch.monitor import Monitor
+from gradlint.core.findings import Finding
+from gradlint.core.monitor import Monitor
 from gradlint.merging import merge
 from gradlint.output import coverage, render
 from gradlint.pytest_plugin import digest, excuses
@@ -19,11 +19,11 @@ from gradlint.results.coverage import counted_once
 from gradlint.results.exit_status import unverified
 from gradlint.results.process import Results
 from gradlint.results.status import Status
-from gradlint.runtime.session.cap import CallCap
-from gradlint.runtime.session.gradchecks import Gradchecks
-from gradlint.runtime.session.mode_order import sink_recorder
-from gradlint.runtime.session.tracer import Tracer
-from gradlint.runtime.session.usage import watch_usage
+from gradlint.runtime.hooks.mode_order import sink_recorder
+from gradlint.runtime.hooks.usage import watch_usage
+from gradlint.runtime.tracer.gradchecks import Gradchecks
+from gradlint.runtime.tracer.tracer import Tracer
+from gradlint.runtime.verify.cap import CallCap
 
 _Key = tuple[object, ...]
 _NOT_TAKEN = "that `gradcheck` did not pass, or was not traced"

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import pytest
 
 from gradlint.config import ConfigError, settings_for
-from gradlint.launch.options import UnsupportedTorch
+from gradlint.core.options import UnsupportedTorch
 from gradlint.pytest_plugin import files
 from gradlint.pytest_plugin.choices import Choices
 from gradlint.pytest_plugin.constants import MARKER
@@ -17,8 +17,8 @@ from gradlint.pytest_plugin.markers import marks_of
 
 if TYPE_CHECKING:
     from gradlint.pytest_plugin.traced_test import TracedTest
-    from gradlint.runtime.session.cap import CallCap
-    from gradlint.runtime.session.gradchecks import Gradchecks
+    from gradlint.runtime.tracer.gradchecks import Gradchecks
+    from gradlint.runtime.verify.cap import CallCap
 
 
 class Tracing:
@@ -38,8 +38,8 @@ class Tracing:
     def _start(self, item: pytest.Item) -> TracedTest:
         # Not before now: conftest.py may set variables that torch reads on import.
         from gradlint.pytest_plugin.traced_test import TracedTest
-        from gradlint.runtime.session.cap import CallCap
-        from gradlint.runtime.session.gradchecks import Gradchecks
+        from gradlint.runtime.tracer.gradchecks import Gradchecks
+        from gradlint.runtime.verify.cap import CallCap
 
         options = dataclasses.replace(self._choices.options, root=str(item.path))
         marks = marks_of(item, settings_for(str(item.path)).overridden(None, options.ignore))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 
-from gradlint.findings import Finding
+from gradlint.core.findings import Finding
 from gradlint.results.checksums import are_finite, differ
 from gradlint.results.process import Results
 from gradlint.results.ranks import Crossing, Group, RankRecord

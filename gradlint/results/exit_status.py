@@ -6,7 +6,7 @@ import enum
 from collections.abc import Mapping
 from typing import Any
 
-from gradlint.names import listed
+from gradlint.core.names import listed
 
 
 class ExitStatus(enum.IntEnum):

@@ -5,10 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from gradlint.core.extent import Place
 from gradlint.results.sizes import SizeHistory
-
-Place = tuple[str, str, str, int]
-"""Module path, op, file and line. All the calls from one place share an entry."""
 
 MAX_PLACES = 5000
 MAX_EDGES = 4 * MAX_PLACES

@@ -5,10 +5,11 @@ from __future__ import annotations
 import collections
 from dataclasses import dataclass, field
 
-from gradlint.findings import Finding
+from gradlint.core.expectations import Answers, Expectation, note_answer
+from gradlint.core.extent import Place
+from gradlint.core.findings import Finding
 from gradlint.results.evidence import Entries, note_entry
-from gradlint.results.expectations import Answers, Expectation, note_answer
-from gradlint.results.graph import GraphSummary, Place
+from gradlint.results.graph import GraphSummary
 from gradlint.results.ranks import RankRecord
 from gradlint.results.status import Status
 

@@ -6,7 +6,7 @@ import enum
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
-from gradlint.findings import Finding
+from gradlint.core.findings import Finding
 from gradlint.results.checksums import Checksum
 
 Group = tuple[int, ...]
@@ -53,7 +53,7 @@ class Copy:
 
 
 @dataclass
-class Step:
+class RankStep:
     copies: dict[ParameterKey, Copy]
     ties: set[tuple[Tie, Group]]
     looks_like_local_sgd: bool
@@ -72,7 +72,7 @@ class Crossing:
 class RankRecord:
     """Of one rank of one job."""
 
-    steps: dict[tuple[int, int], Step] = field(default_factory=dict)
+    steps: dict[tuple[int, int], RankStep] = field(default_factory=dict)
     """By optimiser and step."""
     averages_weights: bool = False
     """Between steps, as local SGD does."""

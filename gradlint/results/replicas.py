@@ -5,11 +5,11 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 
-from gradlint.findings import Finding, Severity
-from gradlint.names import quoted
+from gradlint.core.extent import Extent, ParameterPlace
+from gradlint.core.findings import Finding, Severity
+from gradlint.core.names import quoted
 from gradlint.results.checksums import differ
-from gradlint.results.extent import Extent, ParameterPlace
-from gradlint.results.ranks import Copy, Group, ParameterKey, RankRecord, Step, Tie
+from gradlint.results.ranks import Copy, Group, ParameterKey, RankRecord, RankStep, Tie
 
 _NAMES_KEPT = 100
 _NOISE = 1e-5
@@ -113,7 +113,7 @@ class _Comparison:
         return any(each.wrapper or not each.role for each in self._steps[0].copies.values())
 
 
-def _copies(steps: Sequence[Step], key: ParameterKey) -> list[Copy]:
+def _copies(steps: Sequence[RankStep], key: ParameterKey) -> list[Copy]:
     """None at all, unless every rank has one."""
     is_everywhere = all(key in step.copies for step in steps)
     return [step.copies[key] for step in steps] if is_everywhere else []

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from gradlint.findings import Finding, Severity
+from gradlint.core.findings import Finding, Severity
 from gradlint.results.graph import GraphSummary
 
 JSON_VERSION = 1

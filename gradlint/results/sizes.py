@@ -10,7 +10,7 @@ from typing import NamedTuple
 MAX_SPANS = 32
 
 
-class Mark(enum.IntFlag):
+class SizeMark(enum.IntFlag):
     """A size that has no place on a logarithmic scale."""
 
     ZERO = enum.auto()
@@ -19,7 +19,7 @@ class Mark(enum.IntFlag):
     """Not finite under a loss scaler, which provokes that and then skips the update."""
 
 
-class Span(NamedTuple):
+class StepSpan(NamedTuple):
     """Successive samples, from step `first` to step `last`."""
 
     first: int
@@ -33,12 +33,12 @@ class Span(NamedTuple):
 
     @property
     def largest(self) -> float:
-        return math.inf if self.marks & ~Mark.ZERO else self.high
+        return math.inf if self.marks & ~SizeMark.ZERO else self.high
 
-    def joined(self, later: Span) -> Span:
+    def joined(self, later: StepSpan) -> StepSpan:
         low, high = min(self.low, later.low), max(self.high, later.high)
         update = self.update if later.update is None else later.update
-        return Span(self.first, later.last, low, high, self.marks | later.marks, update)
+        return StepSpan(self.first, later.last, low, high, self.marks | later.marks, update)
 
 
 class Sample(NamedTuple):
@@ -53,7 +53,7 @@ class Sample(NamedTuple):
 class SizeHistory:
     """A size is the root mean square of the layer's `.grad`s after a backward pass."""
 
-    spans: list[Span] = field(default_factory=list)
+    spans: list[StepSpan] = field(default_factory=list)
     samples: int = 0
     width: int = 1
     """The samples in a full span. It doubles whenever there are too many spans."""
@@ -71,21 +71,21 @@ class SizeHistory:
         if not self.samples:
             self.elements, self.first_norm = elements, norm
         size = norm / math.sqrt(elements)
-        bad = Mark.OVERFLOW if is_scaled else Mark.NOT_FINITE
-        mark = int(Mark.ZERO if size == 0 else 0 if math.isfinite(size) else bad)
+        bad = SizeMark.OVERFLOW if is_scaled else SizeMark.NOT_FINITE
+        mark = int(SizeMark.ZERO if size == 0 else 0 if math.isfinite(size) else bad)
         sample = Sample(step, size, mark, self.end is not None and self.end.step < step - 1)
         if self.end is None or self.end.mark != mark:
             self.since = sample
-        if mark == Mark.NOT_FINITE:
+        if mark == SizeMark.NOT_FINITE:
             self.first_bad = self.first_bad or sample
         if not mark and (self.peak is None or size > self.peak.size):
             self.start, self.peak = self.start or sample, sample
         self.end = sample
-        self._extend(Span(step, step, math.inf if mark else size, 0.0 if mark else size, mark))
+        self._extend(StepSpan(step, step, math.inf if mark else size, 0.0 if mark else size, mark))
 
-    def _extend(self, span: Span) -> None:
+    def _extend(self, span: StepSpan) -> None:
         if self.samples == MAX_SPANS * self.width:
-            self.spans = list(map(Span.joined, self.spans[::2], self.spans[1::2]))
+            self.spans = list(map(StepSpan.joined, self.spans[::2], self.spans[1::2]))
             self.width *= 2
         self.spans.append(self.spans.pop().joined(span) if self.samples % self.width else span)
         self.samples += 1

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from gradlint.results.graph import GraphSummary, Place
+from gradlint.core.extent import Place
+from gradlint.results.graph import GraphSummary
 from gradlint.results.process import Results
 from gradlint.results.status import Status
 

@@ -6,8 +6,8 @@ import os
 from dataclasses import dataclass, field
 from typing import Any
 
-from gradlint.findings import display_path
-from gradlint.names import quoted
+from gradlint.core.findings import display_path
+from gradlint.core.names import quoted
 
 
 @dataclass

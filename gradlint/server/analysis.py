@@ -57,7 +57,7 @@ def load_the_pass() -> None:
     """Do the imports that the first Function would wait for, and prepare for many checks."""
     memo.VERDICTS.capacity, memo.DERIVATIVES.capacity = 2000, 8000
     all_rules()
-    for name in ("follow.explore", "derive.verdict", "source.discover", "fixes.rewriting"):
+    for name in ("interpreter.explore", "derive.verdict", "source.discover", "fixes.rewriting"):
         importlib.import_module(f"gradlint.static.{name}")
     # Or each full collection, in the middle of some check, would walk all of these modules.
     gc.collect()

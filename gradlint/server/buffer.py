@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from lsprotocol import types as lsp
 from pygls.workspace import PositionCodec
 
-from gradlint.findings import Location
+from gradlint.core.findings import Location
 from gradlint.static.document import split_lines
 
 BOM = "\ufeff"

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from lsprotocol import types as lsp
 
-from gradlint.findings import Finding, Location, Severity
+from gradlint.core.findings import Finding, Location, Severity
 from gradlint.rules import unused_ignore
 from gradlint.server.buffer import Buffer
 

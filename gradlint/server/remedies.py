@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from gradlint.findings import Edit, Finding
+from gradlint.core.findings import Edit, Finding
 from gradlint.server.analysis import Analysis
 from gradlint.static.checker import FileResult
 from gradlint.static.document import apply_edits

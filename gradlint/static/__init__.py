@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from gradlint.findings import Finding
+from gradlint.core.findings import Finding
 
 
 def check_file(path: str) -> list[Finding]:

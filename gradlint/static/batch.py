@@ -77,7 +77,7 @@ def _check_relevant(files: Sequence[str], job: Job) -> dict[str, FileResult]:
     workers = _workers(needs.count(_Need.FUNCTIONS) // CHECKED_PER_WORKER)
     if workers > 1 and _FORKS:
         # Forked workers inherit the imports, which cost more than many a file.
-        for name in ("follow.explore", "derive.verdict", "fixes.rewriting"):
+        for name in ("interpreter.explore", "derive.verdict", "fixes.rewriting"):
             importlib.import_module(f"gradlint.static.{name}")
         rule_modules(STATIC_RULES)
     return dict(zip(relevant, _map(job, relevant, workers), strict=True))

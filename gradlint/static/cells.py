@@ -34,18 +34,18 @@ _TOKEN = re.compile(
 _COMMAND = re.compile(r"(?:\\\n|[^\n])*\n")
 
 
-class Line(NamedTuple):
+class CellLine(NamedTuple):
     margin: str
     """The prompt and the indentation that were taken off."""
     code: str
 
 
-def as_python(source: str) -> list[Line]:
+def as_python(source: str) -> list[CellLine]:
     """Magics become `pass`. A cell in another language is left blank."""
-    lines = [Line("", code) for code in source.split("\n")]
+    lines = [CellLine("", code) for code in source.split("\n")]
     if _parses(lines):
         return lines
-    blank = [Line("", "")] * len(lines)
+    blank = [CellLine("", "")] * len(lines)
     lines = _dedented(_without_prompts(lines))
     is_python = True
     for number, line in enumerate(lines):
@@ -53,12 +53,12 @@ def as_python(source: str) -> list[Line]:
             return blank
         if _CELL_MAGIC.match(line.code):
             is_python &= bool(_RUNS_PYTHON.match(line.code))
-            lines[number] = Line("", "")
+            lines[number] = CellLine("", "")
         elif line.code.strip():
             break
     lines = _dedented(lines)
     codes = _without_magics("".join(f"{line.code}\n" for line in lines)).split("\n")
-    lines = [Line(line.margin, code) for line, code in zip(lines, codes, strict=False)]
+    lines = [CellLine(line.margin, code) for line, code in zip(lines, codes, strict=False)]
     # A broken cell matters, and is reported, only if a Function may be in it.
     is_kept = _parses(lines) or (is_python and may_define_functions(_encoded(source)))
     return lines if is_kept else blank
@@ -68,7 +68,7 @@ def _encoded(source: str) -> bytes:
     return source.encode(errors="replace")
 
 
-def _parses(lines: list[Line]) -> bool:
+def _parses(lines: list[CellLine]) -> bool:
     try:
         parse_quietly("\n".join(line.code for line in lines))
     except (SyntaxError, ValueError, RecursionError, MemoryError):
@@ -76,7 +76,7 @@ def _parses(lines: list[Line]) -> bool:
     return True
 
 
-def _without_prompts(lines: list[Line]) -> list[Line]:
+def _without_prompts(lines: list[CellLine]) -> list[CellLine]:
     opening = [line.code for line in lines if line.code.strip()][:2]
     for first, prompt in _PROMPTS:
         if any(map(first.match, opening)):
@@ -84,14 +84,14 @@ def _without_prompts(lines: list[Line]) -> list[Line]:
     return lines
 
 
-def _dedented(lines: list[Line]) -> list[Line]:
+def _dedented(lines: list[CellLine]) -> list[CellLine]:
     first = next((line.code for line in lines if line.code.strip()[:1] not in ("", "#")), "")
     indent = first.removesuffix(first.lstrip(" \t"))
     return [_cut(line, indent) if line.code.startswith(indent) else line for line in lines]
 
 
-def _cut(line: Line, margin: str) -> Line:
-    return Line(line.margin + margin, line.code.removeprefix(margin))
+def _cut(line: CellLine, margin: str) -> CellLine:
+    return CellLine(line.margin + margin, line.code.removeprefix(margin))
 
 
 def _without_magics(text: str) -> str:

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING
 
 from gradlint.catalog import STATIC_RULES, rule_modules
 from gradlint.config import Settings
-from gradlint.findings import Finding, display_path, in_source_order
-from gradlint.intent import Comments
+from gradlint.config.intent import Comments
+from gradlint.core.findings import Finding, display_path, in_source_order
 from gradlint.rules import malformed_directive, unreadable_file, unused_ignore
 from gradlint.static import filter
 from gradlint.static.document import Document, open_document
@@ -157,7 +157,7 @@ def _findings(
     definition: FunctionDefinition, comments: Comments, settings: Settings, rules: list[ModuleType]
 ) -> Iterator[Finding]:
     from gradlint.static.fixes import fix_for
-    from gradlint.static.follow.explore import build_model
+    from gradlint.static.interpreter.explore import build_model
 
     intent = settings.intent_for(definition.qualified_name)
     for line in definition.intent_lines:

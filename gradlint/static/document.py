@@ -9,7 +9,7 @@ import re
 import tokenize
 from collections.abc import Iterable
 
-from gradlint.findings import Edit, Finding, Location, Related
+from gradlint.core.findings import Edit, Finding, Location, Related
 from gradlint.static.limits import MAX_SOURCE_BYTES, refuse_size
 
 

@@ -6,7 +6,7 @@ import enum
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from gradlint.findings import Related
+from gradlint.core.findings import Related
 
 if TYPE_CHECKING:
     from gradlint.static.source.module import SyntaxSite

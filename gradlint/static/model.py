@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeVar
 
-from gradlint.findings import Severity
+from gradlint.core.findings import Severity
 from gradlint.static.events import Event
-from gradlint.static.paths import Exploration, Path, Returned
+from gradlint.static.paths import FunctionPaths, Path, Returned
 
 if TYPE_CHECKING:
     import libcst as cst
@@ -24,7 +24,7 @@ E = TypeVar("E", bound=Event)
 
 
 @dataclass
-class FunctionModel(Exploration):
+class FunctionModel(FunctionPaths):
     forward_mode: FunctionModel | None = None
     """The same Function with `jvp` for its backward, and tangents for its incoming gradients."""
     undecorated: FunctionModel | None = None

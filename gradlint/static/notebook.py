@@ -8,8 +8,8 @@ import json
 import re
 from collections.abc import Iterable
 
-from gradlint.findings import Edit, Finding, Location
-from gradlint.static.cells import Line, as_python
+from gradlint.core.findings import Edit, Finding, Location
+from gradlint.static.cells import CellLine, as_python
 from gradlint.static.document import Document, apply_edits, split_lines
 from gradlint.static.limits import MAX_SOURCE_BYTES, refuse_size
 
@@ -27,14 +27,14 @@ class Notebook(Document):
             raise OSError(f"it is not a Jupyter notebook of format 4 ({error})") from error
         refuse_size(sum(len(source) for _, source in self._cells), MAX_SOURCE_BYTES)
         self._starts: list[int] = []
-        lines: list[Line] = []
+        lines: list[CellLine] = []
         for number, source in self._cells:
             self._starts.append(len(lines))
             lines += self._lines_of(number, re.sub(r"\r\n?", "\n", source))
         self._margins = [line.margin for line in lines]
         return "\n".join(line.code for line in lines) + "\n"
 
-    def _lines_of(self, number: int, source: str) -> list[Line]:
+    def _lines_of(self, number: int, source: str) -> list[CellLine]:
         return as_python(source)
 
     def _margin_at(self, line_index: int) -> str:

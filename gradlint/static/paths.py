@@ -10,7 +10,7 @@ from gradlint.static.terms import subterms
 from gradlint.static.values import Context, Items, Sharing, Value
 
 if TYPE_CHECKING:
-    from gradlint.intent import Intent
+    from gradlint.config.intent import Intent
     from gradlint.static.source.discover import FunctionDefinition
     from gradlint.static.source.module import SyntaxSite
     from gradlint.static.terms import Term
@@ -133,7 +133,7 @@ class Path:
 
 
 @dataclass
-class Exploration:
+class FunctionPaths:
     definition: FunctionDefinition
     intent: Intent
     inputs: list[ForwardParameter] = field(default_factory=list)

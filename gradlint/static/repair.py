@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from gradlint.config import Settings
-from gradlint.findings import display_path
+from gradlint.core.findings import display_path
 from gradlint.static.checker import Checker, FileResult
 from gradlint.static.document import open_document, split_lines
 from gradlint.static.fixes.vetting import is_better

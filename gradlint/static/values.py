@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from gradlint.static.terms import Term
 
 if TYPE_CHECKING:
-    from gradlint.static.follow.machine import Frame
+    from gradlint.static.interpreter.machine import Frame
     from gradlint.static.source.module import SyntaxSite
     from gradlint.static.source.project import Target
 

@@ -15,7 +15,7 @@ from collections.abc import Callable
 
 import psutil
 
-from gradlint.launch.processes import end, freeze, marked
+from gradlint.core.processes import end, freeze, marked
 from gradlint.output.text import harmless
 from gradlint.results.undone import Undone
 from gradlint.undo import log as events

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import os
 
-from gradlint.launch.import_hooks import when_imported
+from gradlint.core.import_hooks import when_imported
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import psutil
 
-from gradlint.launch.processes import is_alive
+from gradlint.core.processes import is_alive
 from gradlint.results.undone import Undone
 from gradlint.undo.history import History, state_of
 from gradlint.undo.log import UndoLog

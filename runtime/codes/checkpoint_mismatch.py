@@ -27,7 +27,7 @@ checkpoint(drop, x, use_reentrant=False).sum().backward()
 ```
 """
 
-from gradlint.findings import Severity
+from gradlint.core.findings import Severity
 from gradlint.runtime.codes import RuntimeRule
 
 RULE = RuntimeRule(

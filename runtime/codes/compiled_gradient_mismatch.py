@@ -27,7 +27,7 @@ tanh(torch.randn(4, requires_grad=True)).sum().backward()
 ```
 """
 
-from gradlint.findings import Severity
+from gradlint.core.findings import Severity
 from gradlint.runtime.codes import RuntimeRule
 
 RULE = RuntimeRule(

@@ -25,7 +25,7 @@ model(torch.randn(2, 3, 8)).square().mean().backward()
 ```
 """
 
-from gradlint.findings import Severity
+from gradlint.core.findings import Severity
 from gradlint.runtime.codes import RuntimeRule
 
 RULE = RuntimeRule(

@@ -49,7 +49,7 @@ Square.apply(x).sin().sum().backward()
 ```
 """
 
-from gradlint.findings import Severity
+from gradlint.core.findings import Severity
 from gradlint.runtime.codes import RuntimeRule
 
 RULE = RuntimeRule(

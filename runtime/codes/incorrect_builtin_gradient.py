@@ -23,7 +23,7 @@ mean = torch.zeros(4, requires_grad=True)
 ```
 """
 
-from gradlint.findings import Severity
+from gradlint.core.findings import Severity
 from gradlint.runtime.codes import RuntimeRule
 
 RULE = RuntimeRule(

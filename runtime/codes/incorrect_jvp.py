@@ -61,7 +61,7 @@ y, slope = torch.func.jvp(Cube.apply, (x,), (torch.randn(3, 4),))
 ```
 """
 
-from gradlint.findings import Severity
+from gradlint.core.findings import Severity
 from gradlint.runtime.codes import RuntimeRule
 
 RULE = RuntimeRule(

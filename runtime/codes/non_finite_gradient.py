@@ -23,7 +23,7 @@ torch.where(x > 0, torch.where(x > 0, x, 1).sqrt(), 0).sum().backward()
 ```
 """
 
-from gradlint.findings import Severity
+from gradlint.core.findings import Severity
 from gradlint.runtime.codes import RuntimeRule
 
 RETURNED = "returned"

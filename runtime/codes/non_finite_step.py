@@ -5,7 +5,7 @@ flags that trace that step and find the op (GL517). Only the first such step is 
 that a loss scaler skips does not count.
 """
 
-from gradlint.findings import Severity
+from gradlint.core.findings import Severity
 from gradlint.runtime.codes import RuntimeRule
 
 RULE = RuntimeRule(

@@ -10,7 +10,7 @@ GradientError: error[GL524]: the output differs from the reference's at [31] by 
 ```
 """
 
-from gradlint.findings import Severity
+from gradlint.core.findings import Severity
 from gradlint.runtime.codes import RuntimeRule
 
 RULE = RuntimeRule(

@@ -5,7 +5,7 @@ then, and without a failing finding the exit status is 3. A kernel that crashes 
 assumes a dtype or a layout without checking it.
 """
 
-from gradlint.findings import Severity
+from gradlint.core.findings import Severity
 from gradlint.runtime.codes import RuntimeRule
 
 RULE = RuntimeRule(

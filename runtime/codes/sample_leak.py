@@ -25,7 +25,7 @@ policy(torch.randn(6, 4))[:, 0].log().mean().backward()
 ```
 """
 
-from gradlint.findings import Severity
+from gradlint.core.findings import Severity
 from gradlint.runtime.codes import RuntimeRule
 
 RULE = RuntimeRule(

@@ -26,7 +26,7 @@ y.sum().backward()
 ```
 """
 
-from gradlint.findings import Severity
+from gradlint.core.findings import Severity
 from gradlint.runtime.codes import RuntimeRule
 
 RULE = RuntimeRule(

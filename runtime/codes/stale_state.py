@@ -45,7 +45,7 @@ x = torch.randn(3, 4, requires_grad=True)
 ```
 """
 
-from gradlint.findings import Severity
+from gradlint.core.findings import Severity
 from gradlint.runtime.codes import RuntimeRule
 
 RULE = RuntimeRule(

@@ -29,7 +29,7 @@ loss = nn.functional.cross_entropy(logits, labels)
 ```
 """
 
-from gradlint.findings import Severity
+from gradlint.core.findings import Severity
 from gradlint.runtime.codes import RuntimeRule
 
 RULE = RuntimeRule(

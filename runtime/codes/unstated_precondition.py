@@ -9,7 +9,7 @@ within it. Where the arguments must agree in a way that cannot be guessed, it is
 callers can pass what the note's witness passes, the fault is real.
 """
 
-from gradlint.findings import Severity
+from gradlint.core.findings import Severity
 from gradlint.runtime.codes import RuntimeRule
 
 RULE = RuntimeRule(

@@ -8,15 +8,15 @@ import math
 
 import torch
 
-from gradlint.intent import Intent
+from gradlint.config.intent import Intent
 from gradlint.runtime.explain.elements import elements_of
+from gradlint.runtime.internals.trees import replace_leaves
 from gradlint.runtime.numerics import tolerances
 from gradlint.runtime.numerics.closeness import magnitude
 from gradlint.runtime.numerics.formula import judge, judge_by_lines
 from gradlint.runtime.numerics.judgement import Agreement, Judgement
 from gradlint.runtime.record.call import Call
 from gradlint.runtime.replay.replay import Replay, ReplayError
-from gradlint.runtime.trees import replace_leaves
 
 _LEAST_ITERATIONS = 5
 

@@ -13,9 +13,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from gradlint import ops
-from gradlint.findings import Severity
+from gradlint.core import ops
+from gradlint.core.findings import Severity
 from gradlint.runtime.codes import missing_gradient
+from gradlint.runtime.evidence import Fault
 from gradlint.runtime.explain.jumps import jump_in, rounds_visibly
 from gradlint.runtime.numerics import tolerances
 from gradlint.runtime.numerics.closeness import distance, magnitude
@@ -32,7 +33,6 @@ from gradlint.runtime.numerics.vectors import (
 )
 from gradlint.runtime.replay.replay import Replay, ReplayError
 from gradlint.runtime.replay.unrounding import Unrounding
-from gradlint.runtime.verdict import Fault
 
 _COTANGENTS, _COSINE_PROBES = 4, 24
 _SHORT, _LONG = (2**-6,), (2**-3, 2**-1, 2.0, 8.0)

@@ -8,8 +8,8 @@ import math
 import torch
 from torch import Tensor
 
-from gradlint import ops
-from gradlint.runtime.dtypes import is_narrow
+from gradlint.core import ops
+from gradlint.runtime.internals.dtypes import is_narrow
 from gradlint.runtime.numerics import tolerances
 from gradlint.runtime.numerics.differentiable import Differentiable
 from gradlint.runtime.numerics.vectors import norm

@@ -13,16 +13,17 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from gradlint.domains import spelled
+from gradlint.core.domains import spelled
+from gradlint.runtime.domains import DOMAINS, rounding_of
 from gradlint.runtime.explain.approximation import leniently
 from gradlint.runtime.numerics import tolerances
-from gradlint.runtime.numerics.closeness import distance, magnitude, rounding_tolerance
+from gradlint.runtime.numerics.closeness import distance, magnitude
 from gradlint.runtime.numerics.formula import judge, judge_by_lines
 from gradlint.runtime.numerics.judgement import Agreement
 from gradlint.runtime.record.call import Call, Slot
-from gradlint.runtime.replay.confinement import SURFACES
-from gradlint.runtime.replay.domains import DOMAINS, rounding_of
+from gradlint.runtime.replay.domain_constraint import SURFACES
 from gradlint.runtime.replay.replay import Replay, ReplayError
+from gradlint.runtime.replay.rounding import rounding_tolerance
 
 _Projection = Callable[[Tensor], Tensor]
 _READ_ONE_TRIANGLE = frozenset(
@@ -34,7 +35,7 @@ def agreement_on_manifold(replay: Replay, index: int) -> Agreement:
     """At best, over the manifolds that the input lies on. It disagrees if there are none."""
     result = Agreement.DISAGREES
     # A declared domain is a promise of exactness, and the mismatch was found within it.
-    is_declared = index in replay.confinements and replay.confinements[index].names != ("positive",)
+    is_declared = index in replay.constraints and replay.constraints[index].names != ("positive",)
     for project in () if is_declared else _projections(replay, index):
         if (found := _agreement_along(replay, index, project)) is Agreement.AGREES:
             return found
@@ -45,7 +46,7 @@ def agreement_on_manifold(replay: Replay, index: int) -> Agreement:
 def declaration_for(replay: Replay, index: int) -> str | None:
     """The domain that the input lies in, and within which its gradient is right, as a comment."""
     point, tolerance = replay.points[index], rounding_of(replay.call.coarsest_dtype)
-    for name in SURFACES if index not in replay.confinements else ():
+    for name in SURFACES if index not in replay.constraints else ():
         if DOMAINS[name].contains(point, tolerance):
             with contextlib.suppress(ReplayError):
                 within = judge(replay.within({index: [name]}), index, thorough=False)

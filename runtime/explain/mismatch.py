@@ -6,9 +6,10 @@ import dataclasses
 import math
 from collections.abc import Sequence
 
-from gradlint.intent import Intent
+from gradlint.config.intent import Intent
 from gradlint.results.evidence import Answer
 from gradlint.runtime.codes import incorrect_gradient, surrogate_gradient
+from gradlint.runtime.evidence import Evidence, Fault, declared, excused, failed, held, undecided
 from gradlint.runtime.explain import approximation, wording
 from gradlint.runtime.explain.jumps import jump_in
 from gradlint.runtime.explain.manifolds import declaration_for
@@ -19,7 +20,6 @@ from gradlint.runtime.numerics.formula import judge_by_lines, look_closer
 from gradlint.runtime.numerics.judgement import Agreement, Judgement
 from gradlint.runtime.record.call import Call
 from gradlint.runtime.replay.replay import Replay
-from gradlint.runtime.verdict import Evidence, Fault, declared, excused, failed, held, undecided
 
 APPROXIMATION = "an approximate gradient"
 

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from gradlint.findings import Severity
+from gradlint.core.findings import Severity
 from gradlint.runtime.codes import (
     checkpoint_mismatch,
     input_overwritten,
     saved_tensor_overwritten,
     stale_state,
 )
+from gradlint.runtime.evidence import Fault
 from gradlint.runtime.explain.wording import off_by
 from gradlint.runtime.numerics import tolerances
 from gradlint.runtime.record.call import Call
 from gradlint.runtime.record.memory import Snapshot, StorageWrite
-from gradlint.runtime.verdict import Fault
 
 
 def cause_of(call: Call, index: int, relative_gap: float, *, is_surrogate: bool) -> Fault | None:

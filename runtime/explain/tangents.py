@@ -14,12 +14,12 @@ from torch import Tensor
 
 from gradlint.runtime.explain.approximation import gap_of
 from gradlint.runtime.numerics import tolerances
-from gradlint.runtime.numerics.closeness import rounding_tolerance
 from gradlint.runtime.numerics.differentiable import Differentiable, Gradients, Points
 from gradlint.runtime.numerics.formula import judge
 from gradlint.runtime.numerics.judgement import Agreement
 from gradlint.runtime.numerics.vectors import flatten, unflatten
 from gradlint.runtime.replay.replay import Replay, ReplayError
+from gradlint.runtime.replay.rounding import rounding_tolerance
 
 _QUATERNION_AT = {4: 0, 5: 0, 7: 3, 8: 3}
 """By the size of the last axis: a rotation, with a scale, with a translation, with both."""

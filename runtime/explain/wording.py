@@ -13,6 +13,7 @@ from gradlint.runtime.codes import (
     missing_gradient,
     surrogate_gradient,
 )
+from gradlint.runtime.evidence import Fault
 from gradlint.runtime.explain.elements import Element, elements_of
 from gradlint.runtime.explain.patterns import Pattern, pattern_of
 from gradlint.runtime.explain.ratios import Ratios, ratios_of
@@ -20,7 +21,6 @@ from gradlint.runtime.numerics.judgement import Judgement
 from gradlint.runtime.record.call import Call
 from gradlint.runtime.record.callee import Kind
 from gradlint.runtime.replay.replay import Replay
-from gradlint.runtime.verdict import Fault
 
 _DECLARE = "if it is deliberate, declare `# gradlint: surrogate` on the class"
 _DESCRIPTIONS = {

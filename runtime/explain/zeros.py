@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import contextlib
 
+from gradlint.runtime.evidence import Evidence, held, undecided
 from gradlint.runtime.numerics.differentiable import Differentiable
 from gradlint.runtime.replay.replay import Replay, ReplayError
-from gradlint.runtime.verdict import Evidence, held, undecided
 
 _RESIDUE = 1e-10
 """Of the inputs' size: what a solver leaves of a constant is no response."""

@@ -10,7 +10,7 @@ from types import FrameType, TracebackType
 from typing import Any
 
 from gradlint.runtime import internals
-from gradlint.runtime.hooks.patches import Patches
+from gradlint.runtime.internals.patches import Patches
 from gradlint.runtime.sites import hide_own_frames, is_own
 
 # Otherwise a warning that was shown for one line of the program would count as shown for all.

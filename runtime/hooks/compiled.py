@@ -13,16 +13,16 @@ from typing import Any
 import torch
 from torch.fx import Proxy
 
-from gradlint.launch.import_hooks import when_imported
+from gradlint.core.import_hooks import when_imported
 from gradlint.runtime import internals
+from gradlint.runtime.compiled import graphs
+from gradlint.runtime.compiled.pairing import Twins
 from gradlint.runtime.hooks import regions
-from gradlint.runtime.hooks.patches import Patches
+from gradlint.runtime.internals.patches import Patches
+from gradlint.runtime.internals.trees import replace_leaves, tensors_in
 from gradlint.runtime.record.callee import Callee, Kind, torch_callee
 from gradlint.runtime.record.recorder import Recorder
 from gradlint.runtime.replay.sandbox import is_sandboxed
-from gradlint.runtime.trees import replace_leaves, tensors_in
-from gradlint.runtime.twins import graphs
-from gradlint.runtime.twins.pairing import Twins
 
 _RUNTIME = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _FUNCTIONS = "gradlint_functions"
@@ -137,5 +137,5 @@ class _RecordedGraph:
             twin = twins.run(self._callee, plain, args, kwargs, self._functions)
         with internals.without_mode(twins.recorder):
             result = twins.recorder.observe(self._callee, args, kwargs, run=self._compiled)
-        twins.pair(twin, result, shares_lineage=True)
+        twins.pair(twin, result, shares_provenance=True)
         return result

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from gradlint.runtime.hooks.patches import Patches
-from gradlint.runtime.record.obstacles import CUDA_GRAPH, ReplayRefused
+from gradlint.runtime.internals.patches import Patches
 from gradlint.runtime.record.recorder import Recorder
+from gradlint.runtime.record.skip_reasons import CUDA_GRAPH, ReplayRefused
 from gradlint.runtime.replay.sandbox import is_sandboxed
 
 
@@ -22,7 +22,7 @@ def intercept_cuda_graphs(patches: Patches, recorder: Recorder) -> None:
         if is_sandboxed():
             raise ReplayRefused(CUDA_GRAPH)
         if (scope := recorder.thread.entered) is not None and scope.call is not None:
-            scope.call.obstacle = CUDA_GRAPH
+            scope.call.skip_reason = CUDA_GRAPH
         launch(graph)
 
     patches.set(torch.cuda.CUDAGraph, "replay", note_and_launch)

@@ -13,7 +13,7 @@ import torch
 
 from gradlint.runtime import internals
 from gradlint.runtime.hooks.early_aliases import intercept_early_aliases
-from gradlint.runtime.hooks.patches import Patches
+from gradlint.runtime.internals.patches import Patches
 from gradlint.runtime.record.callee import Callee, function_callee
 from gradlint.runtime.record.recorder import Recorder
 from gradlint.runtime.replay import interior
@@ -124,12 +124,12 @@ def intercept_parameters(patches: Patches, recorder: Recorder) -> None:
     @functools.wraps(original)
     def new(cls: Any, data: Any = None, requires_grad: bool = True) -> Any:
         parameter = original(cls, data, requires_grad)
-        if not (recorder.is_paused or recorder.is_narrow or torch.compiler.is_compiling()):
+        if not (recorder.is_paused or recorder.custom_only or torch.compiler.is_compiling()):
             with recorder.bookkeeping():
-                recorder.cutter.note_parameter(parameter, data)
+                recorder.detach_tracker.note_parameter(parameter, data)
                 # Loaders and copies make theirs outside the layer's own constructor.
                 is_new = sys._getframe(1).f_code.co_name == "__init__" and not parameter.is_meta
-                fresh = recorder.cutter.lineages.initialised
+                fresh = recorder.detach_tracker.provenances.initialised
                 (fresh.add if is_new else fresh.discard)(id(parameter))
         return parameter
 
@@ -146,32 +146,6 @@ def intercept_loss_scaling(patches: Patches, on_scale: Callable[[object], None])
         return original(scaler, outputs)
 
     patches.set(torch.amp.GradScaler, "scale", scale)
-
-
-class _EngineProxy:
-    def __init__(self, engine: Any, run_backward: Callable[..., Any]) -> None:
-        self._engine = engine
-        self._run_backward = run_backward
-
-    @internals.never_compiled
-    def run_backward(self, *args: Any, **kwargs: Any) -> Any:
-        compiler = internals.set_compiler(None)
-        try:
-            return self._run_backward(self._engine.run_backward, *args, **kwargs)
-        except BaseException as error:
-            hide_own_frames(error)
-            raise
-        finally:
-            internals.set_compiler(compiler)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._engine, name)
-
-
-def intercept_engine(patches: Patches, run_backward: Callable[..., Any]) -> None:
-    """`run_backward` is given the engine's own method, and then its arguments."""
-    owner, name = internals.engine_slot()
-    patches.set(owner, name, _EngineProxy(getattr(owner, name), run_backward))
 
 
 def hide_from_fast_paths(patches: Patches, recorder: Recorder) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from gradlint.runtime import internals
-from gradlint.runtime.hooks.patches import Patches
+from gradlint.runtime.internals.patches import Patches
 from gradlint.runtime.record.callee import Callee
 from gradlint.runtime.record.recorder import Recorder
 

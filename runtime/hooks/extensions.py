@@ -13,7 +13,7 @@ import torch
 from torch.overrides import handle_torch_function
 
 from gradlint.runtime import internals
-from gradlint.runtime.hooks.patches import Patches
+from gradlint.runtime.internals.patches import Patches
 
 
 def intercept_extensions(patches: Patches, wake: Callable[[], None]) -> None:

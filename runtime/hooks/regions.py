@@ -14,14 +14,14 @@ import torch
 from torch import Tensor
 
 from gradlint.runtime import internals
-from gradlint.runtime.hooks.patches import Patches
+from gradlint.runtime.compiled.pairing import Twins
+from gradlint.runtime.compiled.transforms import differentiated, on_first_sample
+from gradlint.runtime.compiled.twin import Twin
+from gradlint.runtime.internals.patches import Patches
+from gradlint.runtime.internals.trees import replace_leaves
 from gradlint.runtime.record.callee import Callee, Kind
 from gradlint.runtime.record.recorder import Recorder
 from gradlint.runtime.replay.sandbox import with_private_copies
-from gradlint.runtime.trees import replace_leaves
-from gradlint.runtime.twins.pairing import Twins
-from gradlint.runtime.twins.transforms import differentiated, on_first_sample
-from gradlint.runtime.twins.twin import Twin
 
 _Function = Callable[..., Any]
 
@@ -49,7 +49,7 @@ def intercept_transforms(patches: Patches, twins: Twins) -> None:
                     return (output, unwatched(pull_back, twin) if twin else pull_back, *aux)
                 result = recorder.observe(callee, args, kwargs)
             if label in ("vmap", "grad"):
-                twins.pair(twin, result, shares_lineage=is_batch)
+                twins.pair(twin, result, shares_provenance=is_batch)
             if twin is not None:
                 twins.note_result(twin, result)
             return result

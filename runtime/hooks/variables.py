@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from gradlint.runtime.hooks.patches import Patches
+from gradlint.runtime.internals.patches import Patches
 from gradlint.runtime.record.recorder import Recorder
 
 
@@ -15,7 +15,7 @@ def intercept_variables(patches: Patches, recorder: Recorder) -> None:
         variable = type.__call__(cls, *args, **kwargs)
         if recorder.is_listening():
             with recorder.bookkeeping():
-                recorder.cutter.note_variable(variable, (args, kwargs))
+                recorder.detach_tracker.note_variable(variable, (args, kwargs))
         return variable
 
     patches.set(type(torch.autograd.Variable), "__call__", construct)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from gradlint.runtime import internals
-from gradlint.runtime.hooks.patches import Patches
+from gradlint.runtime.internals.patches import Patches
 from gradlint.runtime.record.callee import TORCH_NAMESPACES
 from gradlint.runtime.record.recorder import Recorder
 from gradlint.runtime.sites import hide_own_frames

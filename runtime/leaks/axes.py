@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gradlint.results.expectations import CAUSAL, Expectation
+from gradlint.core.expectations import CAUSAL, Expectation
 from gradlint.runtime import internals
 from gradlint.runtime.leaks.origins import InputOrigin
-from gradlint.runtime.leaks.shadow import Activation, Source
+from gradlint.runtime.leaks.shadow import Activation, ShadowInput
 
 _NOT_DATA = re.compile(r"mask(?!ed)|bias|cache|past_|^pos(ition)?_(emb|ids)|^freqs|edge_index")
 _DECODED = re.compile(r"^(tgt|trg|dec(oder)?_)")
@@ -25,7 +25,7 @@ _DEEPEST = 4
 class Alignment(NamedTuple):
     """Each with its own number for the axis."""
 
-    sources: list[tuple[Source, int]]
+    sources: list[tuple[ShadowInput, int]]
     outputs: list[tuple[Activation, int]]
     size: int
 
@@ -64,7 +64,7 @@ def inputs_of(
 
 
 def align(
-    expectation: Expectation, sources: Sequence[Source], outputs: Sequence[Activation]
+    expectation: Expectation, sources: Sequence[ShadowInput], outputs: Sequence[Activation]
 ) -> Alignment | None:
     """The first input that shares the axis with an output sets its size."""
     if expectation.kind == CAUSAL:

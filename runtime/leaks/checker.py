@@ -17,20 +17,20 @@ from torch.nn import Module
 from torch.utils.weak import WeakIdKeyDictionary
 
 from gradlint.config import settings_for
-from gradlint.launch.monitor import Monitor
-from gradlint.launch.options import TraceOptions
-from gradlint.results.expectations import (
+from gradlint.core.expectations import (
     FAILED,
     NOT_CHECKED,
     Expectation,
     ExpectationResult,
     note_answer,
 )
+from gradlint.core.monitor import Monitor
+from gradlint.core.options import TraceOptions
 from gradlint.results.process import Results
 from gradlint.runtime import internals
-from gradlint.runtime.diagnose.declared import Declarations
-from gradlint.runtime.dtypes import is_inexact
-from gradlint.runtime.hooks.patches import Patches
+from gradlint.runtime.internals.dtypes import is_inexact
+from gradlint.runtime.internals.patches import Patches
+from gradlint.runtime.internals.trees import tensors_in
 from gradlint.runtime.leaks.axes import inputs_of, tensors_of
 from gradlint.runtime.leaks.judging import judge, rule_of
 from gradlint.runtime.leaks.shadow import Activation, Shadow
@@ -38,7 +38,7 @@ from gradlint.runtime.record.callee import Callee, Kind
 from gradlint.runtime.record.recorder import Recorder, is_capturing
 from gradlint.runtime.replay.isolation import neutral_settings
 from gradlint.runtime.sites import hide_own_frames, summarise
-from gradlint.runtime.trees import tensors_in
+from gradlint.runtime.source.declarations import Declarations
 
 _CALLS_PER_SHAPE = 3
 """A branch that starts at zero shows its leak only after an update."""

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from gradlint.findings import Finding, Related
-from gradlint.results.expectations import (
+from gradlint.core.expectations import (
     CAUSAL,
     FAILED,
     HELD,
@@ -13,14 +12,15 @@ from gradlint.results.expectations import (
     Expectation,
     ExpectationResult,
 )
-from gradlint.results.extent import Extent
+from gradlint.core.extent import Extent
+from gradlint.core.findings import Finding, Related
 from gradlint.runtime.codes import RuntimeRule, future_leak, sample_leak
-from gradlint.runtime.diagnose.source import location_of
 from gradlint.runtime.leaks.axes import align
 from gradlint.runtime.leaks.locating import first_leaking_op
 from gradlint.runtime.leaks.probing import Prober, Reading, splits
 from gradlint.runtime.leaks.shadow import Activation, Shadow
 from gradlint.runtime.sites import NOWHERE
+from gradlint.runtime.source.definitions import location_of
 
 
 def rule_of(expectation: Expectation) -> RuntimeRule:

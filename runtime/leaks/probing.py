@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gradlint.results.expectations import CAUSAL
+from gradlint.core.expectations import CAUSAL
 from gradlint.runtime import internals
 from gradlint.runtime.leaks.axes import Alignment
 from gradlint.runtime.leaks.shadow import Activation

@@ -16,17 +16,17 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.utils.weak import WeakIdKeyDictionary
 
 from gradlint.runtime import internals
-from gradlint.runtime.dtypes import is_inexact
+from gradlint.runtime.internals.dtypes import is_inexact
+from gradlint.runtime.internals.trees import replace_leaves, tensors_in
 from gradlint.runtime.leaks import stand_ins
 from gradlint.runtime.leaks.origins import InputOrigin, origin_after_assignment, origins_of_results
 from gradlint.runtime.record import effects
 from gradlint.runtime.record.callee import Callee
 from gradlint.runtime.record.random_state import RandomState
 from gradlint.runtime.sites import Site
-from gradlint.runtime.trees import replace_leaves, tensors_in
 
 
-class Source(NamedTuple):
+class ShadowInput(NamedTuple):
     leaf: Tensor
     origin: InputOrigin
 
@@ -50,7 +50,7 @@ class Activation:
 
 class Shadow:
     def __init__(self) -> None:
-        self.sources: list[Source] = []
+        self.sources: list[ShadowInput] = []
         self.activations: list[Activation] = []
         """In the order in which they were made."""
         self.blind_spot: str | None = None
@@ -67,7 +67,7 @@ class Shadow:
 
     def _start_at(self, tensor: Tensor, origin: InputOrigin) -> None:
         leaf = tensor.detach().clone().requires_grad_()
-        self.sources.append(Source(leaf, origin))
+        self.sources.append(ShadowInput(leaf, origin))
         self._twins[tensor] = twin = leaf.clone()  # A leaf could not be written to.
         self.activations.append(Activation.of(twin))
 
@@ -91,8 +91,8 @@ class Shadow:
         tensors = tensors_in((args, kwargs))
         if not self.follows(tensors) or stand_ins.computes_nothing(callee):
             return None
-        if obstacle := stand_ins.obstacle(callee, args, tensors):
-            self.blind_spot = obstacle
+        if skip_reason := stand_ins.skip_reason(callee, args, tensors):
+            self.blind_spot = skip_reason
             return None
         written = effects.written_by(callee, args, kwargs)
         for tensor in written:

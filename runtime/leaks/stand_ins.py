@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradlint import ops
+from gradlint.core import ops
+from gradlint.runtime.internals.trees import replace_leaves, tensors_in
 from gradlint.runtime.record import effects
 from gradlint.runtime.record.callee import Callee
-from gradlint.runtime.trees import replace_leaves, tensors_in
 
 _BOOKKEEPING = frozenset(
     """register_hook register_post_accumulate_grad_hook requires_grad_ detach_ share_memory_
@@ -26,7 +26,7 @@ def computes_nothing(callee: Callee) -> bool:
     return callee.short_name in _BOOKKEEPING or callee.short_name.endswith("=")
 
 
-def obstacle(callee: Callee, args: Sequence[Any], tensors: Sequence[Tensor]) -> str | None:
+def skip_reason(callee: Callee, args: Sequence[Any], tensors: Sequence[Tensor]) -> str | None:
     """Why running the op twice would change the program."""
     if "c10d" in callee.name or "torch.distributed" in str(getattr(callee.run, "__module__", "")):
         return f"`{callee.name}` communicates with other ranks"

@@ -11,7 +11,6 @@ from torch import Tensor
 from gradlint.runtime.numerics import tolerances
 from gradlint.runtime.numerics.differentiable import Gradients
 from gradlint.runtime.numerics.vectors import norm
-from gradlint.runtime.record.call import Call
 
 
 def _dense(tensor: Tensor) -> Tensor:
@@ -60,16 +59,3 @@ def first_difference(
 
 def is_finite(tensor: Tensor | None) -> bool:
     return tensor is None or bool(_dense(tensor).isfinite().all())
-
-
-def rounding_dtype(call: Call) -> torch.dtype:
-    # On a GPU, float32 products may run in TF32, which has the mantissa of float16.
-    dtype = call.coarsest_dtype
-    is_tf32 = dtype is torch.float32 and any(output.like.is_cuda for output in call.outputs)
-    return torch.float16 if is_tf32 else dtype
-
-
-def rounding_tolerance(call: Call) -> float:
-    """How far two correct ways to compute the call's results may drift apart."""
-    dtype = rounding_dtype(call)
-    return max(tolerances.LEAST_ROUNDING, tolerances.ROUNDING_ULPS * torch.finfo(dtype).eps)

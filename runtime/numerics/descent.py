@@ -7,7 +7,7 @@ import contextlib
 import torch
 
 from gradlint.runtime.numerics.differentiable import Differentiable, Undefined
-from gradlint.runtime.numerics.lines import Plan, end_of
+from gradlint.runtime.numerics.lines import LinePlan, end_of
 from gradlint.runtime.numerics.vectors import in_float64, norm
 
 _STEPS = 40
@@ -31,7 +31,9 @@ def lowered(function: Differentiable, index: int) -> Differentiable:
             previous, signs = signs, in_float64(gradient).nan_to_num(0, 0, 0).sign()
             step = torch.minimum(step * torch.where(previous * signs < 0, 0.5, 1.2), largest)
             move = function.constrain(index, -step * signs)
-            current = function.at({index: end_of(current.points[index], move, Plan(1), 1, True)})
+            current = function.at(
+                {index: end_of(current.points[index], move, LinePlan(1), 1, True)}
+            )
             if not current.centre().isfinite().all():
                 break
             best = min(best, current, key=lambda each: norm(each.centre()))

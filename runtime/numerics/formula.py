@@ -7,7 +7,7 @@ import functools
 
 import torch
 
-from gradlint.runtime.dtypes import is_narrow
+from gradlint.runtime.internals.dtypes import is_narrow
 from gradlint.runtime.numerics import regions, tolerances
 from gradlint.runtime.numerics.descent import lowered
 from gradlint.runtime.numerics.differentiable import Differentiable

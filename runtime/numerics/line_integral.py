@@ -13,18 +13,23 @@ from gradlint.runtime.numerics.closeness import magnitude
 from gradlint.runtime.numerics.comparison import Comparison, compare, rms
 from gradlint.runtime.numerics.differentiable import Differentiable, Undefined
 from gradlint.runtime.numerics.judgement import Agreement, Judgement
-from gradlint.runtime.numerics.lines import Plan, Segment, draw_line
+from gradlint.runtime.numerics.lines import LinePlan, Segment, draw_line
 from gradlint.runtime.numerics.noise import backward_noise, jumps_along
 from gradlint.runtime.numerics.regions import Region
 from gradlint.runtime.numerics.vectors import inner, norm
 
 _PANELS = (1, 2, 4, 8, 16)
 _PROBES, _PROBES_OF_EXTRAS = 6, 2
-_LONG = (Plan(1 / 2), Plan(1 / 8, is_cautious=True), Plan(2), Plan(1 / 2, is_cautious=True))
+_LONG = (
+    LinePlan(1 / 2),
+    LinePlan(1 / 8, is_cautious=True),
+    LinePlan(2),
+    LinePlan(1 / 2, is_cautious=True),
+)
 # Short lines meet fewer kinks, and are tried first where the dtype allows.
 _PLANS = {
-    torch.float64: (Plan(2**-10), Plan(2**-12, is_cautious=True), *_LONG),
-    torch.float32: (Plan(2**-5), Plan(2**-7, is_cautious=True), *_LONG),
+    torch.float64: (LinePlan(2**-10), LinePlan(2**-12, is_cautious=True), *_LONG),
+    torch.float32: (LinePlan(2**-5), LinePlan(2**-7, is_cautious=True), *_LONG),
 }
 
 
@@ -33,7 +38,7 @@ def judge_region(function: Differentiable, index: int, region: Region) -> Judgem
     trials: dict[Agreement, list[Judgement]] = {result: [] for result in Agreement}
     agreeing, failing = trials[Agreement.AGREES], trials[Agreement.DISAGREES]
     unresolved = 0
-    for seed, plan in enumerate(_PLANS.get(function.precision, (*_LONG, Plan(2**-5)))):
+    for seed, plan in enumerate(_PLANS.get(function.precision, (*_LONG, LinePlan(2**-5)))):
         try:
             if (line := draw_line(function, index, region, plan, seed)) is None:
                 continue

@@ -25,7 +25,7 @@ _LONGEST = 2**14
 
 
 @dataclass(frozen=True)
-class Plan:
+class LinePlan:
     length: float
     """Where the search begins, relative to each element's magnitude plus the typical one."""
     is_cautious: bool = False
@@ -133,7 +133,7 @@ def _ulps(sizes: list[int], first: Tensor, second: Tensor) -> Tensor:
 
 
 def draw_line(
-    function: Differentiable, index: int, region: Region, plan: Plan, seed: int
+    function: Differentiable, index: int, region: Region, plan: LinePlan, seed: int
 ) -> Segment | None:
     """The shortest line whose change stands clear of rounding, or else the best that there is."""
     direction = _direction(function, index, region, plan, seed)
@@ -154,7 +154,7 @@ def draw_line(
 
 
 def _direction(
-    function: Differentiable, index: int, region: Region, plan: Plan, seed: int
+    function: Differentiable, index: int, region: Region, plan: LinePlan, seed: int
 ) -> Tensor:
     everywhere = function.direction(index, 50 + seed)
     if plan.is_cautious:
@@ -185,7 +185,7 @@ def _lengthening(
     function: Differentiable,
     index: int,
     region: Region,
-    plan: Plan,
+    plan: LinePlan,
     direction: Tensor,
     is_guided: bool,
 ) -> Iterator[Segment]:
@@ -201,7 +201,7 @@ def _lengthening(
         length *= 2 if 1 / 8 <= length < 16 else 4
 
 
-def end_of(point: Tensor, step: Tensor, plan: Plan, length: float, is_guided: bool) -> Tensor:
+def end_of(point: Tensor, step: Tensor, plan: LinePlan, length: float, is_guided: bool) -> Tensor:
     """Rounded to the input's dtype. Values of one sign keep it: it may be their domain."""
     start = in_float64(point)
     end = start + step

@@ -11,10 +11,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from gradlint.runtime import internals
+from gradlint.runtime.internals.trees import tensors_in
 from gradlint.runtime.ranks.post import Echo, Post
 from gradlint.runtime.ranks.team import Ranks
-from gradlint.runtime.record.obstacles import ReplayRefused
-from gradlint.runtime.trees import tensors_in
+from gradlint.runtime.record.skip_reasons import ReplayRefused
 
 _UNKNOWN = "it uses `{}`, which cannot be replayed across ranks; use a plain collective"
 REDUCTIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 
-class Copies(enum.Enum):
+class RankCopies(enum.Enum):
     """How an input is moved, and how the ranks' gradients for it add up."""
 
     SEPARATE = enum.auto()
@@ -24,8 +24,8 @@ class Copies(enum.Enum):
     """It is one variable, whose gradient is the sum over the ranks."""
 
 
-class Convention(NamedTuple):
-    copies: Copies
+class RankConvention(NamedTuple):
+    copies: RankCopies
     counts_output_once: bool
 
 
@@ -51,7 +51,7 @@ def worst_gap(sides: Sequence[Sides], factor: float = 1.0) -> float:
 
 
 @dataclass(frozen=True)
-class Reading:
+class ConventionReading:
     """What the conventions that fit one input say of the program around it."""
 
     name: str
@@ -66,7 +66,7 @@ class Reading:
     """It fits only if the ranks' equal incoming gradients are parts."""
 
 
-def contradicts(reading: Reading, others: Sequence[Reading]) -> bool:
+def contradicts(reading: ConventionReading, others: Sequence[ConventionReading]) -> bool:
     """Whether it counts every copy, where its counterparts count one.
 
     A split that divides by the world size makes up for a gather that multiplies by it.

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from gradlint import ops
+from gradlint.core import ops
 from gradlint.runtime import internals
 from gradlint.runtime.numerics.differentiable import Gradients, Points
 from gradlint.runtime.ranks.collectives import Collectives

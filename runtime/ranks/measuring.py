@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from gradlint.runtime.numerics import tolerances
-from gradlint.runtime.numerics.closeness import distance, magnitude, rounding_tolerance
+from gradlint.runtime.numerics.closeness import distance, magnitude
 from gradlint.runtime.numerics.differentiable import Gradients
 from gradlint.runtime.numerics.vectors import (
     as_real,
@@ -20,18 +20,19 @@ from gradlint.runtime.numerics.vectors import (
     real_size,
     shaped_like,
 )
-from gradlint.runtime.ranks.conventions import Convention, Copies, Sides
+from gradlint.runtime.ranks.conventions import RankConvention, RankCopies, Sides
 from gradlint.runtime.ranks.lockstep import Lockstep
 from gradlint.runtime.ranks.replication import compare
-from gradlint.runtime.record.watch import Flow
+from gradlint.runtime.record.backward_observer import ObservedGradients
 from gradlint.runtime.replay.flow import incoming_of, real_outgoing
 from gradlint.runtime.replay.precision import reproduces
 from gradlint.runtime.replay.replay import Replay
+from gradlint.runtime.replay.rounding import rounding_tolerance
 
 _DIRECTIONS = 2
 
 
-class Probe(NamedTuple):
+class JointProbe(NamedTuple):
     cotangents: list[Tensor | None]
     gradients: Gradients
 
@@ -63,7 +64,7 @@ class _Sums(NamedTuple):
 
 
 class Experiment:
-    def __init__(self, lockstep: Lockstep, replay: Replay, flow: Flow) -> None:
+    def __init__(self, lockstep: Lockstep, replay: Replay, flow: ObservedGradients) -> None:
         self._lockstep, self._replay, call = lockstep, replay, replay.call
         self.size = len(lockstep.team.ranks)
         self._place = lockstep.team.ranks.index(lockstep.team.rank)
@@ -97,8 +98,8 @@ class Experiment:
         # A rank whose result is undefined has had no gradient, and must not be given one.
         self.random = self._probe(self._drawn(incoming) if reproduces(call, run) else incoming)
 
-    def _probe(self, cotangents: list[Tensor | None]) -> Probe:
-        return Probe(cotangents, self._lockstep.backward(self._replay, cotangents))
+    def _probe(self, cotangents: list[Tensor | None]) -> JointProbe:
+        return JointProbe(cotangents, self._lockstep.backward(self._replay, cotangents))
 
     def _drawn(self, incoming: Sequence[Tensor | None]) -> list[Tensor | None]:
         """Equal on all ranks where the real ones were, for backward may rely on that."""
@@ -111,7 +112,7 @@ class Experiment:
             drawn.append(real)
         return drawn
 
-    def repeats_real_step(self, flow: Flow) -> bool:
+    def repeats_real_step(self, flow: ObservedGradients) -> bool:
         """Whether the replay gives the gradients that flowed, which also pairs the right calls."""
         again = self.real.gradients
         flowed = {i: g for i, g in self._flowed.items() if g is not None or not flow.is_partial}
@@ -135,7 +136,7 @@ class Experiment:
         gap, size, change = self._lockstep.total([norm(a + gain * b - c), norm(c), norm(a - c)])
         return gap > tolerances.BETWEEN_RUNS * self._tolerance * size and change > 0
 
-    def _claim(self, probe: Probe, name: str) -> Tensor:
+    def _claim(self, probe: JointProbe, name: str) -> Tensor:
         if (index := self.indices.get(name)) is None:
             return torch.zeros(0, dtype=torch.float64)
         gradient = probe.gradients[index]
@@ -143,12 +144,12 @@ class Experiment:
             torch.zeros_like(self._replay.points[index]) if gradient is None else gradient
         )
 
-    def measure(self, name: str, *, together: bool, moves: bool) -> dict[Convention, Measured]:
+    def measure(self, name: str, *, together: bool, moves: bool) -> dict[RankConvention, Measured]:
         """`together` moves the input alike on all ranks. `moves` is about this rank only."""
-        ways = [Copies.PARTS if together else Copies.SEPARATE]
-        ways += [Copies.WHOLE] * (together and self.gradients[name].is_equal)
+        ways = [RankCopies.PARTS if together else RankCopies.SEPARATE]
+        ways += [RankCopies.WHOLE] * (together and self.gradients[name].is_equal)
         counts = (False, True) if self._copied else (False,)
-        found = {Convention(way, once): Measured([], []) for way in ways for once in counts}
+        found = {RankConvention(way, once): Measured([], []) for way in ways for once in counts}
         index = self.indices.get(name) if moves else None
         pending: list[tuple[list[Sides], _Sums]] = []
         for number in range(_DIRECTIONS):
@@ -189,9 +190,9 @@ class Experiment:
         return found
 
     def _sums(
-        self, convention: Convention, probe: Probe, terms: Tensor, slopes: list[_Slopes]
+        self, convention: RankConvention, probe: JointProbe, terms: Tensor, slopes: list[_Slopes]
     ) -> _Sums:
-        share = 1 / self.size if convention.copies is Copies.WHOLE else 1.0
+        share = 1 / self.size if convention.copies is RankCopies.WHOLE else 1.0
         measured = bias = squares = noise = 0.0
         positions = self._replay.call.output_positions
         for position, cotangent, of in zip(positions, probe.cotangents, slopes, strict=True):

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from gradlint.runtime.ranks.team import Parcel, Team, TeamLost
 from gradlint.runtime.record.memory import ValuesLost
-from gradlint.runtime.record.obstacles import TOO_LITTLE_MEMORY, ReplayRefused
+from gradlint.runtime.record.skip_reasons import TOO_LITTLE_MEMORY, ReplayRefused
 from gradlint.runtime.replay.replay import ReplayError
 
 _Result = TypeVar("_Result")

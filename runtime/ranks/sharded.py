@@ -10,19 +10,20 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from gradlint.runtime.evidence import Verdict, held, undecided
 from gradlint.runtime.internals import Sharding
 from gradlint.runtime.numerics import tolerances
-from gradlint.runtime.numerics.closeness import distance, magnitude, rounding_tolerance
+from gradlint.runtime.numerics.closeness import distance, magnitude
 from gradlint.runtime.ranks.collectives import REDUCTIONS
 from gradlint.runtime.ranks.lockstep import Lockstep
 from gradlint.runtime.ranks.post import Abandoned
 from gradlint.runtime.ranks.team import Parcel, Ranks
+from gradlint.runtime.record.backward_observer import ObservedGradients
 from gradlint.runtime.record.call import Call
 from gradlint.runtime.record.memory import Snapshot
 from gradlint.runtime.record.shards import Piece
-from gradlint.runtime.record.watch import Flow
 from gradlint.runtime.replay.layout import laid_out
-from gradlint.runtime.verdict import Verdict, held, undecided
+from gradlint.runtime.replay.rounding import rounding_tolerance
 
 _LARGEST = 1 << 27
 _TOO_LARGE = "its tensors are too large to gather on one rank; trace a smaller model or batch"
@@ -45,7 +46,10 @@ def ranks_of_meshes(call: Call) -> Ranks | None:
 
 
 def verify_gathered(
-    lockstep: Lockstep, call: Call, flow: Flow, verify: Callable[[Call, Flow], Verdict]
+    lockstep: Lockstep,
+    call: Call,
+    flow: ObservedGradients,
+    verify: Callable[[Call, ObservedGradients], Verdict],
 ) -> Verdict:
     """Every rank of the team must call it. Each then holds, and checks, the whole call."""
     if call.callee.places_tensor:
@@ -61,11 +65,13 @@ def verify_gathered(
     return _of_placing(call, flow) if call.callee.places_tensor else verify(call, flow)
 
 
-def _replaced(call: Call, flow: Flow, replace: Callable[[Snapshot], Snapshot]) -> tuple[Call, Flow]:
+def _replaced(
+    call: Call, flow: ObservedGradients, replace: Callable[[Snapshot], Snapshot]
+) -> tuple[Call, ObservedGradients]:
     inputs = [dataclasses.replace(item, snapshot=replace(item.snapshot)) for item in call.inputs]
     outputs = [*map(replace, call.outputs)]
     return (
-        dataclasses.replace(call, inputs=inputs, outputs=outputs, obstacle=None),
+        dataclasses.replace(call, inputs=inputs, outputs=outputs, skip_reason=None),
         dataclasses.replace(
             flow,
             incoming={index: replace(each) for index, each in flow.incoming.items()},
@@ -75,7 +81,7 @@ def _replaced(call: Call, flow: Flow, replace: Callable[[Snapshot], Snapshot]) -
     )
 
 
-def _with_implied_shardings(call: Call, flow: Flow) -> tuple[Call, Flow]:
+def _with_implied_shardings(call: Call, flow: ObservedGradients) -> tuple[Call, ObservedGradients]:
     """The plain side of `from_local` and of `to_local` is a piece too."""
     given, made = call.inputs[0].snapshot, call.outputs[0]
     implied: dict[Snapshot, Sharding] = {}
@@ -94,7 +100,7 @@ def _with_implied_shardings(call: Call, flow: Flow) -> tuple[Call, Flow]:
     return _replaced(call, flow, lambda s: Piece(s, implied[s]) if s in implied else s)
 
 
-def _of_placing(call: Call, flow: Flow) -> Verdict:
+def _of_placing(call: Call, flow: ObservedGradients) -> Verdict:
     """On whole tensors it is the identity, in both directions."""
     pairs = [(call.inputs[0].snapshot, call.outputs[0])]
     pairs += zip(flow.incoming.values(), flow.outgoing.get(0, ()), strict=False)

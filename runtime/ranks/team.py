@@ -17,7 +17,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from gradlint.runtime import internals
-from gradlint.runtime.record.obstacles import ReplayRefused
+from gradlint.runtime.record.skip_reasons import ReplayRefused
 
 _Value = TypeVar("_Value")
 Ranks = tuple[int, ...]

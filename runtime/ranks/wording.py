@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from gradlint.runtime.codes import gradient_overwritten, incorrect_gradient
-from gradlint.runtime.ranks.conventions import Reading
-from gradlint.runtime.verdict import Fault
+from gradlint.runtime.evidence import Fault
+from gradlint.runtime.ranks.conventions import ConventionReading
 
 OVERWRITTEN = Fault(
     gradient_overwritten.RULE,
@@ -45,5 +45,5 @@ def wrong(cause: str, name: str, index: int | None, size: int) -> Fault:
     return Fault(incorrect_gradient.RULE, message, evidence, help=cure, input_index=index)
 
 
-def contradiction(reading: Reading, index: int | None, size: int) -> Fault:
+def contradiction(reading: ConventionReading, index: int | None, size: int) -> Fault:
     return wrong("too large" if reading.sums_output else "too small", reading.name, index, size)

@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from gradlint.runtime.dtypes import is_inexact
+from gradlint.runtime.internals.dtypes import is_inexact
+from gradlint.runtime.internals.trees import options_in, tensors_in
 from gradlint.runtime.record.autocast import Autocast
 from gradlint.runtime.record.callee import Callee
-from gradlint.runtime.record.lineage import NO_LINEAGE, Lineage
 from gradlint.runtime.record.memory import Snapshot
 from gradlint.runtime.record.objects import ObjectState
+from gradlint.runtime.record.provenance import NO_PROVENANCE, Provenance
 from gradlint.runtime.record.random_state import NO_RANDOM_STATE, RandomState
 from gradlint.runtime.sites import Line, Site
-from gradlint.runtime.trees import options_in, tensors_in
 
 if TYPE_CHECKING:
     from gradlint.results.status import Status
@@ -54,7 +54,7 @@ class Input:
     written: bool = False
     is_weight: bool = False
     """Of a custom call or a collective: it is a leaf, or only casts and views of leaves."""
-    lineage: Lineage = NO_LINEAGE
+    provenance: Provenance = NO_PROVENANCE
     name: str | None = None
     """Its path in its module, for a parameter that is passed among `*args`."""
 
@@ -78,7 +78,7 @@ class Call:
     """The inputs that a custom Function stored as ctx attributes, with the attributes' names."""
     output_on_ctx: str | None = None
     """The ctx attribute that holds one of the outputs."""
-    lineage: Lineage = NO_LINEAGE
+    provenance: Provenance = NO_PROVENANCE
     cuts_of_outputs: int = 0
     """The cuts that were applied to this call's results, as bits."""
     inner_dtypes: set[torch.dtype] | None = None
@@ -96,7 +96,7 @@ class Call:
     seconds: float = 0.0
     kind: CallKind = field(default_factory=CallKind)
     """Set for the calls of a third party's Function or op."""
-    obstacle: str | None = None
+    skip_reason: str | None = None
     """Why the call cannot be replayed."""
     has_twin: bool = False
     """An eager run beside it has finished its backward, so its ops are checked one by one."""
@@ -181,7 +181,7 @@ class Call:
         _ = self.signature
         self.random, self.is_released = NO_RANDOM_STATE, True
         self.args, self.kwargs, self.inputs, self.outputs, self.objects = (), {}, [], [], None
-        self.obstacle = (
+        self.skip_reason = (
             "an earlier backward pass freed its graph; pass `retain_graph=True` to that one"
         )
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from gradlint import ops
+from gradlint.core import ops
 from gradlint.runtime import internals
 from gradlint.runtime.sites import Origin, origin_of
 

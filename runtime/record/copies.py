@@ -11,11 +11,11 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from gradlint.runtime import internals
-from gradlint.runtime.dtypes import is_inexact
+from gradlint.runtime.internals.dtypes import is_inexact
 from gradlint.runtime.record import effects
 from gradlint.runtime.record.call import Call
 from gradlint.runtime.record.callee import Callee
-from gradlint.runtime.record.lineage import Lineage
+from gradlint.runtime.record.provenance import Provenance
 
 _MAKE_A_LEAF = frozenset({"requires_grad_", "requires_grad="})
 _JOINING = frozenset(
@@ -64,7 +64,7 @@ class CopyFollower:
         tensors: Sequence[Tensor],
         results: Sequence[Tensor],
         call: Call | None,
-        lineage_of: Callable[[Tensor], Lineage],
+        provenance_of: Callable[[Tensor], Provenance],
     ) -> None:
         if not self._of or effects.is_writing_collective(callee):
             return
@@ -84,10 +84,10 @@ class CopyFollower:
             assert call is not None
             copies.users.add(call)
             if name.strip("_") in _JOINING:
-                kin = [each for each in live if lineage_of(each).live & copies.parameters]
+                kin = [each for each in live if provenance_of(each).live & copies.parameters]
                 _note_join(copies, kin, results[0])
             elif name.strip("_") in _SUMS:  # As in `copies + (own - own.detach())`.
-                copies.is_rejoined |= any(_is_straight_through(lineage_of(t)) for t in live)
+                copies.is_rejoined |= any(_is_straight_through(provenance_of(t)) for t in live)
         if not live:
             self.mark(results, read)
         else:
@@ -95,8 +95,8 @@ class CopyFollower:
                 self._of.pop(each, None)
 
 
-def _is_straight_through(lineage: Lineage) -> bool:
-    return bool(lineage.live & lineage.lost)
+def _is_straight_through(provenance: Provenance) -> bool:
+    return bool(provenance.live & provenance.lost)
 
 
 def _note_join(copies: Copies, kin: Sequence[Tensor], result: Tensor) -> None:

@@ -7,10 +7,10 @@ from typing import Any
 
 from torch import Tensor
 
-from gradlint import ops
+from gradlint.core import ops
 from gradlint.runtime import internals
+from gradlint.runtime.internals.trees import tensors_in
 from gradlint.runtime.record.callee import Callee, Kind
-from gradlint.runtime.trees import tensors_in
 
 EXPORTS = frozenset({"numpy", "__array__", "data_ptr", "__dlpack__", "__cuda_array_interface__"})
 

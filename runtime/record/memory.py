@@ -15,7 +15,7 @@ from torch import Tensor
 
 from gradlint.runtime import internals
 from gradlint.runtime.record.memory_budget import MemoryBudget
-from gradlint.runtime.record.obstacles import TOO_LITTLE_MEMORY
+from gradlint.runtime.record.skip_reasons import TOO_LITTLE_MEMORY
 from gradlint.runtime.record.spill import Spilled, Spiller, moved
 from gradlint.runtime.sites import Site
 

@@ -145,7 +145,7 @@ def claim(call: Call, inputs: dict[Edge, int], outputs: Sequence[Edge], since: i
                 if edge in output_index:
                     owned[node].to_outputs[slot] = output_index[edge]
             else:
-                call.obstacle = call.obstacle or _HIDDEN_INPUT
+                call.skip_reason = call.skip_reason or _HIDDEN_INPUT
 
 
 def _cached_cast_of(call: Call, node: Node) -> Edge:

@@ -16,17 +16,17 @@ from torch.autograd.graph import Node
 from torch.overrides import TorchFunctionMode
 
 from gradlint.runtime import internals
+from gradlint.runtime.internals.trees import tensors_in
 from gradlint.runtime.record import effects, ownership
 from gradlint.runtime.record.call import Call, CallKind, kind_of
 from gradlint.runtime.record.callee import Callee, Kind, torch_callee
-from gradlint.runtime.record.cutting import Cutter
-from gradlint.runtime.record.lineage import Lineage
+from gradlint.runtime.record.detach_tracker import DetachTracker
 from gradlint.runtime.record.memory import Memory, StorageWrite, storage_of
 from gradlint.runtime.record.naming import name_parameters
+from gradlint.runtime.record.provenance import Provenance
 from gradlint.runtime.record.recording import Recording, adopt_stale_view
 from gradlint.runtime.record.scope import OpaqueCall
 from gradlint.runtime.sites import SiteFinder, hide_own_frames
-from gradlint.runtime.trees import tensors_in
 
 _QUERIES = frozenset(
     """shape size dim ndim dtype device layout numel nelement stride storage_offset element_size
@@ -69,7 +69,7 @@ class _Sighting(NamedTuple):
 
     tensors: list[Tensor]
     written: list[Tensor]
-    read: list[Lineage]
+    read: list[Provenance]
     recording: Recording | None
 
 
@@ -99,11 +99,11 @@ class Recorder(TorchFunctionMode):
         super().__init__()
         self.memory = Memory()
         self.sites = SiteFinder()
-        self.cutter = Cutter(self.sites)
+        self.detach_tracker = DetachTracker(self.sites)
         self.thread = _ThreadState(self.memory)
         self.is_off = False
         """Before the first traced step, and after the trace."""
-        self.is_narrow = False
+        self.custom_only = False
         """Only custom calls are recorded. Of other ops, it notes what they do to those records."""
         self.seconds = 0.0
         """Spent on bookkeeping, outside the reviews."""
@@ -145,7 +145,7 @@ class Recorder(TorchFunctionMode):
         callee = self._callees.get(func)
         if callee is None:
             callee = self._callees[func] = torch_callee(func)
-        if self.is_narrow:
+        if self.custom_only:
             if callee.short_name in _QUERIES or func is torch.autograd.grad:
                 return func(*args, **kwargs)
             is_inside = self.thread.entered is not None and self.thread.entered.call is not None
@@ -169,8 +169,8 @@ class Recorder(TorchFunctionMode):
         if callee.short_name == internals.GRAD_MODE_SWITCH:
             if self.thread.scope is None and torch.is_grad_enabled():
                 with self.bookkeeping():
-                    self.cutter.disabled_at = self.sites.switching_line()
-                    self.cutter.is_sampling = self.sites.is_inside_distribution()
+                    self.detach_tracker.disabled_at = self.sites.switching_line()
+                    self.detach_tracker.is_sampling = self.sites.is_inside_distribution()
             return func(*args, **kwargs)
         return self.observe(callee, args, kwargs)
 
@@ -191,12 +191,12 @@ class Recorder(TorchFunctionMode):
         gradients = torch.autograd.grad(*args, **kwargs)
         if self.thread.scope is None and not kwargs.get("create_graph"):
             with self.bookkeeping():
-                self.cutter.note_gradients(tensors_in(args[:1]), tensors_in(gradients))
+                self.detach_tracker.note_gradients(tensors_in(args[:1]), tensors_in(gradients))
         return gradients
 
     def is_listening(self) -> bool:
         """False in a narrow trace, in a replay, inside another call, and inside compiled code."""
-        is_idle = self.is_paused or self.is_narrow
+        is_idle = self.is_paused or self.custom_only
         return not is_idle and self.thread.scope is None and internals.has_active_mode()
 
     def observe(
@@ -217,11 +217,11 @@ class Recorder(TorchFunctionMode):
             return run(*args, **kwargs)
         self.announce(callee, args, kwargs)
         if (scope := self.thread.scope) is not None:
-            if self.is_narrow and scope.call is None and not self.memory.has_snapshots:
+            if self.custom_only and scope.call is None and not self.memory.has_snapshots:
                 return run(*args, **kwargs)
             return self._observe_inside(scope, callee, args, kwargs, run)
         self.finish_postponed()
-        if self.is_narrow:
+        if self.custom_only:
             if (reason := self._reason_to_pass_over(callee, args, kwargs)) is not None:
                 return self._pass_over(lambda: run(*args, **kwargs), reason, node)
             self.wake()
@@ -315,9 +315,9 @@ class Recorder(TorchFunctionMode):
             scope.saw_call(callee, tensors)
             written = effects.written_by(callee, args, kwargs)
             self._before_effects(callee, tensors, written)
-            if not self.is_narrow:
+            if not self.custom_only:
                 self._listener.saw_op(callee, tensors, written)
-            if written and not self.is_narrow:
+            if written and not self.custom_only:
                 after_write = self._listener.writes_inside(scope.call, callee, written[0], tensors)
         result = run(*args, **kwargs)
         with self.bookkeeping():
@@ -329,7 +329,7 @@ class Recorder(TorchFunctionMode):
     def _begin(self, callee: Callee, args: Sequence[Any], kwargs: Mapping[str, Any]) -> _Sighting:
         tensors = tensors_in((args, kwargs))
         written = effects.written_by(callee, args, kwargs)
-        if self.is_narrow:
+        if self.custom_only:
             recorded = self._record(callee, args, kwargs, written)
             self._before_effects(callee, tensors, written)
             return _Sighting(tensors, written, [], recorded)
@@ -342,14 +342,16 @@ class Recorder(TorchFunctionMode):
             self.adopt_stale_views(tensors)
             recording = self._record(callee, args, kwargs, written)
             for tensor, item in zip(recording.tensors, recording.call.inputs, strict=True):
-                item.lineage = self.cutter.lineages.of(tensor)
+                item.provenance = self.detach_tracker.provenances.of(tensor)
         self._before_effects(callee, tensors, written)
-        # A write to a view makes its base the result, so the base's lineage must go on.
+        # A write to a view makes its base the result, so the base's provenance must go on.
         bases = [base for base in map(internals.base_of, written) if base is not None]
         if callee.kind is Kind.FUNCTION:
-            read = self.cutter.of_function_arguments(callee, [*args, *kwargs.values()])
+            read = self.detach_tracker.of_function_arguments(callee, [*args, *kwargs.values()])
         else:
-            read = self.cutter.before(callee, tensors) + list(map(self.cutter.lineages.of, bases))
+            read = self.detach_tracker.before(callee, tensors) + list(
+                map(self.detach_tracker.provenances.of, bases)
+            )
         return _Sighting(tensors, written, read, recording)
 
     def _record(
@@ -376,15 +378,15 @@ class Recorder(TorchFunctionMode):
         call = seen.recording.finish(result) if seen.recording else None
         if call is not None and callee.is_custom:
             self.latest_custom[callee.name] = call
-        if self.is_narrow:
+        if self.custom_only:
             return
         passed = set(map(id, seen.tensors)) if scope.parameters else set()
         captured = [each for key, each in scope.parameters.items() if key not in passed]
         if seen.recording is not None and callee.kind is Kind.REGION:
             captured += [each for each in seen.recording.tensors if each.requires_grad]
         results = [*tensors_in(result), *seen.written]
-        self.cutter.note_update(callee, seen.tensors, seen.written)
-        self.cutter.after(callee, kwargs, seen.tensors, seen.read, results, call, captured)
+        self.detach_tracker.note_update(callee, seen.tensors, seen.written)
+        self.detach_tracker.after(callee, kwargs, seen.tensors, seen.read, results, call, captured)
 
     def _before_effects(
         self, callee: Callee, tensors: Sequence[Tensor], written: Sequence[Tensor]
@@ -410,7 +412,7 @@ class Recorder(TorchFunctionMode):
             if base is not None and (
                 call := adopt_stale_view(self.memory, tensor, self.sites.current)
             ):
-                call.lineage = self.cutter.lineages.of(base)
+                call.provenance = self.detach_tracker.provenances.of(base)
 
     def before_writing(self, tensors: Sequence[Tensor], operation: str, *, certain: bool) -> None:
         for tensor in tensors:

@@ -11,23 +11,23 @@ import torch
 from torch import Tensor
 
 from gradlint.runtime import internals
+from gradlint.runtime.internals.trees import replace_leaves, tensors_in
 from gradlint.runtime.record import cudnn, ownership
 from gradlint.runtime.record.autocast import Autocast
 from gradlint.runtime.record.call import Call, Input, Slot
 from gradlint.runtime.record.callee import Callee, Kind
 from gradlint.runtime.record.memory import Memory, Snapshot, StorageWrite, address_of, storage_of
 from gradlint.runtime.record.objects import ObjectState
-from gradlint.runtime.record.obstacles import (
+from gradlint.runtime.record.random_state import RandomState
+from gradlint.runtime.record.shards import Piece, snapshot_inside
+from gradlint.runtime.record.skip_reasons import (
     COMMUNICATES,
     CUDA_GRAPH,
     CUDNN_DROPOUT,
     JOINT,
     SHARDED,
 )
-from gradlint.runtime.record.random_state import RandomState
-from gradlint.runtime.record.shards import Piece, snapshot_inside
 from gradlint.runtime.sites import NOWHERE, Site
-from gradlint.runtime.trees import replace_leaves, tensors_in
 
 _MAX_CAPTURED = 4096
 _LARGEST_SHARED = 1 << 20
@@ -51,30 +51,30 @@ class Recording:
         self._inputs: list[Input] = []
         self._indices: dict[int, int] = {}
         self._edges: dict[ownership.Edge, int] = {}
-        self._obstacle: str | None = None
+        self._skip_reason: str | None = None
         args, kwargs = replace_leaves((tuple(args), dict(kwargs)), Tensor, self._slot)
         devices = {tensor.device for tensor in self.tensors if not tensor.is_meta}
         generators = [v for v in (*args, *kwargs.values()) if isinstance(v, torch.Generator)]
         objects = None
         if callee.drives_other_ranks:
-            self._obstacle = COMMUNICATES
+            self._skip_reason = COMMUNICATES
         elif callee.name.startswith("_c10d_functional") and not internals.is_wait(callee.run):
-            self._obstacle = self._obstacle or JOINT
+            self._skip_reason = self._skip_reason or JOINT
         elif callee.may_launch_cuda_graph:
-            self._obstacle = CUDA_GRAPH
+            self._skip_reason = CUDA_GRAPH
         elif cudnn.note_dropout(callee, args, self.tensors):
-            self._obstacle = CUDNN_DROPOUT
+            self._skip_reason = CUDNN_DROPOUT
         elif callee.runs_foreign_code and not callee.is_pure:
             objects = ObjectState([callee.definition or callee.run, *args, *kwargs.values()])
             generators = objects.generators
         random = RandomState.capture(devices, generators, beyond_torch=objects is not None)
         autocast = Autocast.capture(devices)
         self.call = Call(callee, site, tuple(args), dict(kwargs), self._inputs, random, autocast)
-        self.call.objects, self.call.obstacle = objects, self._obstacle
+        self.call.objects, self.call.skip_reason = objects, self._skip_reason
         self.call.saves_through_hooks = internals.saved_tensor_hooks() is not None
-        if self._obstacle is None and (callee.is_custom or callee.kind is Kind.REGION):
+        if self._skip_reason is None and (callee.is_custom or callee.kind is Kind.REGION):
             self._expose(self.tensors)
-        elif self._obstacle is None:
+        elif self._skip_reason is None:
             self._guard_shared_memory()
         self.first_node = internals.next_sequence_number()
         self._started = time.perf_counter()
@@ -89,7 +89,7 @@ class Recording:
             return Slot(index)
         # Autograd books a write to a view as an operation on the whole base.
         if base.dtype != tensor.dtype:
-            self._obstacle = (
+            self._skip_reason = (
                 "it writes to a view of another dtype; write to a copy to have it checked"
             )
         offset = int(tensor.storage_offset() - base.storage_offset())
@@ -113,9 +113,11 @@ class Recording:
         if internals.is_ordinary(tensor):
             return self._memory.snapshot(tensor)
         if (inside := snapshot_inside(self._memory, tensor)) is not None:
-            self._obstacle = self._obstacle or (SHARDED if isinstance(inside, Piece) else None)
+            self._skip_reason = self._skip_reason or (
+                SHARDED if isinstance(inside, Piece) else None
+            )
             return inside
-        self._obstacle = f"{type(tensor).__name__} values cannot be copied; use plain tensors"
+        self._skip_reason = f"{type(tensor).__name__} values cannot be copied; use plain tensors"
         return Snapshot(torch.empty(0, dtype=tensor.dtype, device="meta"), None)
 
     def _expose(self, tensors: Sequence[Tensor]) -> None:
@@ -161,9 +163,9 @@ class Recording:
         if not outputs:
             return None
         call.outputs = [self._snapshot(tensor) for tensor in outputs.values()]
-        call.obstacle = self._obstacle or call.obstacle
+        call.skip_reason = self._skip_reason or call.skip_reason
         ownership.claim(call, self._edges, list(outputs), self.first_node)
-        if self._callee.is_custom and call.obstacle is None:
+        if self._callee.is_custom and call.skip_reason is None:
             self._expose(list(outputs.values()))
             self._inspect_context(list(outputs.values()))
         return call

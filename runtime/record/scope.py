@@ -8,11 +8,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from gradlint.runtime.internals.trees import tensors_in
 from gradlint.runtime.record.call import Call
 from gradlint.runtime.record.callee import Callee, Kind
 from gradlint.runtime.record.memory import Memory, address_of, storage_of
 from gradlint.runtime.record.recording import Recording, describe_input
-from gradlint.runtime.trees import tensors_in
 
 _MAX_INPUTS = 4096
 

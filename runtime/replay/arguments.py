@@ -9,12 +9,12 @@ from typing import Any
 
 from torch import Tensor
 
-from gradlint.runtime.dtypes import is_inexact
+from gradlint.runtime.internals.dtypes import is_inexact
+from gradlint.runtime.internals.trees import replace_leaves
 from gradlint.runtime.record.call import Call, Slot
 from gradlint.runtime.record.memory import Snapshot
 from gradlint.runtime.replay.isolation import leaving_no_trace
 from gradlint.runtime.replay.replay import Replay
-from gradlint.runtime.trees import replace_leaves
 
 Key = int | str
 """An argument's position, or its keyword."""

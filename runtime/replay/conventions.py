@@ -12,10 +12,10 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from gradlint.runtime.internals.trees import replace_leaves
 from gradlint.runtime.numerics import tolerances
 from gradlint.runtime.record.call import Call, Slot
 from gradlint.runtime.replay.sandbox import widened
-from gradlint.runtime.trees import replace_leaves
 
 
 class Replayed(Protocol):

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from gradlint.runtime import internals
-from gradlint.runtime.record.obstacles import ReplayRefused
-from gradlint.runtime.trees import tensors_in
+from gradlint.runtime.internals.trees import tensors_in
+from gradlint.runtime.record.skip_reasons import ReplayRefused
 
 _LIKE = {"rand_like": "uniform_", "randn_like": "normal_", "randint_like": "random_"}
 _RATES = ("p", "dropout", "dropout_p")

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from gradlint.runtime.numerics import tolerances
-from gradlint.runtime.numerics.closeness import distance, is_finite, magnitude, rounding_tolerance
+from gradlint.runtime.numerics.closeness import distance, is_finite, magnitude
 from gradlint.runtime.numerics.differentiable import Gradients
 from gradlint.runtime.numerics.vectors import (
     as_real,
@@ -21,11 +21,12 @@ from gradlint.runtime.numerics.vectors import (
     real_size,
     shaped_like,
 )
+from gradlint.runtime.record.backward_observer import ObservedGradients
 from gradlint.runtime.record.call import Call
 from gradlint.runtime.record.memory import Snapshot
-from gradlint.runtime.record.watch import Flow
 from gradlint.runtime.replay import layout
 from gradlint.runtime.replay.replay import Replay
+from gradlint.runtime.replay.rounding import rounding_tolerance
 
 
 class Match(enum.Enum):
@@ -47,7 +48,7 @@ class FlowResult:
     relative_gap: float = 0.0
 
 
-def incoming_of(call: Call, flow: Flow) -> list[Tensor | None]:
+def incoming_of(call: Call, flow: ObservedGradients) -> list[Tensor | None]:
     """What reached each output from outside the call."""
     incoming: list[Tensor | None] = []
     for index in range(len(call.outputs)):
@@ -57,13 +58,13 @@ def incoming_of(call: Call, flow: Flow) -> list[Tensor | None]:
     return incoming
 
 
-def real_cotangent(replay: Replay, flow: Flow) -> Tensor:
+def real_cotangent(replay: Replay, flow: ObservedGradients) -> Tensor:
     """The same as one vector."""
     pairs = zip(incoming_of(replay.call, flow), replay.call.outputs, strict=True)
     return flatten([torch.zeros_like(output.like) if v is None else v for v, output in pairs])
 
 
-def real_outgoing(replay: Replay, flow: Flow) -> Gradients:
+def real_outgoing(replay: Replay, flow: ObservedGradients) -> Gradients:
     return {index: _total(flow.outgoing.get(index, ())) for index in replay.points}
 
 
@@ -71,8 +72,8 @@ def _total(parts: Sequence[Snapshot]) -> Tensor | None:
     return functools.reduce(torch.add, [part.value() for part in parts]) if parts else None
 
 
-def check_flow(replay: Replay, flow: Flow, *, is_faithful: bool) -> FlowResult:
-    """`is_faithful` says that the replay's outputs are those of the real call."""
+def check_flow(replay: Replay, flow: ObservedGradients, *, outputs_match: bool) -> FlowResult:
+    """`outputs_match` says that the replay's outputs are those of the real call."""
     incoming = incoming_of(replay.call, flow)
     flowed = real_outgoing(replay, flow)
     if flow.is_partial:
@@ -85,11 +86,11 @@ def check_flow(replay: Replay, flow: Flow, *, is_faithful: bool) -> FlowResult:
         is_same = is_same and any(map(magnitude, flowed.values()))
         is_same = is_same and yardstick.departure(flowed, again) is None
         return FlowResult(Match.SAME if is_same else Match.NOT_FINITE)
-    expected = _vjp(replay, incoming) if is_faithful else {}
+    expected = _vjp(replay, incoming) if outputs_match else {}
     if any(not is_finite(g) and is_finite(expected.get(index)) for index, g in flowed.items()):
         return FlowResult(Match.NOT_FINITE)
-    departure = yardstick.departure(flowed, expected) if is_faithful else None
-    if is_faithful and departure is None:
+    departure = yardstick.departure(flowed, expected) if outputs_match else None
+    if outputs_match and departure is None:
         return FlowResult(Match.SAME)
 
     exact = Replay(replay.call, None, replay.on_run)
@@ -131,7 +132,9 @@ def _cotangent(gradient: Tensor, output: Tensor, keep_strides: bool) -> Tensor:
 class _Yardstick:
     """Decides whether two gradients are further apart than the call's precision explains."""
 
-    def __init__(self, replay: Replay, flow: Flow, incoming: Sequence[Tensor | None]) -> None:
+    def __init__(
+        self, replay: Replay, flow: ObservedGradients, incoming: Sequence[Tensor | None]
+    ) -> None:
         self._replay, self._flow, self._incoming = replay, flow, incoming
         self._tolerance = rounding_tolerance(replay.call)
         self._tiny = torch.finfo(replay.call.coarsest_dtype).tiny

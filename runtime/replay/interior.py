@@ -14,11 +14,11 @@ import torch
 from torch import Tensor
 
 from gradlint.runtime import internals
+from gradlint.runtime.internals.trees import replace_leaves
 from gradlint.runtime.record.call import Call
 from gradlint.runtime.record.callee import Callee, Kind
 from gradlint.runtime.record.recording import record_alone
 from gradlint.runtime.replay.replay import Replay, ReplayError
-from gradlint.runtime.trees import replace_leaves
 
 _Application = tuple[Any, tuple[Any, ...]]
 _listeners: list[list[_Application]] = []

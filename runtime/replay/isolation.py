@@ -11,16 +11,16 @@ from typing import Any
 import torch
 
 from gradlint.runtime import internals
+from gradlint.runtime.internals.trees import tensors_in
 from gradlint.runtime.record import cudnn
 from gradlint.runtime.record.call import Call
 from gradlint.runtime.record.callee import TORCH_NAMESPACES
 from gradlint.runtime.record.memory import storage_of
-from gradlint.runtime.record.obstacles import COMMUNICATES, ReplayRefused
 from gradlint.runtime.record.random_state import CPU, NO_RANDOM_STATE, RandomState
+from gradlint.runtime.record.skip_reasons import COMMUNICATES, ReplayRefused
 from gradlint.runtime.replay import device_asserts, draws
 from gradlint.runtime.replay.muting import muted
-from gradlint.runtime.threads import others_may_use
-from gradlint.runtime.trees import tensors_in
+from gradlint.runtime.replay.threads import others_may_use
 
 _StandIn = Callable[[Any, Any, dict[str, Any]], Any]
 _stand_in = contextvars.ContextVar[_StandIn | None]("stand_in", default=None)

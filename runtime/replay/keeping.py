@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from gradlint.runtime import internals
+from gradlint.runtime.internals.trees import tensors_in
 from gradlint.runtime.record.objects import ObjectState
 from gradlint.runtime.record.random_state import RandomState
 from gradlint.runtime.replay.isolation import neutral_settings
 from gradlint.runtime.replay.layout import may_overlap
-from gradlint.runtime.trees import tensors_in
 
 
 class Keeper:

@@ -8,12 +8,12 @@ from collections.abc import Collection, Mapping, Sequence
 import torch
 from torch import Tensor
 
+from gradlint.runtime.domains import DOMAINS
 from gradlint.runtime.numerics.closeness import is_finite
 from gradlint.runtime.numerics.differentiable import Gradients
 from gradlint.runtime.numerics.vectors import random_vector, real_size, unflatten
 from gradlint.runtime.record.memory import same_values
-from gradlint.runtime.replay.confinement import SURFACES
-from gradlint.runtime.replay.domains import DOMAINS
+from gradlint.runtime.replay.domain_constraint import SURFACES
 from gradlint.runtime.replay.replay import Replay, ReplayError, Run
 from gradlint.runtime.replay.transformed import BatchedRun
 
@@ -84,7 +84,7 @@ class Loop:
             index: torch.stack([each[index] for each in self._samples])
             if index in self._batched
             else self._samples[0][index]
-            for index in self._replay.confinements
+            for index in self._replay.constraints
         }
         return self._replay.pulled_back(gradients, points)
 
@@ -100,6 +100,6 @@ def _evident_domains(replay: Replay) -> dict[int, list[str]]:
     evident = {
         index: [name for name in SURFACES if DOMAINS[name].contains(point, 1e-5)][:1]
         for index, point in replay.points.items()
-        if index not in replay.confinements and point.numel() > 1 and point.abs().std() > 0
+        if index not in replay.constraints and point.numel() > 1 and point.abs().std() > 0
     }
     return {index: names for index, names in evident.items() if names}

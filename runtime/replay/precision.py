@@ -7,11 +7,12 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from gradlint.runtime.dtypes import is_narrow
+from gradlint.runtime.internals.dtypes import is_narrow
 from gradlint.runtime.numerics import tolerances
-from gradlint.runtime.numerics.closeness import distance, magnitude, rounding_tolerance
+from gradlint.runtime.numerics.closeness import distance, magnitude
 from gradlint.runtime.record.call import Call
 from gradlint.runtime.replay.replay import Replay, ReplayError, Run
+from gradlint.runtime.replay.rounding import rounding_tolerance
 
 
 class Irreproducible(Exception):
@@ -29,12 +30,12 @@ def replays_of(call: Call, on_run: Callable[[], float]) -> Iterator[tuple[Replay
         replay = Replay(call, wide, on_run)
         try:
             run = replay.central_run()
-            is_faithful = reproduces(call, run)
+            outputs_match = reproduces(call, run)
             if call.callee.is_pure or not call.callee.runs_foreign_code:
                 # Random draws, signs of eigenvectors and cancellation differ between dtypes.
-                if is_faithful or reproduces(call, Replay(call, None, on_run).run()):
-                    yield replay, is_faithful
-            elif is_faithful and keeps_precision(replay):
+                if outputs_match or reproduces(call, Replay(call, None, on_run).run()):
+                    yield replay, outputs_match
+            elif outputs_match and keeps_precision(replay):
                 yield replay, True
         except ReplayError as error:
             problem = error.reason

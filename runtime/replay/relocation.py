@@ -8,14 +8,14 @@ import functools
 import torch
 from torch import Tensor
 
+from gradlint.runtime.internals.trees import replace_leaves
 from gradlint.runtime.record import memory_budget
 from gradlint.runtime.record.autocast import Autocast
+from gradlint.runtime.record.backward_observer import ObservedGradients
 from gradlint.runtime.record.call import Call
 from gradlint.runtime.record.memory import Snapshot, StorageWrite
 from gradlint.runtime.record.random_state import CPU
-from gradlint.runtime.record.watch import Flow
 from gradlint.runtime.replay.layout import laid_out
-from gradlint.runtime.trees import replace_leaves
 
 _BYTES_PER_ELEMENT = 48
 """A replay has about six float64 copies of a tensor at a time."""
@@ -67,7 +67,9 @@ class _OnCpu(Snapshot):
         return self._source.is_overwritten()
 
 
-def on_cpu(call: Call, flow: Flow | None, device: torch.device) -> tuple[Call, Flow | None]:
+def on_cpu(
+    call: Call, flow: ObservedGradients | None, device: torch.device
+) -> tuple[Call, ObservedGradients | None]:
     names = (device.type, str(device))
     arguments = replace_leaves((call.args, call.kwargs), torch.device, lambda _: CPU)
     args, kwargs = replace_leaves(arguments, str, lambda text: "cpu" if text in names else text)

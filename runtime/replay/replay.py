@@ -11,18 +11,18 @@ import torch
 from torch import Tensor
 
 from gradlint.runtime import internals
+from gradlint.runtime.internals.trees import replace_leaves, tensors_in
 from gradlint.runtime.numerics.differentiable import Differentiable, Gradients, Points, Undefined
 from gradlint.runtime.numerics.vectors import flatten, real_size, unflatten
 from gradlint.runtime.record.call import Call, Slot
 from gradlint.runtime.record.memory import ValuesLost, address_of
-from gradlint.runtime.record.obstacles import ReplayRefused
+from gradlint.runtime.record.skip_reasons import ReplayRefused
 from gradlint.runtime.replay import conventions, layout
-from gradlint.runtime.replay.confinement import Confinement
+from gradlint.runtime.replay.domain_constraint import DomainConstraint
 from gradlint.runtime.replay.isolation import guarding_operators
 from gradlint.runtime.replay.sandbox import NARROWING_CASTS, Sandbox, widened
 from gradlint.runtime.replay.unrounding import Unrounding
 from gradlint.runtime.sites import summarise
-from gradlint.runtime.trees import replace_leaves, tensors_in
 
 _LARGEST_DENSIFIED = 1 << 26
 
@@ -82,8 +82,8 @@ class Replay(Differentiable):
         self.addresses = {item.address: index for index, item in enumerate(call.inputs)}
         self.points = {index: self._point(index) for index in call.differentiable}
         self._real_points = dict(self.points)
-        self.confinements = {
-            index: Confinement(names, self.points[index])
+        self.constraints = {
+            index: DomainConstraint(names, self.points[index])
             for index, names in call.domains.items()
             if index in self.points
         }
@@ -105,23 +105,23 @@ class Replay(Differentiable):
     def within(self, domains: Mapping[int, Sequence[str]]) -> Replay:
         """The same function, with these inputs confined to domains that they lie in."""
         other = self.at({})
-        other.confinements = self.confinements | {
-            index: Confinement(names, self.points[index]) for index, names in domains.items()
+        other.constraints = self.constraints | {
+            index: DomainConstraint(names, self.points[index]) for index, names in domains.items()
         }
         return other
 
     def retracted(self, index: int, value: Tensor) -> Tensor:
         """What forward is given for a point, which a long move may have taken off its domain."""
-        if index not in self.confinements or value is self._real_points[index]:
+        if index not in self.constraints or value is self._real_points[index]:
             return value
-        if (inside := self.confinements[index].retract(value)) is None:
+        if (inside := self.constraints[index].retract(value)) is None:
             raise OutsideDomain
         return inside
 
     def pulled_back(self, gradients: Gradients, points: Points) -> Gradients:
         return gradients | {
-            index: confinement.pull_back(points[index], gradient)
-            for index, confinement in self.confinements.items()
+            index: constraint.pull_back(points[index], gradient)
+            for index, constraint in self.constraints.items()
             if (gradient := gradients.get(index)) is not None
         }
 
@@ -160,8 +160,8 @@ class Replay(Differentiable):
 
     def constrain(self, index: int, direction: Tensor) -> Tensor:
         like = self.call.inputs[index].snapshot.like
-        if index in self.confinements:
-            direction = self.confinements[index].constrain(self.points[index], direction)
+        if index in self.constraints:
+            direction = self.constraints[index].constrain(self.points[index], direction)
         if like.layout != torch.strided:
             return direction.sparse_mask(like).to_dense()
         direction = self.convention.constrain(self, index, direction)
@@ -169,10 +169,10 @@ class Replay(Differentiable):
         return layout.laid_out(direction, like) if layout.may_overlap(like) else direction
 
     def stray(self, index: int) -> Tensor | float:
-        if index not in self.confinements or not self.confinements[index].is_left_by_rounding:
+        if index not in self.constraints or not self.constraints[index].is_left_by_rounding:
             return 0.0
         free, point = self.at({}), self.points[index]
-        free.confinements = {}
+        free.constraints = {}
         shrunk = point * (1 - torch.finfo(self.precision).eps)
         return (free.values({index: shrunk}) - self.centre()).abs().nan_to_num(0, 0, 0)
 

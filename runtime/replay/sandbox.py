@@ -12,13 +12,13 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from gradlint import ops
+from gradlint.core import ops
 from gradlint.runtime import internals
-from gradlint.runtime.dtypes import is_inexact
+from gradlint.runtime.internals.dtypes import is_inexact
+from gradlint.runtime.internals.trees import options_in, replace_leaves, tensors_in
 from gradlint.runtime.numerics import tolerances
-from gradlint.runtime.record.obstacles import ReplayRefused
+from gradlint.runtime.record.skip_reasons import ReplayRefused
 from gradlint.runtime.replay.unrounding import Unrounding
-from gradlint.runtime.trees import options_in, replace_leaves, tensors_in
 
 NARROWING_CASTS = frozenset({"float", "half", "bfloat16", "cfloat", "chalf"})
 _ALLOCATIONS = frozenset(

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from gradlint.runtime.record.backward_observer import ObservedGradients
 from gradlint.runtime.record.call import Call, Slot
 from gradlint.runtime.record.memory import Snapshot
-from gradlint.runtime.record.watch import Flow
 from gradlint.runtime.replay.layout import is_dense, may_overlap
 
 HOST_PIECE = 1 << 20
@@ -129,7 +129,7 @@ class Split:
     def largest(self) -> int:
         return self.shared + (self.call.size - self.shared) * self.width // self.length
 
-    def pieces(self, flow: Flow) -> Iterator[tuple[Call, Flow]]:
+    def pieces(self, flow: ObservedGradients) -> Iterator[tuple[Call, ObservedGradients]]:
         """Each with its part of the real gradients. That of a shared input goes to the first."""
         call, output = self.call, self.call.outputs[0].like
         values = [item.snapshot.value_anywhere() for item in call.inputs]
@@ -191,7 +191,7 @@ def _of_loss(call: Call) -> Split | None:
     return Split(unreduced, axes, shape, -len(shape), 1 / total) if total else None
 
 
-def split_of(call: Call, flow: Flow) -> Split | None:
+def split_of(call: Call, flow: ObservedGradients) -> Split | None:
     """The split with the smallest pieces. None if the call is small, or has none."""
     if len(call.outputs) != 1 or call.size < 3 * piece_size(call):
         return None

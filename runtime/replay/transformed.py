@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from gradlint.runtime import internals
+from gradlint.runtime.internals.trees import replace_leaves, tensors_in
 from gradlint.runtime.numerics.differentiable import Points
 from gradlint.runtime.record.callee import Kind
 from gradlint.runtime.replay.replay import Replay, Run
-from gradlint.runtime.trees import replace_leaves, tensors_in
 
 
 def _in_place_of(

@@ -15,8 +15,6 @@ import gradlint
 from gradlint import config
 from gradlint.catalog import all_rules
 from gradlint.cli import main
-from gradlint.report import Report
-from gradlint.results.graph import GraphSummary
 from gradlint.static import check_file
 
 RELEASED = Path(__file__).parents[2] / "fixtures/released"
@@ -192,5 +190,3 @@ def test_attributes_keep_their_names():
     finding, *_ = check_file(str(RELEASED / "faults/ops.py"))
     written, *_ = json.loads((RELEASED / "faults/check-report.json").read_text())["findings"]
     assert (finding.line, finding.column) == (written["line"], written["column"])
-    graphs = (GraphSummary(),)
-    assert Report(graphs=graphs).atlases is graphs

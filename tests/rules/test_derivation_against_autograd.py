@@ -7,7 +7,7 @@ from unittest import mock
 
 import pytest
 
-from gradlint.findings import Severity
+from gradlint.core.findings import Severity
 from gradlint.static import check_file
 
 torch = pytest.importorskip("torch")

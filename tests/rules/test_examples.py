@@ -6,7 +6,7 @@ import re
 import pytest
 
 from gradlint.catalog import STATIC_RULES, all_rules, rule_modules
-from gradlint.findings import Severity
+from gradlint.core.findings import Severity
 from gradlint.static import check_file
 
 RULES = [module.RULE for module in rule_modules(STATIC_RULES)]

@@ -5,7 +5,7 @@ import textwrap
 
 import pytest
 
-from gradlint.findings import Severity
+from gradlint.core.findings import Severity
 from gradlint.static import check_file
 
 TEMPLATE = """

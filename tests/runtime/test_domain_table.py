@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from gradlint.domains import NAMES
-from gradlint.runtime.replay.domains import move_into, resolve, restrict
+from gradlint.core.domains import NAMES
+from gradlint.runtime.domains import move_into, resolve, restrict
 
 TOGETHER = [
     ("positive", "symmetric"),

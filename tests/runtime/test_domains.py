@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from gradlint.output.coverage import coverage_lines
-from gradlint.runtime.replay.domains import move_into
+from gradlint.runtime.domains import move_into
 
 SCRIPT = """
 class F(torch.autograd.Function):  # gradlint: {comment}

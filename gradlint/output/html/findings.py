@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator, Sequence
 from xml.etree.ElementTree import Element
 
-from gradlint.findings import Finding, Location, Related
+from gradlint.core.findings import Finding, Location, Related
 from gradlint.output.html.folding import Branch, Leaf, path_of
 from gradlint.output.html.links import Links
 from gradlint.output.html.markup import Content, dotted, first_few, prose, section, tag

@@ -8,8 +8,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from gradlint.results.extent import ParameterPlace
-from gradlint.results.graph import GraphSummary, Place
+from gradlint.core.extent import ParameterPlace, Place
+from gradlint.results.graph import GraphSummary
 
 _FEWEST_FOLDED = 3
 _DEEPEST = 40

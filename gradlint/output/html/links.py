@@ -6,12 +6,12 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from xml.etree.ElementTree import Element
 
-from gradlint.findings import Finding, Severity
+from gradlint.core.extent import ParameterPlace, Place
+from gradlint.core.findings import Finding, Severity
 from gradlint.output.html.folding import Flags, Leaf, folded_tree
 from gradlint.output.html.markup import MARKS, Content, tag
 from gradlint.output.html.steps import Step, steps_of
-from gradlint.results.extent import ParameterPlace
-from gradlint.results.graph import GraphSummary, Place
+from gradlint.results.graph import GraphSummary
 
 _CODES_SHOWN = 3
 _HIDDEN = "Its finding is silenced, or known to the baseline"

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 from xml.etree.ElementTree import Element
 
-from gradlint.findings import Finding, Severity
+from gradlint.core.findings import Finding, Severity
 from gradlint.output.html.markup import Content, prose, tag
 from gradlint.output.html.plot_caption import details, headline
 from gradlint.output.html.scales import Linear, Scale, SignedLog

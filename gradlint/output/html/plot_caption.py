@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from gradlint.findings import Finding
+from gradlint.core.findings import Finding
 from gradlint.output.text import counted
 
 _GAP = (

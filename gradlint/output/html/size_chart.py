@@ -9,10 +9,14 @@ from collections.abc import Iterator, Sequence
 from xml.etree.ElementTree import Element
 
 from gradlint.output.html.markup import tag
-from gradlint.results.sizes import MAX_SPANS, Mark, SizeHistory, Span
+from gradlint.results.sizes import MAX_SPANS, SizeHistory, SizeMark, StepSpan
 
 _WIDTH, _HEIGHT, _PAD = 300, 100, 6
-_MARKS = {Mark.NOT_FINITE: ("bad", 0), Mark.OVERFLOW: ("overflow", 0), Mark.ZERO: ("zero", 85)}
+_MARKS = {
+    SizeMark.NOT_FINITE: ("bad", 0),
+    SizeMark.OVERFLOW: ("overflow", 0),
+    SizeMark.ZERO: ("zero", 85),
+}
 """The class of each one's box, and where its top is."""
 
 
@@ -54,23 +58,23 @@ class Chart:
             preserveAspectRatio="none",
         )
 
-    def _pooled(self, histories: Sequence[SizeHistory]) -> list[Span]:
+    def _pooled(self, histories: Sequence[SizeHistory]) -> list[StepSpan]:
         spans = sorted((s for history in histories for s in history.spans), key=lambda s: s.last)
         slots = itertools.groupby(spans, lambda span: self._x(span.last) * MAX_SPANS // _WIDTH)
-        return [functools.reduce(Span.joined, slot) for _, slot in slots]
+        return [functools.reduce(StepSpan.joined, slot) for _, slot in slots]
 
-    def _bar(self, span: Span) -> Element | None:
+    def _bar(self, span: StepSpan) -> Element | None:
         width = f"width:{100 * self._share(span.high):.0f}%" if span.high else ""
         return tag("i", style=width) if width else None
 
-    def _band(self, spans: Sequence[Span]) -> str:
+    def _band(self, spans: Sequence[StepSpan]) -> str:
         """There along the largest sizes, and back along the least."""
         places = [self._x((span.first + span.last) / 2) for span in spans]
         upper = [f"{x} {self._y(span.high)}" for x, span in zip(places, spans, strict=True)]
         lower = [f"{x} {self._y(span.low)}" for x, span in zip(places, spans, strict=True)]
         return f"M{' '.join(upper + lower[::-1])}Z"
 
-    def _marks(self, spans: Sequence[Span]) -> Iterator[Element]:
+    def _marks(self, spans: Sequence[StepSpan]) -> Iterator[Element]:
         for mark, (name, top) in _MARKS.items():
             flagged = [(span.marks & mark, span) for span in spans]
             for is_marked, run in itertools.groupby(flagged, lambda pair: pair[0]):
@@ -90,5 +94,5 @@ class Chart:
         return round(_HEIGHT - _PAD - self._share(size) * (_HEIGHT - 2 * _PAD))
 
 
-def _has_size(span: Span) -> bool:
+def _has_size(span: StepSpan) -> bool:
     return span.high > 0

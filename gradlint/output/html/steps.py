@@ -9,8 +9,9 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from gradlint.core.extent import Place
 from gradlint.output.html.folding import Branch, Flags, Path, folded_tree, path_of
-from gradlint.results.graph import GraphSummary, Place
+from gradlint.results.graph import GraphSummary
 
 MAX_STEPS = 120
 _FEW_STEPS = 30

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 from xml.etree.ElementTree import Element
 
-from gradlint.names import listed
+from gradlint.core.names import listed
 from gradlint.output import coverage
 from gradlint.output.html.functions import function_rows, resolution_key
 from gradlint.output.html.links import Links

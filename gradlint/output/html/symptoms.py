@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from gradlint.results.sizes import Mark, Sample, SizeHistory
+from gradlint.results.sizes import Sample, SizeHistory, SizeMark
 
 _GROWN, _SHRUNK = 1e4, 1e-6
 """Of the first size. Healthy training moves it by less, and convergence lowers it."""
@@ -29,10 +29,10 @@ def symptom_of(history: SizeHistory) -> Symptom | None:
     if bad := history.first_bad:
         text = f"✕ {'NaN' if math.isnan(bad.size) else 'Inf'} {_when('at', bad)}"
         return Symptom(0, bad.step, "NaN or Inf", "failed", text)
-    if end.mark == Mark.OVERFLOW:
+    if end.mark == SizeMark.OVERFLOW:
         kind = "NaN or Inf under the loss scaler"
         return Symptom(1, since.step, kind, "warning", f"! {kind} {_when('from', since)}")
-    if end.mark == Mark.ZERO:
+    if end.mark == SizeMark.ZERO:
         text = f"! zero {_when('from', since)}" if start else "! always zero"
         return Symptom(2, since.step if start else end.step + 1, "zero", "warning", text)
     assert start is not None and peak is not None
@@ -49,7 +49,7 @@ def remarks(history: SizeHistory) -> Iterator[str]:
     spans, end = history.spans, history.end
     if history.first_bad and history.peak:
         yield f"largest {history.peak.size:.2g}"
-    for mark, text in ((Mark.ZERO, "zero"), (Mark.OVERFLOW, "the loss scale overflowed")):
+    for mark, text in ((SizeMark.ZERO, "zero"), (SizeMark.OVERFLOW, "the loss scale overflowed")):
         if end and end.mark != mark and any(span.marks & mark for span in spans):
             yield f"{text} at times"
     updates = [span.update for span in spans if span.update is not None]

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from gradlint.static.derive.measure import measure
 from gradlint.static.derive.problem import Problem
 from gradlint.static.derive.tensor import Misfit
-from gradlint.static.derive.trials import Trial
+from gradlint.static.derive.trials import SamplePoint
 
 SIZE = "N"
 
@@ -42,7 +42,7 @@ class Factor:
         return f", where {SIZE} is a count of elements" if SIZE in dict(self.powers) else ""
 
 
-def explain(problem: Problem, trial: Trial, ratio: float) -> Factor | None:
+def explain(problem: Problem, trial: SamplePoint, ratio: float) -> Factor | None:
     """Vary the size and each option in turn. None if the ratio is no product of their powers."""
     variations = [(SIZE, 3.0, 4.0, replace(trial, size=4))]
     for index, (option, value) in enumerate(zip(problem.options, trial.options, strict=True)):

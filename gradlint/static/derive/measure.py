@@ -14,7 +14,7 @@ from gradlint.static.derive.evaluate import Point
 from gradlint.static.derive.memo import DERIVATIVES, spelling
 from gradlint.static.derive.problem import Problem
 from gradlint.static.derive.tensor import Misfit, Tensor, as_tensor, filled, sum_to
-from gradlint.static.derive.trials import DOMAINS, Trial, draw, sample
+from gradlint.static.derive.trials import DOMAINS, SamplePoint, draw, sample
 from gradlint.static.terms import Term, subterms
 
 _STEP = 1e-6
@@ -56,7 +56,7 @@ class Samples:
         return best if self.gap(best) < 1e-4 else None
 
 
-def measure(problem: Problem, trial: Trial, zeroed: Iterable[Term] = ()) -> Samples:
+def measure(problem: Problem, trial: SamplePoint, zeroed: Iterable[Term] = ()) -> Samples:
     """Raises Misfit if the formulas cannot be meant for the trial."""
     within = trial.domains[problem.tensors.index(problem.wanted)]
     for domain in DOMAINS:

@@ -9,11 +9,11 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
-from gradlint.domains import readings
+from gradlint.core.domains import readings
 from gradlint.static.derive.bounds import bounds_in
 from gradlint.static.derive.evaluate import is_within_reach
 from gradlint.static.derive.memo import spelling
-from gradlint.static.paths import Exploration, Path
+from gradlint.static.paths import FunctionPaths, Path
 from gradlint.static.terms import Term, subterms
 
 _TENSOR_NAME = re.compile(r"mask|target|label|indices")
@@ -120,7 +120,7 @@ class Problem:
         ]
 
 
-def pose(function: Exploration, path: Path, slot: int) -> Problem | None:
+def pose(function: FunctionPaths, path: Path, slot: int) -> Problem | None:
     """None if the gradient or forward is out of reach."""
     assert path.outputs and path.gradients
     gradient, results = path.gradients.terms[slot], path.outputs.terms
@@ -137,7 +137,7 @@ def pose(function: Exploration, path: Path, slot: int) -> Problem | None:
 
 
 def pose_jvp(
-    function: Exploration, path: Path, slot: int, trained: Collection[int]
+    function: FunctionPaths, path: Path, slot: int, trained: Collection[int]
 ) -> Problem | None:
     """For a path of the forward mode. `trained` are the inputs that get a gradient."""
     assert path.outputs and path.gradients
@@ -151,7 +151,7 @@ def pose_jvp(
 
 
 def _posed(
-    function: Exploration,
+    function: FunctionPaths,
     path: Path,
     slot: int,
     gradient: Term,

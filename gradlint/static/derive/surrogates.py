@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from gradlint import ops
+from gradlint.core import ops
 from gradlint.static.derive.elementwise import COMPARISONS
 from gradlint.static.derive.measure import Samples
 from gradlint.static.derive.problem import Problem

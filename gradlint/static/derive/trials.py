@@ -25,7 +25,7 @@ MAX_ASSIGNMENTS = 130
 
 
 @dataclass(frozen=True)
-class Trial:
+class SamplePoint:
     ranks: tuple[int, ...]
     data_kind: str
     options: tuple[float, ...]
@@ -38,7 +38,7 @@ class Trial:
         return [special.get(rank, (self.size,) * rank) for rank in self.ranks]
 
 
-def trials(problem: Problem) -> Iterator[Trial]:
+def trials(problem: Problem) -> Iterator[SamplePoint]:
     count = len(problem.options)
     # Fractions suit rates and probabilities; integers suit counts, exponents and sizes.
     fractions = tuple(0.37 + 0.53 * index / count for index in range(count))
@@ -52,7 +52,7 @@ def trials(problem: Problem) -> Iterator[Trial]:
     readings = problem.readings
     for ranks in (*_rank_assignments(len(problem.tensors)), *wide):
         for kind, options, domains in itertools.product(kinds, option_sets, readings):
-            yield Trial(ranks, kind, options, domains)
+            yield SamplePoint(ranks, kind, options, domains)
 
 
 def _rank_assignments(count: int) -> Iterator[tuple[int, ...]]:
@@ -63,7 +63,7 @@ def _rank_assignments(count: int) -> Iterator[tuple[int, ...]]:
 
 
 def draw(
-    problem: Problem, trial: Trial, domain: str, rng: random.Random, spread: float
+    problem: Problem, trial: SamplePoint, domain: str, rng: random.Random, spread: float
 ) -> dict[Term, Any]:
     """One value for each input."""
     values = problem.fixed | dict(zip(problem.options, trial.options, strict=True))

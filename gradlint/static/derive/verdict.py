@@ -11,15 +11,15 @@ import enum
 from dataclasses import dataclass, replace
 from typing import Any
 
-from gradlint.intent import Intent
+from gradlint.config.intent import Intent
 from gradlint.static.derive.factors import Factor, explain
 from gradlint.static.derive.measure import Samples, measure
 from gradlint.static.derive.memo import VERDICTS
 from gradlint.static.derive.problem import Problem, pose, pose_jvp
 from gradlint.static.derive.surrogates import surrogate_kind
 from gradlint.static.derive.tensor import Misfit, OutOfReach
-from gradlint.static.derive.trials import Trial, trials
-from gradlint.static.paths import Exploration, Path
+from gradlint.static.derive.trials import SamplePoint, trials
+from gradlint.static.paths import FunctionPaths, Path
 from gradlint.static.source.module import SyntaxSite
 
 TOLERANCE = 1e-3
@@ -67,7 +67,7 @@ class Derivation:
         return self.outcome in (Conclusion.SCALED, Conclusion.WRONG, Conclusion.MISPLACED)
 
 
-def judge(function: Exploration) -> list[Derivation]:
+def judge(function: FunctionPaths) -> list[Derivation]:
     if function.intent.surrogate:
         return []
     verdicts = []
@@ -88,7 +88,7 @@ def judge(function: Exploration) -> list[Derivation]:
 
 
 def judge_jvp(
-    function: Exploration, model: Exploration, of_backward: list[Derivation]
+    function: FunctionPaths, model: FunctionPaths, of_backward: list[Derivation]
 ) -> list[Derivation]:
     """The failures alone. A right backward shows that the trials fit, and is no surrogate."""
     failures = []
@@ -117,7 +117,7 @@ def symmetry_that_explains(verdict: Derivation, intent: Intent) -> str | None:
     return None
 
 
-def _placed(function: Exploration, verdict: Derivation, others: list[int]) -> Derivation:
+def _placed(function: FunctionPaths, verdict: Derivation, others: list[int]) -> Derivation:
     """Tries a failing gradient in each of the other slots."""
     path, slot = verdict.problem.path, verdict.problem.slot
     assert path.gradients and path.gradients.slots
@@ -136,7 +136,7 @@ def _placed(function: Exploration, verdict: Derivation, others: list[int]) -> De
     return verdict
 
 
-def _judge_paths(function: Exploration, paths: list[Path], slot: int) -> list[Derivation | None]:
+def _judge_paths(function: FunctionPaths, paths: list[Path], slot: int) -> list[Derivation | None]:
     verdicts: list[Derivation | None] = []
     solved: dict[object, Derivation | None] = {}
     for path in paths:
@@ -169,7 +169,7 @@ def _recall_or_solve(problem: Problem, intent: Intent) -> Derivation | None:
 def _solve(problem: Problem, intent: Intent) -> Derivation | None:
     expected = 1.0 if intent.scale is None else intent.scale
     tolerance = intent.rtol or TOLERANCE
-    failures: list[tuple[Trial, Samples]] = []
+    failures: list[tuple[SamplePoint, Samples]] = []
     guards = problem.guards
     misfits, indices = set(), problem.indices
     for trial in trials(problem):
@@ -201,12 +201,12 @@ def _solve(problem: Problem, intent: Intent) -> Derivation | None:
     return _failure(problem, failures, intent) if failures else None
 
 
-def _factor(problem: Problem, trial: Trial, measured: Samples) -> Factor | None:
+def _factor(problem: Problem, trial: SamplePoint, measured: Samples) -> Factor | None:
     return None if measured.factor is None else explain(problem, trial, measured.factor)
 
 
 def _failure(
-    problem: Problem, failures: list[tuple[Trial, Samples]], intent: Intent
+    problem: Problem, failures: list[tuple[SamplePoint, Samples]], intent: Intent
 ) -> Derivation | None:
     # A flat forward may just be saturated here.
     if not all(any(measured.true) for _, measured in failures):

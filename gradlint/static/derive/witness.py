@@ -15,7 +15,7 @@ from gradlint.static.derive.evaluate import Point
 from gradlint.static.derive.measure import require_conditions
 from gradlint.static.derive.problem import Problem
 from gradlint.static.derive.tensor import Misfit, OutOfReach, Tensor, as_tensor, filled, sum_to
-from gradlint.static.derive.trials import DOMAINS, Trial, draw, trials
+from gradlint.static.derive.trials import DOMAINS, SamplePoint, draw, trials
 from gradlint.static.terms import Term, subterms
 
 _MAX_NUMBERS = 24
@@ -66,13 +66,13 @@ def find_witness(problem: Problem) -> Witness | None:
     return None
 
 
-def _small_trials(problem: Problem) -> list[Trial]:
+def _small_trials(problem: Problem) -> list[SamplePoint]:
     gradients = problem.path.gradients.terms if problem.path.gradients else []
 
-    def count(trial: Trial) -> int:
+    def count(trial: SamplePoint) -> int:
         return sum(map(math.prod, trial.shapes()))
 
-    def fits(trial: Trial) -> bool:
+    def fits(trial: SamplePoint) -> bool:
         try:
             point = Point(draw(problem, trial, "unit", random.Random(0), 1))
             for index, term in problem.outputs.items():
@@ -104,7 +104,7 @@ def _rounded(value: Any, domain: str, is_constrained: bool) -> Any:
     return value._replace(data=[round(n * grid) / grid or (0.5 * (n != 0)) for n in value.data])
 
 
-def _witness_at(problem: Problem, trial: Trial, leaves: dict[Term, Any]) -> Witness | None:
+def _witness_at(problem: Problem, trial: SamplePoint, leaves: dict[Term, Any]) -> Witness | None:
     start, value = Point(leaves), leaves[problem.wanted]
     require_conditions(problem, start, on_gradients=False)
     outputs = [as_tensor(start(term)) for term in problem.outputs.values()]

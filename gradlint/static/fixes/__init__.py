@@ -6,7 +6,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from gradlint.findings import Finding, Fix
+    from gradlint.core.findings import Finding, Fix
     from gradlint.static.model import FunctionModel
 
 FIXES = {

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import libcst as cst
 
-from gradlint.findings import Finding, Fix, Severity
+from gradlint.core.findings import Finding, Fix, Severity
 from gradlint.static.events import KeepUndefined, Phase, Save, Unpack, Write
 from gradlint.static.fixes.rewriting import Method, event_at, names_in
 from gradlint.static.model import FunctionModel, Path

@@ -8,7 +8,7 @@ import re
 
 import libcst as cst
 
-from gradlint.findings import Finding, Fix
+from gradlint.core.findings import Finding, Fix
 from gradlint.static.derive.verdict import Derivation
 from gradlint.static.events import AttributeSet
 from gradlint.static.fixes.rewriting import Method, grouped, replacing

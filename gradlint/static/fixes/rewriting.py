@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import libcst as cst
 
-from gradlint.findings import Edit, Finding
+from gradlint.core.findings import Edit, Finding
 from gradlint.static.events import Event
 from gradlint.static.model import FunctionModel, Path
 from gradlint.static.source.module import SyntaxSite

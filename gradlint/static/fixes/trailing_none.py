@@ -7,7 +7,7 @@ import re
 
 import libcst as cst
 
-from gradlint.findings import Finding, Fix
+from gradlint.core.findings import Finding, Fix
 from gradlint.static.fixes.options import has_no_gradient
 from gradlint.static.fixes.rewriting import appended, replacing
 from gradlint.static.model import FunctionModel

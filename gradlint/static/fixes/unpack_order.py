@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import libcst as cst
 
-from gradlint.findings import Finding, Fix
+from gradlint.core.findings import Finding, Fix
 from gradlint.static.fixes.rewriting import Method, descendants
 from gradlint.static.model import FunctionModel
 

@@ -8,7 +8,7 @@ from gradlint.static.events import Phase
 from gradlint.static.kernels import reach
 from gradlint.static.kernels.body import KernelBody
 from gradlint.static.kernels.usage import KernelCall, KernelUsage, Place, leaves, strided_source
-from gradlint.static.kernels.walk import Frame, Walk
+from gradlint.static.kernels.walk import HelperFrame, Walk
 from gradlint.static.source.discover import FunctionDefinition, decorators_of
 from gradlint.static.source.scope import Scope, dotted_name
 from gradlint.static.terms import Term
@@ -89,7 +89,7 @@ class _Calls(Walk):
         keywords: Keywords,
         outer: dict[str, Term],
     ) -> Term:
-        caller, self.frame = getattr(self, "frame", None), Frame(scope, dict(outer))
+        caller, self.frame = getattr(self, "frame", None), HelperFrame(scope, dict(outer))
         given, signature = (*args, *keywords.values()), node.args
         is_exact = all(each.op != "star" for each in given)
         defaults: dict[str, ast.expr | None] = dict(

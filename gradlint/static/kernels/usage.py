@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from gradlint.findings import Location, Related
+from gradlint.core.findings import Location, Related
 from gradlint.static.events import Phase
 from gradlint.static.kernels.body import KernelBody
 from gradlint.static.source.scope import Scope

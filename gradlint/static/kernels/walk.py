@@ -16,7 +16,7 @@ from gradlint.static.terms import Term, TermTable
 
 
 @dataclass
-class Frame:
+class HelperFrame:
     scope: Scope
     names: dict[str, Term]
     returned: list[Term] = field(default_factory=list)
@@ -28,7 +28,7 @@ class Walk:
     def __init__(self) -> None:
         self.usage, self.phase, self.make = KernelUsage(), Phase.FORWARD, TermTable().make
         self.ctx = self.make("ctx")
-        self.frame: Frame
+        self.frame: HelperFrame
 
     def call(self, node: ast.Call) -> Term:
         raise NotImplementedError

@@ -13,7 +13,7 @@ import warnings
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
-from gradlint.findings import Edit, Location
+from gradlint.core.findings import Edit, Location
 from gradlint.static.limits import refuse_deep_nesting
 
 if TYPE_CHECKING:

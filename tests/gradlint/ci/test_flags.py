@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import gradlint
-from gradlint.launch.options import TORCH_MISSING
+from gradlint.core.options import TORCH_MISSING
 
 CHECK = [sys.executable, "-m", "gradlint", "check"]
 

@@ -8,7 +8,7 @@ import pytest
 from junitparser import Error, Failure, JUnitXml, Skipped
 
 from gradlint.catalog import all_rules
-from gradlint.findings import Location, Related, Severity
+from gradlint.core.findings import Location, Related, Severity
 from gradlint.output import render
 from gradlint.report import Report
 

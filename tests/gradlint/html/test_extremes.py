@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from gradlint.findings import Finding, Severity
+from gradlint.core.findings import Finding, Severity
 from gradlint.merging import merge
 from gradlint.output import render
 from gradlint.output.html.folding import folded_tree

@@ -5,10 +5,10 @@ import torch
 from torch import nn
 
 import gradlint
-from gradlint.findings import Finding, Location, Severity
+from gradlint.core.extent import Extent, ParameterPlace
+from gradlint.core.findings import Finding, Location, Severity
 from gradlint.output import render
 from gradlint.report import Report
-from gradlint.results.extent import Extent, ParameterPlace
 from gradlint.results.graph import GraphSummary
 
 WIDTHS = (390, 683, 1280)

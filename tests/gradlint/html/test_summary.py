@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import gradlint
-from gradlint.launch.outcome import summary_lines
 from gradlint.output import render
+from gradlint.process.outcome import summary_lines
 from gradlint.report import Report
 
 RIGHT = """\

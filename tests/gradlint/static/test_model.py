@@ -4,9 +4,9 @@ import textwrap
 
 import pytest
 
-from gradlint.intent import Intent
+from gradlint.config.intent import Intent
 from gradlint.static.events import Phase, Write
-from gradlint.static.follow.explore import MAX_PATHS, build_model
+from gradlint.static.interpreter.explore import MAX_PATHS, build_model
 from gradlint.static.source.discover import find_functions
 from gradlint.static.source.project import Project
 from gradlint.static.values import Sharing

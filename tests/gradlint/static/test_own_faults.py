@@ -7,7 +7,7 @@ from click.testing import CliRunner
 
 from gradlint.cli import main
 from gradlint.static import check_file
-from gradlint.static.follow import explore
+from gradlint.static.interpreter import explore
 
 SOURCE = """
 import torch

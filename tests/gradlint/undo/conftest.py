@@ -5,8 +5,8 @@ import textwrap
 
 import pytest
 
-from gradlint.launch.marks import FOLDER_VARIABLE, traced_environment
-from gradlint.launch.processes import marked
+from gradlint.core.marks import FOLDER_VARIABLE, traced_environment
+from gradlint.core.processes import marked
 from gradlint.undo.guardian import Guardian, end_writers
 
 PRELUDE = "import os, sys, shutil, pathlib\nfrom gradlint.undo.recorder import note_training\n"

@@ -3,7 +3,7 @@ import torch
 
 from gradlint.runtime.record.callee import Callee, Kind
 from gradlint.runtime.record.recording import record_alone
-from gradlint.runtime.verifier import Verifier
+from gradlint.runtime.verify.verifier import Verifier
 
 
 @pytest.fixture

@@ -1,0 +1,225 @@
+"""Calls: of torch, of helpers from the project, which are inlined, and of unknown code."""
+
+from __future__ import annotations
+
+import ast
+
+import libcst as cst
+
+from gradlint.core import ops
+from gradlint.static.events import Differentiation, Phase
+from gradlint.static.interpreter import (
+    attributes,
+    builtins,
+    expressions,
+    functions,
+    lengths,
+    tensors,
+)
+from gradlint.static.interpreter import vocabulary as words
+from gradlint.static.interpreter.machine import Frame, Machine, Unfollowable
+from gradlint.static.source.module import SyntaxSite
+from gradlint.static.source.scope import Scope, dotted_name
+from gradlint.static.values import Closure, Context, Items, Named, Value
+
+MAX_CALL_DEPTH = 3
+MAX_HELPER_LINES = 60
+_NESTED_BACKWARD = ("torch.autograd.grad", "torch.autograd.backward")
+
+_CODE = {Context, Closure}
+
+Keywords = dict[str, Value]
+
+
+def call(m: Machine, node: cst.Call) -> Value:
+    receiver, method = None, ""
+    if type(node.func) is cst.Attribute:
+        receiver, method = expressions.evaluate(m, node.func.value), node.func.attr.value
+        callee = attributes.read(m, receiver, method, node) if isinstance(receiver, Named) else None
+    else:
+        callee = expressions.evaluate(m, node.func)
+
+    plain = [each for each in node.args if not each.keyword and each.star != "**"]
+    args, is_exact, surplus = expressions.flatten(m, plain)
+    keywords = {}
+    for each in node.args:
+        if each.keyword:
+            keywords[each.keyword.value] = expressions.evaluate(m, each.value)
+        elif each.star == "**":
+            args, is_exact = [*args, expressions.evaluate(m, each.value)], False
+
+    if isinstance(receiver, Context):
+        if attributes.call_ctx(m, method, args if is_exact else None, node):
+            if method == "save_for_backward":
+                m.ctx.saved_surplus = None if m.loops else surplus
+            if not is_exact:
+                m.release(args, node)
+            return m.const(None)
+        callee = attributes.read_ctx(m, method, node, is_called=True)
+    if isinstance(callee, Named) and callee.target in _NESTED_BACKWARD and is_exact:
+        return _differentiate(m, callee, args, keywords, node)
+    if callee is None:
+        assert receiver is not None
+        if method == "backward":
+            _note_differentiation(m, receiver, keywords.get("inputs"), node)
+        return _method(m, receiver, method, args, keywords, is_exact, node)
+    result = _known(m, callee, args, keywords, node) if is_exact else None
+    return result or _unknown(m, [callee, *args, *keywords.values()], "call", node)
+
+
+def _differentiate(
+    m: Machine, callee: Named, args: list[Value], keywords: Keywords, node: cst.Call
+) -> Value:
+    is_grad = callee.target == "torch.autograd.grad"
+    given = dict(zip(("outputs", "inputs")[: 1 + is_grad], args, strict=False)) | keywords
+    inputs = given.get("inputs")
+    if roots := given.get("outputs") or given.get("tensors"):
+        _note_differentiation(m, roots, inputs, node)
+    surplus = inputs.surplus if inputs and is_grad else None
+    result = _unknown(m, [callee, *args, *keywords.values()], "call", node)
+    return lengths.counted(result, surplus)
+
+
+def _note_differentiation(m: Machine, roots: Value, inputs: Value | None, node: cst.Call) -> None:
+    reached = dict.fromkeys(roots.leaves())
+    # autograd skips the branches that do not lead to the `inputs`, which may be detached copies.
+    if inputs is None or any(leaf in m.path.inputs for leaf in inputs.leaves()):
+        for result in reversed(m.made_from):
+            if result in reached:
+                reached |= dict.fromkeys(m.made_from[result])
+    m.fault(Differentiation(list(reached)), node)
+
+
+def _unknown(m: Machine, parts: list[Value], label: str, node: cst.Call) -> Value:
+    result = m.unknown(label, parts)
+    m.release(parts, node)
+    return result
+
+
+def _method(
+    m: Machine,
+    receiver: Value,
+    name: str,
+    args: list[Value],
+    keywords: Keywords,
+    is_exact: bool,
+    node: cst.Call,
+) -> Value:
+    m.use(receiver, node)
+    if isinstance(receiver, Items):
+        if name in words.TENSOR_METHODS:
+            m.use_as_tensor(receiver, node)
+        return builtins.call_list_method(m, receiver, name, args, node)
+    given = [*args, *keywords.values()]
+    is_torch = receiver.is_tensor or name.endswith("_") or name in words.TENSOR_METHODS
+    takes_code = not _CODE.isdisjoint(map(type, given))
+    if not is_torch or takes_code or name == "backward" or type(receiver) is not Value:
+        return _unknown(m, [receiver, *given], name, node)
+    if not is_exact and not (len(args) == 1 and args[0].term.op in ("shape", "size")):
+        args = [m.unknown(node, args)]
+    if name in words.ONE_TENSOR or name in ("size", "dim", "numel"):
+        receiver.is_tensor |= receiver.born.op == "input"
+    if name == "where" and len(args) == 2:
+        return tensors.operate(m, name, [args[0], receiver, args[1]], keywords, node)
+    return tensors.operate(m, name, [receiver, *args], keywords, node)
+
+
+def _known(
+    m: Machine, callee: Value, args: list[Value], keywords: Keywords, node: cst.Call
+) -> Value | None:
+    if isinstance(callee, Closure):
+        frame = Frame(callee.site.span, callee.frame.scope, enclosing=callee.frame)
+        return _inline(m, frame, callee.site.node, args, keywords, node)
+    if not isinstance(callee, Named):
+        return None
+    target = callee.target
+    if isinstance(target, str):
+        return _library(m, target, args, keywords, node)
+    if not isinstance(target, Scope) or not isinstance(target.node, ast.FunctionDef):
+        return None
+    takes_ctx = Context in map(type, (*args, *keywords.values()))
+    if len(m.calls) >= MAX_CALL_DEPTH or not (
+        takes_ctx or _is_worth_reading(m, target, target.node)
+    ):
+        return None
+    if _is_wrapped(target.node):
+        return None
+    span = target.module.span(target.node)
+    assert isinstance(span.node, cst.FunctionDef)
+    if "classmethod" in functions.decorators(span.node):
+        args = [callee.owner or m.unknown("cls"), *args]
+    return _inline(m, Frame(span, enclosing_scope(target)), span.node, args, keywords, node)
+
+
+def _is_wrapped(outline: ast.FunctionDef) -> bool:
+    """Spares reading a helper that its decorator would then keep from being inlined."""
+    callees = [each.func if isinstance(each, ast.Call) else each for each in outline.decorator_list]
+    names = filter(None, map(dotted_name, callees))
+    return not all(map(words.TRANSPARENT_DECORATOR.search, names))
+
+
+def _is_worth_reading(m: Machine, helper: Scope, outline: ast.FunctionDef) -> bool:
+    start = (
+        outline.body[0].end_lineno
+        if ast.get_docstring(outline, False)
+        else outline.body[0].lineno - 1
+    )
+    lines = helper.module.lines[start : outline.end_lineno]
+    if len(lines) > MAX_HELPER_LINES:
+        return False
+    # All that a `kernel[grid](...)` launcher tells is which of backward's gradients are None.
+    return (m.phase is Phase.BACKWARD and not m.calls) or "](" not in "\n".join(lines)
+
+
+def enclosing_scope(function: Scope) -> Scope:
+    """Where a function looks up the names that are not its own."""
+    return list(function.visible())[1]
+
+
+def _inline(
+    m: Machine,
+    frame: Frame,
+    function: cst.CSTNode,
+    args: list[Value],
+    keywords: Keywords,
+    node: cst.Call,
+) -> Value | None:
+    assert isinstance(function, cst.FunctionDef | cst.Lambda)
+    if len(m.calls) >= MAX_CALL_DEPTH or not functions.is_transparent(function):
+        return None
+    m.calls.append(SyntaxSite(m.frame.span, node))
+    guards = m.guards
+    try:
+        return functions.enter(m, frame, function, args, keywords)
+    except Unfollowable:
+        return None
+    finally:
+        m.guards = guards
+        m.calls.pop()
+
+
+def _library(
+    m: Machine, dotted: str, args: list[Value], keywords: Keywords, node: cst.Call
+) -> Value | None:
+    module, _, name = dotted.rpartition(".")
+    if module == "builtins":
+        return None if keywords else builtins.call_builtin(m, name, args, node)
+    if not _CODE.isdisjoint(map(type, (*args, *keywords.values()))):
+        return None
+    if dotted in ("torch.linalg.norm", "torch.linalg.vector_norm") and len(args) == 1:
+        module, name = "torch", "norm"
+    if module in words.NAMESPACES and not name.startswith("_"):
+        result = tensors.operate(m, name, args, keywords, node)
+        result.is_tensor &= module != "math"
+        return result
+    if module == "numpy" and words.NUMPY_ARITIES.get(name) == len(args) and "where" not in keywords:
+        result = tensors.operate(m, name, args, keywords, node)
+        result.is_tensor &= any(each.base.is_tensor for each in args)
+        return result
+    if module == "torch.distributed" and name in ops.WRITING_COLLECTIVES:
+        target = args[0] if args else keywords.get("tensor")
+        if target is not None and type(target) is Value and not target.is_const:
+            m.write(target, m.unknown(name, [target, *args]).term, name, node)
+    elif module == "numpy" and type(target := keywords.get("out")) is Value and not target.is_const:
+        m.write(target, m.unknown(name, args).term, "out=", node)
+    return None

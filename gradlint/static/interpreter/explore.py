@@ -1,0 +1,267 @@
+"""Builds the model of a Function by running it once for each path that is explored.
+
+A path is chosen by a policy: take every branch, or skip every branch, with at most one condition
+flipped. That meets each condition both ways, in a number of runs that grows only linearly.
+"""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+from dataclasses import dataclass, replace
+
+import libcst as cst
+
+from gradlint.config.intent import Intent
+from gradlint.static.events import Mark, Phase
+from gradlint.static.interpreter import attributes, calls, functions, lengths
+from gradlint.static.interpreter.decisions import Decisions, is_plausible
+from gradlint.static.interpreter.machine import Frame, Machine, Raised, Unfollowable
+from gradlint.static.model import FunctionModel
+from gradlint.static.paths import ForwardParameter, Path, Returned
+from gradlint.static.source.discover import FunctionDefinition
+from gradlint.static.source.module import Span, SyntaxSite
+from gradlint.static.source.scope import Scope
+from gradlint.static.terms import Term, TermTable, subterms
+from gradlint.static.values import Items, Value
+
+MAX_PATHS = 16
+MAX_TOTAL_STEPS = 2400
+"""No further path is started once a Function has cost this many steps."""
+MAX_STEPS_FOR_HELPERS = 800
+"""Nor, after this many, one that differs only inside a helper."""
+_PRINTER = cst.Module([])
+
+
+@dataclass
+class _FoundMethod:
+    span: Span
+    node: cst.FunctionDef
+    scope: Scope
+    takes_class: bool
+
+    @property
+    def parameters(self) -> list[cst.Param]:
+        return functions.positional(self.node)[self.takes_class :]
+
+    @property
+    def is_transparent(self) -> bool:
+        return functions.is_transparent(self.node)
+
+    @property
+    def has_star(self) -> bool:
+        return isinstance(self.node.params.star_arg, cst.Param)
+
+
+def build_model(definition: FunctionDefinition, intent: Intent) -> FunctionModel:
+    scopes = (definition.forward, definition.setup_context, definition.backward)
+    methods = [_method(scope) for scope in scopes]
+    readable = [each if each and each.is_transparent else None for each in methods]
+    model = _model(definition, intent, *readable)
+    if methods[-1] and None in (readable[i] for i, each in enumerate(methods) if each):
+        model.undecorated = _model(definition, intent, *methods)
+    return model
+
+
+def _model(
+    definition: FunctionDefinition,
+    intent: Intent,
+    forward: _FoundMethod | None = None,
+    setup: _FoundMethod | None = None,
+    backward: _FoundMethod | None = None,
+) -> FunctionModel:
+    model = FunctionModel(definition, intent)
+    if forward is None or not definition.is_complete or (definition.setup_context and not setup):
+        return model
+    if not definition.is_split and not _takes_ctx(forward, backward):
+        return model
+    model.has_star_inputs = forward.has_star
+    model.inputs = [_input(forward.span, p) for p in forward.parameters[not definition.is_split :]]
+
+    _explore(model, forward, setup, backward)
+    if backward and _never_runs_backward(model):
+        model.paths, model.is_exhaustive = [], True
+        _explore(model, forward, setup, None)
+    if (jvp := _method(definition.jvp)) and jvp.is_transparent:
+        model.forward_mode = replace(model, paths=[], is_exhaustive=True, is_forward_mode=True)
+        _explore(model.forward_mode, forward, setup, jvp)
+    return model
+
+
+def _never_runs_backward(model: FunctionModel) -> bool:
+    """Every output is marked as not differentiable, or that depends on the installation alone."""
+    marking = set()
+    for path in model.paths:
+        marks = [mark for mark in path.all(Mark) if mark.method == "mark_non_differentiable"]
+        marked = {value for mark in marks for value in mark.values or ()}
+        if path.output_values and marked.issuperset(path.output_values):
+            marking.add(path)
+    if not marking:
+        return False
+    others = [path for path in model.paths if path.outputs and path not in marking]
+    return all(_skips_by_installation(path, marking) for path in others)
+
+
+def _skips_by_installation(path: Path, marking: set[Path]) -> bool:
+    """The path fails a guard of the mark that no input has a part in, such as a version test."""
+    marks = [mark for each in marking for mark in each.all(Mark)]
+    guards = set(subterms(guard for mark in marks for guard in mark.guards))
+    return all(term.op != "input" for term in guards) and any(
+        path.decisions.get(condition, holds) != holds
+        and all(term.op != "input" for term in subterms([condition]))
+        for each in marking
+        for condition, holds in each.decisions.items()
+    )
+
+
+def _explore(
+    model: FunctionModel,
+    forward: _FoundMethod,
+    setup: _FoundMethod | None,
+    backward: _FoundMethod | None,
+) -> None:
+    terms, steps = TermTable(), 0
+    policies: list[tuple[int, bool, Term | None]] = [(-1, True, None), (-1, False, None)]
+    explored: list[Decisions] = []
+    while policies:
+        depth, take_branches, flipped = policies.pop(0)
+        if flipped and any(run.would_repeat(take_branches, flipped) for run in explored):
+            continue
+        budget = MAX_STEPS_FOR_HELPERS if depth > 0 else MAX_TOTAL_STEPS
+        if len(model.paths) >= MAX_PATHS or steps >= budget:
+            model.is_exhaustive = False
+            break
+        m = Machine(terms, Decisions(terms, take_branches, flipped))
+        with contextlib.suppress(Raised, Unfollowable, RecursionError):
+            _PathRun(m, model).through(forward, setup, backward)
+        steps += m.steps
+        if all(run.made != m.decisions.made for run in explored):
+            explored.append(m.decisions)
+            m.path.is_plausible &= is_plausible(m.decisions, [each.name for each in model.inputs])
+            model.paths.append(m.path)
+        if not m.decisions.free:
+            return
+        if flipped is None:
+            policies += [(depth, take_branches, term) for term, depth in m.decisions.free.items()]
+            # The Function's own branches come before those of its helpers.
+            policies.sort(key=lambda policy: policy[0])
+
+
+def _method(scope: Scope | None) -> _FoundMethod | None:
+    if scope is None:
+        return None
+    assert isinstance(scope.node, ast.FunctionDef)
+    span = scope.module.span(scope.node)
+    node = cst.ensure_type(span.node, cst.FunctionDef)
+    takes_class = "classmethod" in functions.decorators(node)
+    return _FoundMethod(span, node, scope, takes_class)
+
+
+def _takes_ctx(forward: _FoundMethod, backward: _FoundMethod | None) -> bool:
+    """False for a base whose subclasses are to add `setup_context`, and for `forward(*args)`."""
+    if not forward.parameters:
+        return False
+    name = forward.parameters[0].name.value
+    twin = backward.parameters[0].name.value if backward and backward.parameters else None
+    return "ctx" in name or name in ("self", "context", "_", twin)
+
+
+def _input(span: Span, parameter: cst.Param) -> ForwardParameter:
+    annotation = parameter.annotation
+    text = _PRINTER.code_for_node(annotation.annotation) if annotation else ""
+    return ForwardParameter(
+        parameter.name.value, SyntaxSite(span, parameter), parameter.default is not None, text
+    )
+
+
+class _PathRun:
+    def __init__(self, m: Machine, model: FunctionModel) -> None:
+        self.m, self.model, self.definition = m, model, model.definition
+
+    def through(
+        self, forward: _FoundMethod, setup: _FoundMethod | None, backward: _FoundMethod | None
+    ) -> None:
+        m, path = self.m, self.m.path
+        m.is_forward_mode = self.model.is_forward_mode
+        # State on an instance, or an `apply` of its own, reaches ctx in ways that are not followed.
+        if self.definition.defines("__init__"):
+            m.escaped, m.ctx.saved = True, None
+        path.inputs = [
+            Value(m.terms.make("input", data=index), each.annotation.endswith("Tensor"))
+            for index, each in enumerate(self.model.inputs)
+        ]
+        m.has_star_inputs = forward.has_star
+        rest: Value | None = None
+        if forward.has_star:
+            rest = lengths.counted(m.open_sequence("*inputs", []), 0)
+        leading = [] if self.definition.is_split else [m.ctx]
+        path.outputs = self._call(forward, [*leading, *path.inputs], rest)
+        if setup is not None:
+            m.phase = Phase.SETUP
+            inputs = m.open_sequence("inputs", path.inputs) if rest else m.sequence(path.inputs[:])
+            inputs.surplus = len(path.inputs) if rest else None
+            keyword_only = [m.unknown("keyword-only inputs")] * (len(setup.parameters) == 4)
+            self._call(setup, [m.ctx, inputs, *keyword_only, path.outputs.value], None)
+        if backward is not None and not self.definition.defines("boxed_grads_call"):
+            m.phase = Phase.BACKWARD
+            m.decisions.in_forward = set(m.decisions.made)
+            if m.is_forward_mode:
+                gradients, rest = self._tangents(), None
+            else:
+                gradients, rest = self._incoming(backward, path.outputs)
+            path.gradients = self._call(backward, [m.ctx, *gradients], rest)
+
+    def _tangents(self) -> list[Value]:
+        m = self.m
+        m.path.incoming = [
+            Value(m.terms.make("grad", data=index), is_tensor=True)
+            for index in range(len(m.path.inputs))
+        ]
+        return list(m.path.incoming)
+
+    def _incoming(
+        self, backward: _FoundMethod, outputs: Returned
+    ) -> tuple[list[Value], Value | None]:
+        m, slots = self.m, outputs.slots
+        named = max(len(backward.parameters) - 1, 0)
+        required = sum(each.default is None for each in backward.parameters[1:])
+        fits = slots is not None and required <= len(slots)
+        fits = fits and (len(slots or ()) <= named or backward.has_star)
+        count = len(slots or ()) if fits else named
+        only_one = count == 1 and not backward.has_star and not isinstance(outputs.value, Items)
+        for index in range(count):
+            gradient = Value(m.terms.make("grad", data=index), is_tensor=True)
+            m.path.incoming.append(gradient)
+            if only_one or (fits and slots and slots[index].is_tensor):
+                m.materialised.add(gradient)
+        gradients = list(m.path.incoming)
+        if fits or not backward.has_star:
+            return gradients, None
+        element = Value(m.terms.make("grad", data=count), is_tensor=True)
+        m.path.incoming.append(element)
+        m.path.has_star_incoming = True
+        rest = m.open_sequence("*grads", [element])
+        rest.element = element
+        lengths.counted(rest, outputs.value.surplus, -count)
+        return gradients, rest
+
+    def _call(self, method: _FoundMethod, args: list[Value], rest: Value | None) -> Returned:
+        m = self.m
+        frame = Frame(method.span, calls.enclosing_scope(method.scope), method=method.scope)
+        if method.takes_class:
+            args = [attributes.named(m, self.definition.scope, "cls"), *args]
+        keywords = {p.name.value: m.unknown(p) for p in method.node.params.kwonly_params}
+        value = functions.enter(m, frame, method.node, args, keywords, rest)
+        slots: list[Value] | None
+        if isinstance(value, Items):
+            slots = None if value.is_list else value.items
+        else:
+            slots = [value] if value.is_tensor or value.is_const or self._is_single(value) else None
+        site = SyntaxSite(method.span, frame.returned_at) if frame.returned_at else None
+        return Returned(
+            value, m.term_of(value), site, slots, [m.term_of(slot) for slot in slots or ()]
+        )
+
+    def _is_single(self, value: Value) -> bool:
+        """Forward's result is taken for one output unless unknown code made it."""
+        return self.m.phase is Phase.FORWARD and value.born.op not in ("opaque", "attribute")

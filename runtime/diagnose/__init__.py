@@ -1,1 +1,0 @@
-"""Diagnosis: from a symptom to the line that caused it."""

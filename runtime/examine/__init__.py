@@ -1,0 +1,1 @@
+"""What a worker of `gradlint test` does for one Function."""

@@ -1,0 +1,81 @@
+"""Traces one call, and keeps what it shows of one Function."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from gradlint.core.findings import Finding, Severity
+from gradlint.core.monitor import Monitor
+from gradlint.core.options import TraceOptions
+from gradlint.results.process import Results
+from gradlint.results.status import Status
+from gradlint.runtime.search.invent.call_spec import Invocation
+from gradlint.runtime.search.invent.subject import Subject
+from gradlint.runtime.source.declarations import Declarations, qualified_names
+from gradlint.runtime.tracer.one_call import trace_call
+
+
+@dataclass(frozen=True)
+class Trial:
+    results: Results
+    """Of the Function alone."""
+
+    @property
+    def failing(self) -> list[Finding]:
+        return [f for f in self.results.findings.values() if f.severity is not Severity.NOTE]
+
+    @property
+    def statuses(self) -> set[Status]:
+        return {status for status, _ in +self.results.nodes}
+
+    @property
+    def is_decided(self) -> bool:
+        return bool(self.statuses) and self.statuses.isdisjoint(
+            {Status.INCONCLUSIVE, Status.SKIPPED}
+        )
+
+
+@dataclass(frozen=True)
+class TrialRunner:
+    subject: Subject
+    options: TraceOptions
+    monitor: Monitor
+    deadline: float
+    declarations: Declarations
+
+    def trial(self, call: Invocation, **changes: Any) -> Trial:
+        """`changes` are to the options."""
+        left = self.deadline - time.monotonic()
+        limits = {
+            "only": (self.subject.callee.name,),
+            "time_budget": left,
+            "deadline": self.deadline,
+        }
+        options = dataclasses.replace(self.options, **{**limits, **changes})
+        return Trial(self._own(trace_call(*call, options, self.monitor)))
+
+    def _own(self, results: Results) -> Results:
+        """A caller's other ops and Functions get their own turn, or are not the package's."""
+        callee = self.subject.callee
+        name = qualified_names(callee)[0]
+        counts = +results.functions[name]
+        nodes = collections.Counter(
+            {key: n for key, n in results.nodes.items() if key[1].startswith(f"{callee.name}: ")}
+        )
+        for status, count in counts.items():
+            nodes[status, ""] = count - sum(n for (each, _), n in nodes.items() if each is status)
+        findings = results.provisional | results.findings
+        return dataclasses.replace(
+            results,
+            nodes=+nodes,
+            functions={name: counts} if counts else {},
+            evidence={name: results.evidence[name]} if name in results.evidence else {},
+            undeclared={name: results.undeclared[name]} if name in results.undeclared else {},
+            findings={key: each for key, each in findings.items() if each.subject == callee.name},
+            provisional={},
+            unrecorded={},
+        )

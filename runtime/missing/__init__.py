@@ -1,1 +1,0 @@
-"""Parameters and loss terms that get no gradient."""

@@ -1,0 +1,1 @@
+"""Turns verdicts and faults into counts, findings and reproducers."""

@@ -1,0 +1,1 @@
+"""Generates inputs for a Function, varies them, and shrinks those that fail."""

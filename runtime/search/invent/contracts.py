@@ -1,0 +1,91 @@
+"""Signs that a Function's arguments must agree with each other in a way that cannot be guessed."""
+
+from __future__ import annotations
+
+import ast
+import dataclasses
+import itertools
+import re
+from collections.abc import Iterator
+
+import torch
+
+from gradlint.runtime.search.invent.attempt import Attempt, Runner, Stage
+from gradlint.runtime.search.invent.entry_points import EntryPoints
+from gradlint.runtime.search.invent.screening import plain_gap, singles_out_zeros
+from gradlint.runtime.search.invent.values import Code
+from gradlint.runtime.source.usage import name_in
+
+_OF_THE_TENSOR = frozenset({"shape", "size", "dtype", "device", "ndim", "dim", "numel"})
+"""Attributes that say nothing of a tensor's values."""
+
+
+def contracts_of(
+    attempt: Attempt, routes: EntryPoints, runner: Runner, *, is_scaled: bool
+) -> Iterator[str]:
+    """`is_scaled`: the gradient is off by one factor, which no choice of a function causes."""
+    spec = attempt.spec
+    for hole in spec.holes:
+        if isinstance(value := spec[hole], Code) and value.is_opaque and not is_scaled:
+            yield f"`{hole.name}` was an arbitrary function"
+        elif isinstance(value, Code) and re.fullmatch(r"-?\d+\.\d+", value.template):
+            other = spec.given({hole: Code(str(float(value.template) / 2))})
+            if _is_unread(attempt, runner.run(other)) and plain_gap(other) != plain_gap(spec):
+                yield f"only backward reads `{hole.name}`, which may be there to set the gradient"
+    for hole, array in spec.arrays.items():
+        binary = {hole: dataclasses.replace(array, contents="zero or one")}
+        if array.requires_grad and singles_out_zeros(spec.given(binary)):
+            yield f"forward singles out exact zeros, so `{hole.name}` may be meant to be binary"
+    for hole, array in spec.arrays.items() if len(spec.arrays) > 1 else ():
+        if array.is_float and _is_unread(
+            attempt, runner.run(spec.given({hole: dataclasses.replace(array, factor=1.25)}))
+        ):
+            yield f"forward does not read `{hole.name}`, which others may have been computed from"
+    if spec.route.caller is None:
+        is_array = [hole in spec.arrays for hole in spec.route.holes]
+        names = [hole.name for hole in spec.route.holes]
+        for caller in routes.callers:
+            for first, second in _derived_pairs(caller.definition, routes.names, is_array):
+                yield f"`{caller.name}` computes `{names[first]}` and `{names[second]}` together"
+
+
+def _is_unread(attempt: Attempt, other: Attempt) -> bool:
+    if other.stage < Stage.FINITE:
+        return False
+    pairs = zip(attempt.outputs, other.outputs, strict=False)
+    return all(torch.equal(a.to_dense(), b.to_dense()) for a, b in pairs)
+
+
+def _derived_pairs(
+    caller: ast.FunctionDef, names: set[str], is_array: list[bool]
+) -> Iterator[tuple[int, int]]:
+    """The positions of two arguments of the Function, of which one is made from the other."""
+    sources: dict[str, set[str]] = {}
+    for node in ast.walk(caller):
+        if isinstance(node, ast.Assign):
+            for target in _read_by(node.targets[0]):
+                sources.setdefault(target, set()).update(_read_by(node.value))
+    parameters = {each.arg for each in caller.args.args}
+
+    def origins(node: ast.AST) -> set[str]:
+        found = list(_read_by(node))
+        for name in found:
+            found += sources.get(name, set()) - set(found)
+        return set(found) & (parameters | sources.keys()) - {"self", "cls"}
+
+    for call in ast.walk(caller):
+        if isinstance(call, ast.Call) and names & set(ast.unparse(call.func).split(".")):
+            arrays = [
+                n for n, (_, is_one) in enumerate(zip(call.args, is_array, strict=False)) if is_one
+            ]
+            for first, second in itertools.combinations(arrays, 2):
+                if origins(call.args[first]) & origins(call.args[second]):
+                    yield first, second
+
+
+def _read_by(node: ast.AST) -> set[str]:
+    if isinstance(node, ast.Attribute) and node.attr in _OF_THE_TENSOR:
+        return set()
+    if (name := name_in(node)) is not None:
+        return {name}
+    return set().union(*map(_read_by, ast.iter_child_nodes(node)))

@@ -1,0 +1,101 @@
+"""A gradient is cleared, or left lying, before any step has read it."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterator
+
+from gradlint.runtime.codes import lost_gradient
+from gradlint.runtime.training.history import Pass
+from gradlint.runtime.training.rule import LoopRule
+from gradlint.runtime.training.wording import LoopFault
+
+_LEAST_PASSES = 3
+_NEARLY_ALL = 0.75
+"""Of the steps. Passes that are lost in fewer are spikes, or the rest of an epoch."""
+
+
+class Lost(LoopRule):
+    def faults(self, *, may_go_on: bool) -> Iterator[LoopFault]:
+        history = self.history
+        by_loss: dict[object, list[Pass]] = collections.defaultdict(list)
+        for each in history.passes:
+            by_loss[each.loss].append(each)
+        idle = [each for each in history.optimisers.values() if 1 < each.steps == each.idle_steps]
+        starving = {gradient for each in idle for gradient in history.held_by(each)}
+        for passes in by_loss.values():
+            # Whatever else the program does with them, a step that never finds any is at fault.
+            is_starving = not starving.isdisjoint(passes[0].leaves)
+            unread = [p for p in passes if not p.appliers and (is_starving or not p.is_used)]
+            if len(unread) > 1 and (fault := self._of_loss(passes, unread, may_go_on)):
+                yield fault
+        if not history.passes:
+            yield from self._of_idle_steps()
+
+    @property
+    def is_suspicious(self) -> bool:
+        history = self.history
+        waiting = {
+            g for s in history.optimisers.values() if not s.steps for g in history.held_by(s)
+        }
+        unread = (each for each in history.passes if not (each.appliers or each.is_used))
+        return any(not each.holders and not waiting.isdisjoint(each.leaves) for each in unread)
+
+    def _of_loss(self, passes: list[Pass], unread: list[Pass], may_go_on: bool) -> LoopFault | None:
+        history, first = self.history, unread[0]
+        reached = set(first.leaves)
+        held = {s: reached.intersection(history.held_by(s)) for s in history.optimisers.values()}
+        holders = sorted((s for s in held if held[s]), key=lambda state: state.steps)
+        if not holders:
+            return None
+        state, lost = holders[0], [each for each in unread if not each.holders]
+        leaves = [gradient.leaf() for gradient in first.leaves if gradient in held[state]]
+        may_have_purpose = history.has_hooks or not all(g.is_parameter for g in first.leaves)
+        if not state.steps:
+            if len(unread) < _LEAST_PASSES or (may_go_on and len(lost) < _LEAST_PASSES):
+                return None
+            return LoopFault(
+                lost_gradient.RULE,
+                f"{{names}} got gradients in {len(unread)} backward passes, and their optimiser "
+                "never stepped",
+                first.line,
+                first.number,
+                leaves,
+                [(state.built_at, "the optimiser is built here")],
+                help="call the optimiser's `step` after backward",
+                is_note=len(lost) < 2 or history.has_hooks,
+            )
+        # Once may be a warm-up, or a step that was skipped on purpose.
+        if len({each.window for each in lost}) < 2:
+            return None
+        applied = {each.window for each in passes if each.appliers}
+        spoilt = applied & {each.window for each in lost}
+        is_micro_batch = len(spoilt) > 1 and len(spoilt) >= _NEARLY_ALL * len(applied)
+        may_have_purpose |= bool(applied) or first.is_measured
+        is_idle = state.idle_steps > 1
+        what = f"the gradients of {{names}} from backward pass {lost[0].number} are cleared"
+        ending = ", so each step gets only a part of its batches" * is_micro_batch
+        ending = ending or ", so the step finds none" * is_idle
+        return LoopFault(
+            lost_gradient.RULE,
+            f"{what} before any step has read them{ending}",
+            lost[0].cleared_at or first.line,
+            lost[0].number,
+            leaves,
+            [(first.line, "this backward makes them"), (state.stepped_at, "the step")],
+            {"passes_lost": len(lost), "passes": len(passes)},
+            is_note=may_have_purpose and not (is_micro_batch or is_idle),
+        )
+
+    def _of_idle_steps(self) -> Iterator[LoopFault]:
+        states = list(self.history.optimisers.values())
+        if states and all(each.idle_steps == each.steps for each in states):
+            for state in (each for each in states if each.steps > 1):
+                yield LoopFault(
+                    lost_gradient.RULE,
+                    f"{state.steps} steps found no gradient for {{names}}: no backward ran",
+                    state.stepped_at,
+                    1,
+                    state.tensors,
+                    help="call `backward` on the loss before the step",
+                )

@@ -1,0 +1,255 @@
+"""Keeps the history of the gradients as the program runs, and tells the rules."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+from torch.optim import Optimizer
+
+from gradlint.core.findings import Finding
+from gradlint.results.graph import GraphSummary
+from gradlint.runtime import internals
+from gradlint.runtime.codes import RuntimeRule
+from gradlint.runtime.record.backward_observer import BackwardObserver
+from gradlint.runtime.record.callee import Callee
+from gradlint.runtime.record.memory import storage_of
+from gradlint.runtime.record.provenance import ProvenanceTable
+from gradlint.runtime.sites import SiteFinder
+from gradlint.runtime.source.parameter_names import assigned_name, parameter_names
+from gradlint.runtime.training.applied_twice import AppliedTwice
+from gradlint.runtime.training.broadcast import Broadcast
+from gradlint.runtime.training.clipping import Clipping
+from gradlint.runtime.training.foreign import Foreign
+from gradlint.runtime.training.growth import Growth
+from gradlint.runtime.training.history import (
+    Gradient,
+    GradientHistory,
+    OptimiserState,
+    Pass,
+    grad_of,
+)
+from gradlint.runtime.training.lost import Lost
+from gradlint.runtime.training.norms import Norms, norms_of
+from gradlint.runtime.training.not_updated import NotUpdated
+from gradlint.runtime.training.rule import LoopRule
+from gradlint.runtime.training.sizes import Sizes
+from gradlint.runtime.training.zero import Zero
+
+_ALIASING = frozenset("data detach detach_ view reshape flatten requires_grad_ contiguous".split())
+_LOOKING = frozenset(
+    "norm vector_norm linalg_vector_norm _foreach_norm isfinite isnan isinf".split()
+)
+_HOOKS = frozenset({"register_hook", "retain_grad", "BackwardHookFunction"})
+_COPYING = frozenset({"copy_", "_foreach_copy_", "data=", "__setitem__"})
+_CLEARING = frozenset({"zero_", "_foreach_zero_"})
+
+
+class _Activity(threading.local):
+    is_inside_torch = False
+    """In a step or a clipping, whose reads are not the program's own."""
+
+
+class GradientTracker:
+    def __init__(
+        self, sites: SiteFinder, provenances: ProvenanceTable, graph: Callable[[], GraphSummary]
+    ) -> None:
+        self.history = history = GradientHistory()
+        self.clipping = Clipping(history)
+        self.sizes = Sizes(graph, sites, history)
+        self.thread = _Activity()
+        self.rules: list[LoopRule] = [
+            AppliedTwice(history),
+            Foreign(history),
+            Lost(history),
+            NotUpdated(history, sites, provenances),
+            self.clipping,
+            Zero(history, provenances),
+            Growth(history),
+            Broadcast(history),
+        ]
+        self.on_copy: Callable[[Sequence[Tensor]], None] = lambda written: None
+        self._sites, self._provenances = sites, provenances
+        self._names: dict[int, str] = {}
+        self._stepping: dict[OptimiserState, list[Gradient]] = {}
+        """The optimisers that are inside a step, with what each has applied in it."""
+        self._stepped_in_pass: set[OptimiserState] = set()
+        self._in_memory: weakref.WeakKeyDictionary[
+            torch.UntypedStorage, dict[int, tuple[Gradient, Pass]]
+        ]
+        self._in_memory = weakref.WeakKeyDictionary()
+
+    @property
+    def is_suspicious(self) -> bool:
+        return any(rule.is_suspicious for rule in self.rules)
+
+    @property
+    def is_stepping(self) -> bool:
+        return bool(self._stepping)
+
+    def findings(self, *, may_go_on: bool) -> Iterator[tuple[RuntimeRule, Finding]]:
+        for rule in self.rules:
+            for fault in rule.faults(may_go_on=may_go_on):
+                yield fault.rule, fault.finding(self.name_of, self._sites.models)
+
+    def name_of(self, leaf: Tensor) -> str:
+        if id(leaf) not in self._names:
+            # From the heap: the module that ran may be only a part, as an agent's critic is.
+            self._names |= parameter_names([], [leaf])
+            self._names.setdefault(id(leaf), assigned_name(leaf, self._provenances))
+        return self._names[id(leaf)]
+
+    def state_of(self, optimiser: Optimizer) -> OptimiserState:
+        return self.history.optimisers.setdefault(optimiser, OptimiserState(weakref.ref(optimiser)))
+
+    def saw_op(self, op: Callee, tensors: Sequence[Tensor], written: Sequence[Tensor]) -> None:
+        name = op.short_name
+        self.history.has_hooks |= name in _HOOKS
+        if name == "copy_" and written and isinstance(written[0], Parameter):
+            self.history.loaded.add(id(written[0]))
+        if name in _COPYING:
+            self.on_copy(written or tensors[:1])
+        if not self._in_memory or name in _ALIASING:
+            return
+        for tensor in tensors:
+            if (entry := self._entry_of(tensor)) is None:
+                continue
+            gradient, source = entry
+            if name in _CLEARING:
+                gradient.clear(self._sites.current().line)
+            elif name in _LOOKING:
+                source.is_measured |= not self.thread.is_inside_torch
+            elif not self.thread.is_inside_torch:
+                is_scaler = name.startswith("_amp_")
+                gradient.is_used |= not is_scaler
+                for each in (source, *gradient.passes):
+                    each.is_used = True
+                # What the program makes of a gradient after its step is meant to be kept.
+                if gradient.is_spent and any(tensor is each for each in written):
+                    gradient.applied.clear()
+                    del gradient.passes[:-1]
+
+    def saw_assignment(self, leaf: Tensor, value: object) -> None:
+        """Of `leaf.grad`."""
+        if isinstance(value, Tensor) and (entry := self._entry_of(value)):
+            entry[0].is_used = entry[1].is_used = True
+        if (gradient := self.history.find(leaf)) is not None and gradient.passes:
+            gradient.clear(self._sites.current().line)
+
+    def _entry_of(self, tensor: Tensor) -> tuple[Gradient, Pass] | None:
+        storage = None if tensor.requires_grad and tensor.is_leaf else storage_of(tensor)
+        entries = None if storage is None else self._in_memory.get(storage)
+        return entries.get(int(tensor.storage_offset())) if entries else None
+
+    def note_clipped(self, tensors: Sequence[Tensor], tell_rule: Callable[[], None] | None) -> None:
+        """A gradient that is clipped after its step is still that gradient."""
+        kept = [g for g in map(self.history.find, tensors) if g is not None and g.norm_after_step]
+        for gradient, norm in zip(kept, norms_of([*map(grad_of, kept)]), strict=True):
+            gradient.norm_after_step = norm
+        if tell_rule is not None:
+            tell_rule()
+
+    def before_pass(self) -> None:
+        self._note_unseen_changes(self.history.gradients.values())
+
+    def _note_unseen_changes(self, gradients: Iterable[Gradient]) -> None:
+        """Native code, compiled code and flat buffers clear gradients past the recorder."""
+        holding = [each for each in gradients if each.passes]
+        kept = [each for each in holding if each.is_spent]
+        norms = dict(zip(kept, norms_of([*map(grad_of, kept)]), strict=True))
+        for gradient in holding:
+            now, then = norms.get(gradient), gradient.norm_after_step
+            has_changed = now is not None and then is not None and now != then
+            if grad_of(gradient) is None or has_changed:
+                gradient.clear(None)
+
+    def after_pass(self, watch: BackwardObserver, number: int, loss: object) -> None:
+        history = self.history
+        source = Pass(number, self._sites.current().line, loss, history.steps)
+        leaves = [leaf for leaf in watch.leaves() if leaf.is_leaf and leaf.grad is not None]
+        new: list[Tensor] = [
+            leaf for leaf in leaves if isinstance(leaf, Parameter) and not history.find(leaf)
+        ]
+        for leaf, norm in zip(new, norms_of(new), strict=True):
+            history.of(leaf).first_weight = norm
+        for leaf in leaves:
+            gradient = history.of(leaf)
+            gradient.add(source)
+            if leaf.grad is not None and (storage := storage_of(leaf.grad)) is not None:
+                offset = int(leaf.grad.storage_offset())
+                self._in_memory.setdefault(storage, {})[offset] = (gradient, source)
+            else:
+                source.is_used = True  # What reads a sparse or sharded gradient cannot be seen.
+        # Hooks may have taken every gradient already.
+        source.is_used |= not leaves or bool(self._stepped_in_pass)
+        history.passes.append(source)
+        for rule in self.rules:
+            rule.after_pass(source, watch)
+        self._stepped_in_pass.clear()
+        for state in self._stepping:
+            # By a closure. Another thread's step has nothing to do with this pass.
+            if state.thread == threading.get_ident():
+                self._apply(state)
+        history.forget(
+            lambda leaf: not isinstance(leaf, Parameter) or not self._provenances.bit_of(leaf)
+        )
+
+    def after_twin_pass(self, watch: BackwardObserver) -> None:
+        for rule in self.rules:
+            rule.after_twin_pass(watch)
+
+    def before_step(self, optimiser: Optimizer, *, has_closure: bool) -> None:
+        state = self.state_of(optimiser)
+        state.stepped_at, self._stepping[state] = self._sites.current().line, []
+        state.thread, state.has_closure = threading.get_ident(), has_closure
+        state.is_stepping, state.versions = True, [*map(internals.version_of, state.tensors)]
+        self.sizes.before_step(state)
+        if internals.in_backward():
+            self._stepped_in_pass.add(state)
+        elif not has_closure:
+            self._apply(state)
+        self.thread.is_inside_torch = not has_closure
+
+    def _apply(self, state: OptimiserState) -> None:
+        held = self.history.held_by(state)
+        self._note_unseen_changes(each for each in held if grad_of(each) is None)
+        gradients = self._stepping[state] = [each for each in held if each.passes]
+        # The program may have put gradients there by hand.
+        by_hand = () if gradients else norms_of([t.grad for t in state.tensors if t.is_leaf])
+        state.found_nothing = not gradients and all(norm == 0 for norm in by_hand)
+        for rule in self.rules:
+            rule.before_step(state, gradients)
+        for gradient in gradients:
+            for source in gradient.passes:
+                source.appliers.setdefault(state, self.history.passes[-1].number)
+                gradient.applied.add((source, state))
+            gradient.norm_after_step = None
+
+    def after_step(self, optimiser: Optimizer) -> OptimiserState:
+        state, self.thread.is_inside_torch = self.state_of(optimiser), False
+        gradients = self._stepping.pop(state, [])
+        # A closure may have run no backward of its own.
+        if not gradients and state.has_closure and not internals.in_backward():
+            self._stepping[state] = []
+            self._apply(state)
+            gradients = self._stepping.pop(state)
+        state.steps, state.is_stepping = state.steps + 1, False
+        self.history.steps += 1
+        self.sizes.after_step(state)
+        clips = {each.clip for each in gradients if each.clip}
+        waiting = [norms for clip in clips for norms in (clip.before, clip.after)]
+        norms = Norms([*map(grad_of, gradients)]).read(*waiting, *self.sizes.unread)
+        self.sizes.read()
+        for gradient, norm in zip(gradients, norms, strict=True):
+            gradient.steps, gradient.norm_after_step = gradient.steps + 1, norm
+        if not (gradients or internals.in_backward()) and state.found_nothing:
+            # An optimiser that needs no gradient moves the weights; weight decay does so too.
+            is_still = state.versions == [*map(internals.version_of, state.tensors)]
+            state.idle_steps += is_still or any(g.was_cleared for g in self.history.held_by(state))
+        for rule in self.rules:
+            rule.after_step(state, gradients)
+        return state

@@ -1,0 +1,1 @@
+"""Takes a recorded call to a verdict."""

@@ -1,0 +1,67 @@
+"""What every check is given."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+from gradlint.config.intent import Intent
+from gradlint.results.status import Status
+from gradlint.runtime.evidence import Evidence, Verdict
+from gradlint.runtime.record.backward_observer import ObservedGradients
+from gradlint.runtime.record.call import Call
+from gradlint.runtime.record.transform_rules import Use
+from gradlint.runtime.replay.replay import Replay
+from gradlint.runtime.verify.checks.probing import Probe
+
+
+@dataclass
+class CheckContext:
+    replay: Replay
+    outputs_match: bool
+    """Whether the replay's outputs are those of the real call."""
+    flow: ObservedGradients | None
+    intent: Intent
+    previous_verdict: Verdict | None
+    """The verdict on an earlier call with the same line, shapes and options."""
+    wants_second_order: bool
+    verify: Callable[[Call], Verdict]
+    """Verifies another call by itself."""
+    evidence: list[Evidence] = field(default_factory=list)
+    use: Use | None = None
+    """How the program called it under a transform, of which this call is one plain sample."""
+
+    @property
+    def call(self) -> Call:
+        return self.replay.call
+
+    @property
+    def status(self) -> Status:
+        """What the checks so far have made of the gradient, hazards aside."""
+        return Verdict([e for e in self.evidence if e.is_decisive or not e.fails]).status
+
+    @functools.cached_property
+    def probe(self) -> Probe:
+        return Probe(self.replay)
+
+    @property
+    def is_first_custom_call(self) -> bool:
+        return self.call.callee.is_custom and self.previous_verdict is None
+
+    @property
+    def is_first_third_party_call(self) -> bool:
+        return self.is_first_custom_call and not self.call.callee.is_from_torch
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    ask: Callable[[CheckContext], Iterable[Evidence]]
+    applies: Callable[[CheckContext], bool] = lambda context: True
+    is_premise: bool = False
+    """The later checks mean nothing unless this one holds."""
+    is_aside: bool = False
+    """It is not about backward, so its failure holds up no later check."""
+    finds_latent_faults: bool = False
+    """It tries what the real step did not do. One cause trips several, so one fault ends them."""

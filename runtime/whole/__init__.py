@@ -1,1 +1,0 @@
-"""What `verify` asks of a call as a whole, beyond its single ops."""
