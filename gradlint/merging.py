@@ -90,6 +90,7 @@ def _summary(results: Results, undecided: dict[str, str]) -> dict[str, Any]:
         "undeclared_surrogates": dict(sorted(results.undeclared.items())),
         "unmatched_only": [pattern for pattern, found in results.only_matches.items() if not found],
         "expectations": list(expectations_to_json(results.expectations)),
+        "partial_cuts": [dataclasses.asdict(cut) for cut in results.partial_cuts.values()],
         "tracer_errors": dict(results.internal_errors),
         "torch": results.torch_version,
         "program_status": None,

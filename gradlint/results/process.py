@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from gradlint.core.expectations import Answers, Expectation, note_answer
 from gradlint.core.extent import Place
 from gradlint.core.findings import Finding
+from gradlint.results.cuts import PartialCut
 from gradlint.results.evidence import Entries, note_entry
 from gradlint.results.graph import GraphSummary
 from gradlint.results.ranks import RankRecord
@@ -48,6 +49,7 @@ class Results:
     only_matches: dict[str, bool] = field(default_factory=dict)
     """Whether each pattern of `--only` has matched a call."""
     expectations: dict[Expectation, Answers] = field(default_factory=dict)
+    partial_cuts: dict[Key, PartialCut] = field(default_factory=dict)
     findings: dict[Key, Finding] = field(default_factory=dict)
     provisional: dict[Key, Finding] = field(default_factory=dict)
     """Findings that rest on all the steps so far, and that the next step may withdraw."""
@@ -88,6 +90,7 @@ class Results:
         self.failed_again += other.failed_again
         self.nodes += other.nodes
         self.internal_errors += other.internal_errors
+        self.partial_cuts = other.partial_cuts | self.partial_cuts
         self.undeclared = other.undeclared | self.undeclared
         self.torch_version = self.torch_version or other.torch_version
         for pattern, has_matched in other.only_matches.items():

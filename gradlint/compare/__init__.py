@@ -1,0 +1,1 @@
+"""`gradlint compare`: runs two programs, and reports where their gradients part."""

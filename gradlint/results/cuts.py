@@ -1,0 +1,14 @@
+"""The lines where a value leaves the graph on purpose, and still reaches the loss."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class PartialCut:
+    path: str | None
+    line: int | None
+    how: str
+    parameters: tuple[str, ...]
+    """Those that lose a part of their gradient by it."""

@@ -1,0 +1,1 @@
+"""Inside a compared program: records or checks the gradients and updates of each step."""
