@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from xml.etree.ElementTree import Element
 
+from gradlint.output.html.links import Links
 from gradlint.output.html.markup import Content, section, tag
 from gradlint.output.html.size_chart import Chart
 from gradlint.output.html.symptoms import Symptom, remarks, symptom_of
@@ -40,7 +41,7 @@ class _Layer:
     symptom: Symptom | None
 
 
-def gradients_section(graph: GraphSummary) -> Element:
+def gradients_section(graph: GraphSummary, links: Links | None = None) -> Element:
     layers = [_Layer(path, each, symptom_of(each)) for path, each in graph.sizes.items()]
     if not any(layer.history.spans for layer in layers):
         return section("gradients", _TITLE, _ABSENT)
