@@ -3,7 +3,9 @@
 The last, partial block gets no program. Its part of the result is never written, and holds whatever
 `empty` left there. Tests at round sizes do not show it.
 
-A size that is padded, or whose remainder the Function or its caller looks at, is not reported.
+A size that is padded, or whose remainder the Function or its caller looks at, is not reported. This
+is a warning if the kernel masks its offsets against that very size, which shows that it expects a
+partial block. Otherwise it is a note, since sizes such as a head's often divide by construction.
 
 Bad:
 
@@ -58,14 +60,16 @@ class Double(torch.autograd.Function):
 
 from __future__ import annotations
 
-import re
+import ast
 from collections.abc import Iterator
 
 from gradlint.catalog import Rule
+from gradlint.core import conventions
 from gradlint.core.findings import Finding, Severity
 from gradlint.static.kernels.usage import KernelCall, KernelUsage
 from gradlint.static.model import FunctionModel
-from gradlint.static.source.discover import source_of
+from gradlint.static.source import facts
+from gradlint.static.source.scope import Scope
 from gradlint.static.terms import Term, subterms
 
 RULE = Rule("GL310", "grid-rounds-down", Severity.WARNING, __doc__)
@@ -75,21 +79,30 @@ def check(function: FunctionModel) -> Iterator[Finding]:
     if not (usage := function.kernels):
         return
     definition = function.definition
-    if "pad" in source_of(definition.forward).lower():
+    if facts.calls_any(definition.forward, conventions.PADDING_FUNCTIONS):
         return  # Backward's sizes are those that forward has padded.
     for call in usage.calls:
         quotients = _quotients(call.grid) if call.grid else ()
-        if any(_drops_a_block(usage, call, *each) for each in quotients):
-            callers = [source_of(site.scope) for site in definition.call_sites]
-            if not any(re.search(r" % |(?i:pad)", text) for text in callers):
-                yield RULE.finding(
-                    f"the grid of `{call.name}` rounds down, and the size may not divide",
-                    subject=function.name,
-                    location=call.site.location,
-                    related=call.in_helper,
-                    impact="the last, partial block is never computed",
-                    help="use `triton.cdiv` and mask the tail, or assert that the size divides",
-                )
+        sizes = [each[0] for each in quotients if _drops_a_block(usage, call, *each)]
+        if sizes and not any(_sees_to_remainder(site.scope) for site in definition.call_sites):
+            yield RULE.finding(
+                f"the grid of `{call.name}` rounds down, and the size may not divide",
+                subject=function.name,
+                location=call.site.location,
+                related=call.in_helper,
+                impact="the last, partial block is never computed",
+                help="use `triton.cdiv` and mask the tail, or assert that the size divides",
+                severity=None if any(_masks(call, size) for size in sizes) else Severity.NOTE,
+            )
+
+
+def _sees_to_remainder(caller: Scope) -> bool:
+    takes_remainder = any(isinstance(node, ast.Mod) for node in caller.nodes)
+    return takes_remainder or facts.calls_any(caller, conventions.PADDING_FUNCTIONS)
+
+
+def _masks(call: KernelCall, size: Term) -> bool:
+    return call.body is not None and size in map(call.arguments.get, call.body.limits)
 
 
 def _quotients(term: Term) -> Iterator[tuple[Term, ...]]:
@@ -132,7 +145,9 @@ def _is_any_size(size: Term, block: Term) -> bool:
     if size.op not in ("shape", "numel") and (size.op, size.data) != ("call", "len"):
         return False
     return bool(size.args) and not any(
-        "pad" in str(t.data) or t.op == "FloorDiv" or t.data == "cdiv" for t in subterms([size])
+        t.op == "FloorDiv"
+        or (t.op == "call" and (t.data == "cdiv" or t.data in conventions.PADDING_FUNCTIONS))
+        for t in subterms([size])
     )
 
 

@@ -71,7 +71,7 @@ def check(function: FunctionModel) -> Iterator[Finding]:
                 f"the gradient of `{declared.name}` does not depend on the incoming gradient",
                 subject=function.name,
                 location=path.gradients.site_of(slot).location,
-                evidence={"input": declared.name},
+                evidence={"input": declared.name, "declaration": "surrogate"},
                 impact="it is wrong whenever the output is scaled, or is not the final loss",
                 help="multiply by the incoming gradient, or declare `# gradlint: surrogate`",
                 severity=Severity.ERROR if is_proven else None,

@@ -35,13 +35,13 @@ class Scale(torch.autograd.Function):
 from __future__ import annotations
 
 import ast
-import re
 from collections.abc import Iterator
 
 from gradlint.catalog import Rule
 from gradlint.core.findings import Finding, Related, Severity
 from gradlint.static.model import FunctionModel
-from gradlint.static.source.discover import CallSite, name_site, source_of
+from gradlint.static.source import facts
+from gradlint.static.source.discover import CallSite, name_site
 from gradlint.static.source.scope import Scope, dotted_name
 
 RULE = Rule("GL408", "instance-style", Severity.ERROR, __doc__)
@@ -82,11 +82,10 @@ def _is_called(instance: CallSite) -> bool:
 
 
 def _state_of_init(function: FunctionModel) -> list[str]:
-    scope, forward = function.definition.scope, source_of(function.definition.forward)
-    if "__init__" not in scope.bindings or not re.search(r"forward\(\s*self\b", forward):
+    scope, forward = function.definition.scope, function.definition.forward
+    initialiser = "__init__" in scope.bindings and scope.module.project.member(scope, "__init__")
+    if forward is None or not isinstance(initialiser, Scope) or function.definition.is_split:
         return []
-    initialiser = scope.module.project.member(scope, "__init__")
-    assigned = r"self\.(\w+)\s*=(?!=)"
-    names = re.findall(assigned, source_of(initialiser)) if isinstance(initialiser, Scope) else []
-    lost = [name for name in names if name not in re.findall(assigned, forward)]
-    return [name for name in lost if re.search(rf"self\.{name}\b", forward)]
+    read, assigned = (facts.own_attributes(forward, kind) for kind in (ast.Load, ast.Store))
+    names = facts.own_attributes(initialiser, ast.Store)
+    return [name for name in names if name in read and name not in assigned]

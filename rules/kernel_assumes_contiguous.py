@@ -8,7 +8,7 @@ Helpers and decorators are followed. A tensor whose strides the code tests is no
 
 An input is a note, since its callers may all pass contiguous tensors. It is a warning if a call
 passes a transpose, if only backward lacks the `contiguous()`, or if forward's kernel reads it and
-the Function is public, with no wrapper in its file.
+the Function is public, with no wrapper in its file. A name such as `weight` keeps it a note.
 
 Bad:
 
@@ -64,22 +64,21 @@ class Double(torch.autograd.Function):
 from __future__ import annotations
 
 import ast
-import re
 from collections.abc import Iterator
 
 from gradlint.catalog import Rule
+from gradlint.core import conventions
 from gradlint.core.findings import Finding, Severity
 from gradlint.static.events import Phase
-from gradlint.static.kernels.reach import may_make_contiguous
+from gradlint.static.kernels.reach import may_make_contiguous, sees_to_layout
 from gradlint.static.kernels.usage import KernelCall, KernelUsage, leaves, strided_source
 from gradlint.static.model import FunctionModel
-from gradlint.static.source.discover import source_of
+from gradlint.static.source import facts
 from gradlint.static.terms import Term, subterms
 
 RULE = Rule("GL309", "kernel-assumes-contiguous", Severity.WARNING, __doc__)
 
-_PARAMETER = re.compile(r"weight|bias|gamma|beta|(^|_)[wb]\d*$", re.IGNORECASE)
-_TRANSPOSE = re.compile(r"\.(?:m?T|(?:t|transpose|permute|expand)\([^()]*\))$")
+_TRANSPOSES = ("T", "mT", "t", "transpose", "permute", "expand")
 
 
 def check(function: FunctionModel) -> Iterator[Finding]:
@@ -110,8 +109,11 @@ def _finding(
     is_input, name = tensor.op == "input", usage.name_of(tensor)
     kind = "input" if is_input else "incoming gradient"
     when = "the input is a transpose or a slice" if is_input else "`sum()` or a transpose follows"
+    message = f"the {kind} `{name}` reaches `{call.name}` with neither `contiguous()` nor {lacks}"
+    if is_input and severity is Severity.NOTE and name in conventions.PARAMETER_INPUTS:
+        message += " (harmless if it is a module's parameter, as its name suggests)"
     return RULE.finding(
-        f"the {kind} `{name}` reaches `{call.name}` with neither `contiguous()` nor {lacks}",
+        message,
         subject=function.name,
         location=call.site.location,
         related=call.in_helper,
@@ -149,17 +151,19 @@ def _severity(
         outputs = [each.born for path in function.paths for each in path.output_values[slot:][:1]]
         is_scalar = all(each.op in ("sum", "mean") and len(each.args) == 1 for each in outputs)
         return None if outputs and is_scalar else Severity.WARNING
-    # Parameters, indices and tables are contiguous in practice, and a wrapper may see to the rest.
-    if function.gets_none(slot) or _PARAMETER.search(name):
+    # Indices and tables are contiguous in practice, and a wrapper may see to the rest.
+    if function.gets_none(slot):
         return None
+    passed = [site.argument(slot, name) for site in sites]
     if any(
-        _TRANSPOSE.search(ast.unparse(given))
-        for site in sites
-        if (given := site.argument(slot, name))
+        isinstance(each, ast.Call | ast.Attribute) and facts.last_name(each) in _TRANSPOSES
+        for each in passed
     ):
         return Severity.WARNING
-    if any("contig" in source_of(each.scope) or may_make_contiguous(each.scope) for each in sites):
+    if any(sees_to_layout(each.scope) or may_make_contiguous(each.scope) for each in sites):
         return None
+    if name in conventions.PARAMETER_INPUTS:
+        return Severity.NOTE
     if call.phase is Phase.BACKWARD:
         forward = [each for each in usage.calls if each.phase is Phase.FORWARD]
         given_to_forward = subterms(term for each in forward for term in each.arguments.values())
@@ -169,5 +173,7 @@ def _severity(
         )
     else:
         is_wrapped = any(isinstance(site.scope.node, ast.FunctionDef) for site in sites)
-        is_sure = not (is_wrapped or function.definition.is_op or function.name.startswith("_"))
+        is_sure = not (
+            is_wrapped or function.definition.is_op or conventions.is_private(function.name)
+        )
     return Severity.WARNING if is_sure else Severity.NOTE

@@ -37,17 +37,15 @@ class Affine(torch.autograd.Function):
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 
 from gradlint.catalog import Rule
+from gradlint.core import conventions
 from gradlint.core.findings import Finding, Related, Severity
 from gradlint.static.model import FunctionModel, Returned
 from gradlint.static.source.module import SyntaxSite
 
 RULE = Rule("GL105", "misplaced-gradient", Severity.ERROR, __doc__)
-
-_AFFIXES = (r"grads?_?(\w+)", r"(\w+?)_?grads?", r"[dg]_?(\w+)", r"d\w*_d(\w+)")
 
 
 def check(function: FunctionModel) -> Iterator[Finding]:
@@ -100,8 +98,7 @@ def _owner(site: SyntaxSite, inputs: list[str], slot: int) -> int | None:
     while not isinstance(node, str | None):
         node = getattr(node, "func", None) or getattr(node, "value", None)
     name = (node or "").strip("_").lower()
-    stems = [match[1] for affix in _AFFIXES if (match := re.fullmatch(affix, name))]
-    # The usual names of the incoming gradient say nothing about an input.
-    if slot < len(inputs) and (inputs[slot] in stems or name in ("grad_output", "grad_out", "dy")):
+    stems = conventions.differentiated_names(name)
+    if slot < len(inputs) and (inputs[slot] in stems or name in conventions.INCOMING_GRADIENTS):
         return slot
     return next((inputs.index(stem) for stem in stems if stem in inputs), None)

@@ -35,12 +35,12 @@ class Double(torch.autograd.Function):
 from __future__ import annotations
 
 import difflib
-import re
 from collections.abc import Iterator
 
 from gradlint.catalog import Rule
 from gradlint.core.findings import Finding, Severity
 from gradlint.static.model import FunctionModel, Path
+from gradlint.static.source import facts
 from gradlint.static.source.discover import name_site
 
 RULE = Rule("GL410", "no-backward", Severity.WARNING, __doc__)
@@ -55,16 +55,17 @@ def check(function: FunctionModel) -> Iterator[Finding]:
     defined = [name for name in ("backward", "vjp") if definition.defines(name)]
     if len(defined) == 2:
         yield _report(function, "both `backward` and `vjp` are defined", Severity.WARNING)
-    text = definition.scope.module.text
+    scope = definition.scope
     if defined or definition.defines("symbolic") or definition.defines("jvp"):
         return
-    if re.search(r"\.backward\s*=", text) or not any(map(_is_differentiable, function.paths)):
+    if facts.file_assigns(scope, "backward") or not any(map(_is_differentiable, function.paths)):
         return
     if similar := difflib.get_close_matches("backward", definition.scope.bindings, 1, 0.85):
         yield _report(function, f"there is no `backward`, only `{similar[0]}`", Severity.WARNING)
     elif definition.call_sites:
         is_known = all(value.is_tensor for path in function.paths for value in path.output_values)
-        trains = ".backward(" in text and is_known and not re.search(r"no_grad|\.detach\(", text)
+        may_cut = any(facts.file_uses(scope, name) for name in ("no_grad", "detach"))
+        trains = is_known and facts.file_calls(scope, "backward") and not may_cut
         yield _report(
             function, "there is no `backward`", Severity.WARNING if trains else Severity.NOTE
         )

@@ -3,8 +3,10 @@
 Backward passes a constant in its place, or never reads what forward kept on ctx. For any other
 value of the option, the gradient is that of another function.
 
-An option that is kept and never read is only a note if its effect may be in a saved result of the
-kernel, as `eps` is in a norm's reciprocal, unless an extension is handed forward's other options.
+This is a warning only if forward keeps the option on ctx, which shows that backward is meant to get
+it, and backward passes a constant all the same. The other forms are notes: an option may only
+choose what forward returns. An unread option is not reported if its effect may be in a saved result
+of the kernel, as that of `eps` is in a norm's reciprocal.
 
 Bad:
 
@@ -83,13 +85,12 @@ def check(function: FunctionModel) -> Iterator[Finding]:
             if option not in map(_bare, call.arguments.values())
         ]
         if fixed:
-            (call, constant), severity = fixed[0], Severity.WARNING
+            (call, constant), severity = fixed[0], Severity.WARNING if kept else Severity.NOTE
             fault = f"but `{call.name}` gets `{constant!r}`"
             place, related = call.site, call.in_helper
-        elif kept and option not in recalled and "eps" not in name.lower():
+        elif kept and option not in recalled and not _may_be_folded(usage, backward):
             fault = "which is kept on ctx, but backward never reads it"
-            place, related = kept[0], []
-            severity = Severity.NOTE if _may_be_folded(usage, backward) else Severity.WARNING
+            place, related, severity = kept[0], [], Severity.NOTE
         else:
             continue
         yield RULE.finding(
@@ -140,6 +141,7 @@ def _is_pinned(usage: KernelUsage, option: Term) -> bool:
 
 
 def _may_be_folded(usage: KernelUsage, backward: list[KernelCall]) -> bool:
+    """Whether forward saves a result of its kernel, which may carry the effect of an option."""
     options = {_bare(value) for value, _ in usage.stored.values()} & set(_options(usage))
     extensions = [call for call in backward if not call.grid]
     if any(_bare(value) in options for call in extensions for value in call.arguments.values()):

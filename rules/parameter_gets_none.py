@@ -2,7 +2,8 @@
 
 The output depends on that input, but its gradient is silently dropped, so the parameter never
 trains. gradlint goes by the `.apply` calls in the same file, and stays silent if the file freezes
-parameters or backward accumulates gradients itself.
+parameters or backward accumulates gradients itself. A parameter that is made `empty` and never
+initialised is there to be loaded, as a quantised layer's scales are, and gets a note.
 
 Bad:
 
@@ -48,28 +49,25 @@ def run(x):
 from __future__ import annotations
 
 import ast
-import re
 from collections.abc import Iterator
 
 from gradlint.catalog import Rule
+from gradlint.core import conventions
 from gradlint.core.findings import Finding, Related, Severity
 from gradlint.static.events import Write
 from gradlint.static.model import FunctionModel, Path
-from gradlint.static.source.discover import source_of
+from gradlint.static.source import facts
 from gradlint.static.source.scope import Scope, dotted_name
 
 RULE = Rule("GL109", "parameter-gets-none", Severity.WARNING, __doc__)
-
-_FREEZES = re.compile(r"requires_grad_\(\s*False|\.requires_grad\s*=(?!=|\s*True)")
-_ACCUMULATES = re.compile(r"\.\w*grad\b(?<!autograd)|backward\(.*backward\(", re.DOTALL)
+_OF_AUTOGRAD = ("needs_input_grad", "requires_grad", "no_grad")
 
 
 def check(function: FunctionModel) -> Iterator[Finding]:
     definition = function.definition
-    text = definition.scope.module.text
-    if "Parameter(" not in text or function.intent.surrogate:
+    if function.intent.surrogate or not facts.file_calls(definition.scope, "Parameter"):
         return
-    if _ACCUMULATES.search(source_of(definition.backward)):
+    if definition.backward is None or _accumulates(definition.backward):
         return
     for slot, declared in enumerate(function.inputs):
         paths = [path for path in function.finished_paths if _shapes_output(path, slot)]
@@ -79,9 +77,10 @@ def check(function: FunctionModel) -> Iterator[Finding]:
             argument = call.argument(slot, declared.name)
             if argument is None or not _is_parameter(call.scope, argument):
                 continue
-            if _FREEZES.search(text):
+            if _file_freezes(definition.scope):
                 return
             assert paths[0].gradients
+            is_loaded = _is_never_initialised(call.scope, argument)
             yield RULE.finding(
                 f"`{declared.name}` gets None, but is the parameter `{dotted_name(argument)}`",
                 subject=function.name,
@@ -90,14 +89,49 @@ def check(function: FunctionModel) -> Iterator[Finding]:
                 evidence={"input": declared.name},
                 impact="the parameter gets no gradient from this Function",
                 help="return its gradient, or make it a buffer if it is not meant to train",
+                severity=Severity.NOTE if is_loaded else None,
             )
             break
+
+
+def _accumulates(backward: Scope) -> bool:
+    """Whether backward may leave gradients on the parameters itself."""
+    attributes = [node.attr for node in backward.nodes if isinstance(node, ast.Attribute)]
+    return any(
+        name == "backward" or name in conventions.GRADIENT_ATTRIBUTES
+        for name in attributes
+        if name not in _OF_AUTOGRAD
+    )
+
+
+def _file_freezes(scope: Scope) -> bool:
+    for _, node in facts.nodes_near(scope, "requires_grad"):
+        match node:
+            case ast.Call(func=ast.Attribute(attr="requires_grad_")):
+                flags = [*node.args, *(keyword.value for keyword in node.keywords)]
+            case ast.Assign(targets=[*_, ast.Attribute(attr="requires_grad")]):
+                flags = [node.value]
+            case _:
+                continue
+        if not all(facts.is_constant(flag, True) for flag in flags):
+            return True
+    return False
 
 
 def _shapes_output(path: Path, slot: int) -> bool:
     depends = path.outputs is not None and slot in path.outputs.term.plain.depends_on("input")
     is_written = any(write.target.input_index == slot for write in path.all(Write))
     return depends and not is_written and not path.ctx_escapes and not path.hands_over_gradient
+
+
+def _is_never_initialised(scope: Scope, argument: ast.expr) -> bool:
+    """Whether the attribute is made `empty`, and then only passed on."""
+    uses = [n for n in (scope.parent or scope).nodes if dotted_name(n) == dotted_name(argument)]
+    return len(uses) == 2 and any(
+        uses[0] in node.targets and "empty" in map(facts.last_name, ast.walk(node.value))
+        for node in (scope.parent or scope).nodes
+        if isinstance(node, ast.Assign)
+    )
 
 
 def _is_parameter(scope: Scope, argument: ast.expr) -> bool:
@@ -111,7 +145,7 @@ def _is_parameter(scope: Scope, argument: ast.expr) -> bool:
         values = next(([*s.bindings[name]] for s in scope.visible() if name in s.bindings), [])
     return bool(values) and all(
         isinstance(value, ast.Call)
-        and (dotted_name(value.func) or "").rpartition(".")[2] == "Parameter"
+        and facts.last_name(value) == "Parameter"
         and all(
             ast.unparse(flag) == "True"
             for flag in (*value.args[1:], *(k.value for k in value.keywords if k.arg != "data"))

@@ -44,7 +44,7 @@ from gradlint.catalog import Rule
 from gradlint.core.findings import Finding, Severity
 from gradlint.static.events import Save
 from gradlint.static.model import FunctionModel, Path
-from gradlint.static.source.discover import source_of
+from gradlint.static.source.scope import dotted_name
 from gradlint.static.terms import subterms
 from gradlint.static.values import Items, Value
 
@@ -102,15 +102,15 @@ def _is_declared_otherwise(function: FunctionModel, path: Path, value: Value) ->
     if value.born in set(subterms(type_tests)):
         return False
     # An annotation can be wrong, and code that reads `scale.dtype` shows that it is.
-    code = source_of(definition.forward) + source_of(definition.backward)
-    if f"{declared.name}." in code and re.search(rf"(?<![\w.]){declared.name}\.[a-z]", code):
+    nodes = [
+        node for each in (definition.forward, definition.backward) if each for node in each.nodes
+    ]
+    if any(isinstance(n, ast.Attribute) and dotted_name(n.value) == declared.name for n in nodes):
         return False
     if annotation := declared.annotation.strip("'\""):
         types = set(re.findall(r"\w+\b(?!\.)", annotation)) - {"Optional", "Union", "None"}
         is_container = _CONTAINER.match(annotation) and "|" not in annotation
         return bool(is_container or (types and all(map(_PLAIN_TYPE.fullmatch, types))))
-    default = getattr(declared.site.node, "default", None)
-    is_number = type(default).__name__ in ("Integer", "Float")
     calls = definition.call_sites
     is_overridden = bool(calls) and all((call.count or slot + 1) > slot for call in calls)
-    return is_number and not is_overridden
+    return declared.default_number is not None and not is_overridden

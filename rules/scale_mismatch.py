@@ -76,6 +76,7 @@ def check(function: FunctionModel) -> Iterator[Finding]:
             evidence={
                 "input": verdict.input_name,
                 "factor": factor.number if factor and is_number else factor and str(factor),
+                "declaration": declaration,
             },
             impact="everything before this Function "
             + ("is trained in the wrong direction" if ratio < 0 else "gets a mis-scaled gradient"),

@@ -36,13 +36,13 @@ class Sin(torch.autograd.Function):
 from __future__ import annotations
 
 import ast
-import re
 from collections.abc import Iterator
 
 from gradlint.catalog import Rule
 from gradlint.core.findings import Finding, Related, Severity
 from gradlint.static.events import AttributeRead, AttributeSet, Phase
 from gradlint.static.model import FunctionModel, Path
+from gradlint.static.source import facts
 from gradlint.static.source.callers import is_made_for_each_call
 from gradlint.static.source.module import Module
 from gradlint.static.source.scope import Scope
@@ -115,5 +115,10 @@ def _is_made_once(read: AttributeRead) -> bool:
 
 def _is_cache(store: AttributeSet) -> bool:
     """What is made only when it is missing is meant to be shared."""
-    code = store.site.span.module.text + store.origin.span.module.text
-    return bool(re.search(rf"{re.escape(store.name)} is None", code))
+    for module in {store.site.span.module, store.origin.span.module}:
+        for _, node in facts.nodes_near(Scope(module, module.tree, None), store.name):
+            match node:
+                case ast.Compare(left=tested, ops=[ast.Is()], comparators=[ast.Constant(None)]):
+                    if facts.last_name(tested) == store.name:
+                        return True
+    return False

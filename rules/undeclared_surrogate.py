@@ -2,7 +2,7 @@
 
 These shapes get this note in place of an error: a step function, quantiser or clamp with a
 pass-through or smooth backward; an identity forward whose backward scales, reverses or clips; an
-epsilon that guards the backward alone. Declare `# gradlint: surrogate` on the class to say that it
+epsilon that guards only one of the two. Declare `# gradlint: surrogate` on the class to say that it
 is meant, or `# gradlint: scale=-1` to have a factor verified.
 
 Bad:
@@ -46,7 +46,7 @@ _SHAPES = {
     "step": "forward is a step function or quantiser, and backward lets a gradient through",
     "clamp": "backward lets a gradient through where forward is flat",
     "identity": "forward is the identity, and backward changes the gradient",
-    "epsilon": "backward has an epsilon that forward lacks",
+    "epsilon": "it is the derivative only if an epsilon is negligible",
 }
 
 
@@ -65,6 +65,6 @@ def check(function: FunctionModel) -> Iterator[Finding]:
         f"`{verdict.input_name}` gets a surrogate gradient: {shape}",
         subject=function.name,
         location=verdict.site.location,
-        evidence=evidence,
+        evidence=evidence | {"declaration": declaration},
         help=f"if this is meant, declare `# gradlint: {declaration}` on the class",
     )

@@ -36,13 +36,16 @@ class Double(torch.autograd.Function):
 
 from __future__ import annotations
 
-import re
+import ast
 from collections.abc import Iterator
 
 from gradlint.catalog import Rule
+from gradlint.core.conventions import AUTOCAST_FUNCTIONS
 from gradlint.core.findings import Finding, Severity
 from gradlint.static.model import FunctionModel
-from gradlint.static.source.discover import decorators_of, name_site, source_of
+from gradlint.static.source import facts
+from gradlint.static.source.discover import decorators_of, name_site
+from gradlint.static.source.scope import Scope
 from gradlint.static.terms import subterms
 
 RULE = Rule("GL409", "unpaired-autocast", Severity.ERROR, __doc__)
@@ -50,16 +53,16 @@ RULE = Rule("GL409", "unpaired-autocast", Severity.ERROR, __doc__)
 
 def check(function: FunctionModel) -> Iterator[Finding]:
     definition = function.definition
-    text = definition.scope.module.text
-    if "custom_" not in text or "_fwd_used_autocast" in text:
+    forward, backward = decorators_of(definition.forward), decorators_of(definition.backward)
+    has_forward = any(name.endswith("custom_fwd") for name in forward)
+    if has_forward == any(name.endswith("custom_bwd") for name in backward):
         return
     # A finished path shows that no other decorator can have done the missing one's work.
     if not function.finished_paths or not definition.forward or not definition.backward:
         return
-    forward, backward = (
-        " ".join(decorators_of(each)) for each in (definition.forward, definition.backward)
-    )
-    if "custom_bwd" in backward and not re.search("custom_fwd|autocast", forward):
+    if facts.file_attributes(definition.scope, "_fwd_used_autocast"):
+        return
+    if not has_forward and not any(name in AUTOCAST_FUNCTIONS for name in forward):
         yield RULE.finding(
             "backward has `custom_bwd`, but forward lacks `custom_fwd`",
             subject=function.name,
@@ -67,8 +70,9 @@ def check(function: FunctionModel) -> Iterator[Finding]:
             impact="backward raises AttributeError",
             help="decorate forward with `torch.amp.custom_fwd`",
         )
-    elif "custom_fwd" in forward and "cast_inputs" not in forward:
-        if re.search("custom_bwd|autocast", backward + source_of(definition.backward)):
+    elif has_forward and not _casts_inputs(definition.forward):
+        restores = facts.calls_any(definition.backward, AUTOCAST_FUNCTIONS)
+        if restores or any(name in AUTOCAST_FUNCTIONS for name in backward):
             return
         mixes = _multiplies_uncast_input(function)
         yield RULE.finding(
@@ -79,6 +83,11 @@ def check(function: FunctionModel) -> Iterator[Finding]:
             help="decorate backward with `torch.amp.custom_bwd`",
             severity=Severity.WARNING if mixes else Severity.NOTE,
         )
+
+
+def _casts_inputs(forward: Scope) -> bool:
+    calls = [d for d in getattr(forward.node, "decorator_list", ()) if isinstance(d, ast.Call)]
+    return any(keyword.arg == "cast_inputs" for call in calls for keyword in call.keywords)
 
 
 def _multiplies_uncast_input(function: FunctionModel) -> bool:

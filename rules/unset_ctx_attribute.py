@@ -2,7 +2,7 @@
 
 The read raises AttributeError. This is an error if it is so on every path, and a warning if a plain
 option leads to a path on which it is. gradlint stays silent once ctx reaches code it cannot follow.
-A call may be of a method that a newer torch has, so it is reported only if it looks like a slip.
+A call may be of a method that a newer torch has, so it is a note unless it looks like a slip.
 
 Bad:
 
@@ -34,7 +34,6 @@ class Scale(torch.autograd.Function):
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 
 from gradlint.catalog import Rule
@@ -42,6 +41,7 @@ from gradlint.core.findings import Finding, Related, Severity
 from gradlint.core.names import did_you_mean
 from gradlint.static.events import AttributeRead, AttributeSet
 from gradlint.static.model import FunctionModel, Path
+from gradlint.static.source import facts
 from gradlint.static.values import Context
 
 RULE = Rule("GL203", "unset-ctx-attribute", Severity.ERROR, __doc__)
@@ -60,7 +60,7 @@ def check(function: FunctionModel) -> Iterator[Finding]:
         hint = did_you_mean(read.name, names, 0.9 if read.is_called else 0.8)
         is_input = any(each.name == read.name for each in function.inputs)
         if read.is_called and not (read.name in by_name or hint or is_input):
-            continue
+            severity, hint = Severity.NOTE, " (harmless if it is a method of a newer torch)"
         if store := by_name.get(read.name):
             problem, related = (
                 "is not always set by then",
@@ -86,5 +86,6 @@ def _unset_reads(path: Path) -> list[AttributeRead]:
 
 def _may_be_set_from_outside(function: FunctionModel, name: str) -> bool:
     """An output's `grad_fn` is the ctx, so callers can set attributes on it."""
-    text = function.definition.scope.module.text
-    return bool(re.search(r"\.grad_fn\b", text) and re.search(rf"\.{name}\s*=(?!=)|setattr", text))
+    scope = function.definition.scope
+    is_set = facts.file_assigns(scope, name) or bool(facts.file_calls(scope, "setattr"))
+    return is_set and facts.file_uses(scope, "grad_fn")

@@ -38,8 +38,8 @@ from collections.abc import Iterator
 from gradlint.catalog import Rule
 from gradlint.core.findings import Finding, Severity
 from gradlint.static.events import Operation, Phase
+from gradlint.static.kernels.reach import may_make_contiguous
 from gradlint.static.model import FunctionModel, Path
-from gradlint.static.source.discover import decorators_of
 from gradlint.static.terms import Term, subterms
 
 RULE = Rule("GL307", "view-of-incoming-gradient", Severity.WARNING, __doc__)
@@ -50,8 +50,8 @@ def check(function: FunctionModel) -> Iterator[Finding]:
         (path, view) for path in function.paths for view in path.all(Operation, Phase.BACKWARD)
     ]
     views = [(path, view) for path, view in views if _merges(path, view)]
-    decorators = decorators_of(function.definition.backward) if views else []
-    if any("contiguous" in name or "guard" in name for name in decorators):
+    backward = function.definition.backward
+    if not views or backward is None or may_make_contiguous(backward):
         return
     for _, view in views[:1]:
         yield RULE.finding(

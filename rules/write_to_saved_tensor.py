@@ -44,9 +44,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from gradlint.catalog import Rule
+from gradlint.core import conventions
 from gradlint.core.findings import Finding, Severity
 from gradlint.static.events import AttributeSet, Mark, Phase, Write
 from gradlint.static.model import FunctionModel, Path
+from gradlint.static.source import facts
 from gradlint.static.undoing import lasting
 from gradlint.static.values import Sharing
 
@@ -63,10 +65,12 @@ def check(function: FunctionModel) -> Iterator[Finding]:
                 continue
             reported |= {target.born, write.site}
             what, impact, severity = harm
-            if _is_asked_for(function, path):
+            message = f"backward writes into {what}, by {write.described}"
+            if severity is not Severity.NOTE and (option := _in_place_option(function, path)):
                 severity = Severity.NOTE
+                message += f" (harmless if the caller gives the tensor up by passing `{option}`)"
             yield RULE.finding(
-                f"backward writes into {what}, by {write.described}",
+                message,
                 subject=function.name,
                 location=write.site.location,
                 related=write.in_helper,
@@ -77,13 +81,14 @@ def check(function: FunctionModel) -> Iterator[Finding]:
             )
 
 
-def _is_asked_for(function: FunctionModel, path: Path) -> bool:
-    """The caller has given up the tensor by passing `inplace=True`. With `mark_dirty`, the option
-    is about forward's write instead."""
-    return not any(mark.method == "mark_dirty" for mark in path.all(Mark)) and any(
-        "inplace" in each.name.replace("_", "") and path.decisions.get(value.born)
-        for each, value in zip(function.inputs, path.inputs, strict=True)
-    )
+def _in_place_option(function: FunctionModel, path: Path) -> str | None:
+    """The option such as `inplace` that is set on this path. With `mark_dirty`, such an option is
+    about forward's write instead."""
+    if any(mark.method == "mark_dirty" for mark in path.all(Mark)):
+        return None
+    pairs = zip(function.inputs, path.inputs, strict=True)
+    chosen = [each.name for each, value in pairs if path.decisions.get(value.born)]
+    return next((name for name in chosen if name in conventions.IN_PLACE_OPTIONS), None)
 
 
 def _harm(function: FunctionModel, path: Path, write: Write) -> tuple[str, str, Severity] | None:
@@ -92,7 +97,9 @@ def _harm(function: FunctionModel, path: Path, write: Write) -> tuple[str, str, 
     rescales = write.content.op in ("mul", "div", "neg", "pow", "reciprocal", "exp", "sqrt")
     if target.born.op == "attribute" and target.born.sources:
         is_state = rescales and not write.content.depends_on("grad")
-        is_own = "grad" in target.born.data or target.born.depends_on("grad")
+        is_own = target.born.data in conventions.GRADIENT_ATTRIBUTES or target.born.depends_on(
+            "grad"
+        )
         held = f"`{target.born.data}` of an input"
         return (held, shared, Severity.WARNING) if is_state and not is_own else None
     kept = [value for value in path.kept() if value.base is target]
@@ -108,7 +115,7 @@ def _harm(function: FunctionModel, path: Path, write: Write) -> tuple[str, str, 
     if any(output.base is target for output in path.output_values):
         return "forward's output", shared, Severity.WARNING
     if any(value in path.saved for value in kept):
-        retains = "retain_graph=True" in function.definition.scope.module.text
+        retains = facts.file_passes_true(function.definition.scope, "retain_graph")
         severity = Severity.WARNING if retains else Severity.NOTE
         return "a saved tensor", "a second backward through the graph fails", severity
     # A backward that clears attributes of ctx expects to run only once.

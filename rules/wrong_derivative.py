@@ -71,7 +71,14 @@ def check(function: FunctionModel) -> Iterator[Finding]:
             subject=function.name,
             location=verdict.site.location,
             related=[Related(site.location, "forward returns this") for site in computed],
-            evidence={"input": name, "at": at, "got": got, "expected": true, "point": point},
+            evidence={
+                "input": name,
+                "at": at,
+                "got": got,
+                "expected": true,
+                "point": point,
+                "declaration": declaration,
+            },
             impact="the optimiser follows a direction that is not the slope of the loss",
             help=f"correct the formula, or {advice} on the class",
         )

@@ -37,14 +37,14 @@ class Sin(torch.autograd.Function):
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 
 from gradlint.catalog import Rule
 from gradlint.core import ops
 from gradlint.core.findings import Finding, Severity
 from gradlint.static.model import FunctionModel, Path
-from gradlint.static.source.discover import decorators_of, source_of
+from gradlint.static.source import facts
+from gradlint.static.source.discover import decorators_of
 from gradlint.static.terms import METADATA_OPS, Term, subterms
 from gradlint.static.values import Sharing, Value
 
@@ -64,18 +64,19 @@ def check(function: FunctionModel) -> Iterator[Finding]:
 
 def is_differentiated_twice(function: FunctionModel) -> bool:
     """Whether the file applies the Function, and builds a gradient's graph outside of it."""
-    text = function.definition.scope.module.text
-    if "create_graph=True" not in text or not function.definition.call_sites:
+    definition = function.definition
+    if not facts.file_passes_true(definition.scope, "create_graph") or not definition.call_sites:
         return False
-    return "create_graph" not in source_of(function.definition.backward)
+    calls = definition.backward.calls if definition.backward else []
+    return all(keyword.arg != "create_graph" for call in calls for keyword in call.keywords)
 
 
 def report(rule: Rule, function: FunctionModel) -> Iterator[Finding]:
     backward = function.definition.backward
-    if function.intent.surrogate or any("once_diff" in name for name in decorators_of(backward)):
+    if function.intent.surrogate or "once_differentiable" in decorators_of(backward):
         return
     # A backward that asks whether a graph is being built has a way of its own for that case.
-    if re.search(r"is_grad_enabled|\.apply\(", source_of(backward)):
+    if facts.calls_any(backward, ("is_grad_enabled", "apply")):
         return
     for path in function.finished_paths:
         for value in path.kept():

@@ -11,7 +11,6 @@ from gradlint.server.analysis import Analysis
 from gradlint.static.checker import FileResult
 from gradlint.static.document import apply_edits
 
-_ADVISED_DECLARATION = re.compile(r"`# gradlint: (surrogate|scale=[^`]+)`")
 _OPENING = re.compile(r"#\s*gradlint\s*:\s*")
 _SCALE = re.compile(r"\bscale\s*=\s*[^\s,;]*")
 _ABOUT_INPUT = "GL0"
@@ -31,9 +30,9 @@ def remedies(finding: Finding, analysis: Analysis) -> Iterator[Remedy]:
         yield Remedy(f"Fix {finding.code}: {fix.title}{caution}", text, fix.is_safe)
     if finding.line is None or finding.code.startswith(_ABOUT_INPUT):
         return
-    advised = _ADVISED_DECLARATION.search(finding.help)
+    advised = finding.evidence.get("declaration")
     if advised and (header := _header_line(finding, analysis.result)):
-        for declaration in dict.fromkeys((advised[1], "surrogate")):
+        for declaration in dict.fromkeys((advised, "surrogate")):
             if declared := _commented(finding, analysis, header, declaration):
                 title = f"Declare `{finding.subject}` as deliberate: # gradlint: {declaration}"
                 yield Remedy(title, declared)

@@ -13,12 +13,14 @@ from typing import TYPE_CHECKING
 from gradlint.catalog import STATIC_RULES, rule_modules
 from gradlint.config import Settings
 from gradlint.config.intent import Comments
-from gradlint.core.findings import Finding, display_path, in_source_order
+from gradlint.core.findings import Finding, Severity, display_path, in_source_order
+from gradlint.core.names import quoted
 from gradlint.rules import malformed_directive, unreadable_file, unused_ignore
 from gradlint.static import filter
-from gradlint.static.document import Document, open_document
+from gradlint.static.document import Document
 
 if TYPE_CHECKING:
+    from gradlint.static.model import FunctionModel
     from gradlint.static.source.discover import FunctionDefinition
     from gradlint.static.source.project import Project
 
@@ -130,6 +132,15 @@ class Checker:
             ]
 
 
+def open_document(path: str, data: bytes) -> Document:
+    """Raises OSError, SyntaxError or UnicodeError for a file that cannot be read."""
+    if path.lower().endswith(".ipynb"):
+        from gradlint.static.notebook import Notebook
+
+        return Notebook(path, data)
+    return Document(path, data)
+
+
 def _checks(path: str, settings: Settings) -> list[ModuleType]:
     modules = rule_modules(STATIC_RULES)
     return [
@@ -163,10 +174,25 @@ def _findings(
     for line in definition.intent_lines:
         intent = intent.merged(comments.intent_at(line))
     function = build_model(definition, intent)
-    for rule in rules:
-        for finding in rule.check(function):
-            # An `ignore` on the class also covers the findings at its calls.
-            lines = [finding.line or 0, *definition.intent_lines[-1:]]
-            is_ignored = any(comments.ignores(finding.code, line) for line in lines)
-            if not (is_ignored or finding.code in intent.ignore):
-                yield dataclasses.replace(finding, fix=fix_for(function, finding))
+    found = [finding for rule in rules for finding in rule.check(function)]
+    for finding in (*found, *_notes_on_other_modes(function, rules, found)):
+        # An `ignore` on the class also covers the findings at its calls.
+        lines = [finding.line or 0, *definition.intent_lines[-1:]]
+        is_ignored = any(comments.ignores(finding.code, line) for line in lines)
+        if not (is_ignored or finding.code in intent.ignore):
+            yield dataclasses.replace(finding, fix=fix_for(function, finding))
+
+
+def _notes_on_other_modes(
+    function: FunctionModel, rules: list[ModuleType], found: list[Finding]
+) -> Iterator[Finding]:
+    """What goes wrong only if a backward follows although an option seems to rule that out."""
+    options = sorted({path.mode_option for path in function.paths if path.mode_option})
+    if not options:
+        return
+    known, widened = {(each.code, each.location) for each in found}, function.in_every_mode()
+    reason = f"harmless if {quoted(options)} tells forward whether a backward will follow"
+    for finding in (each for rule in rules for each in rule.check(widened)):
+        if (finding.code, finding.location) not in known:
+            message = f"{finding.message} ({reason})"
+            yield dataclasses.replace(finding, message=message, severity=Severity.NOTE)

@@ -58,12 +58,3 @@ def apply_edits(text: str, edits: Iterable[Edit]) -> str:
         ending = neighbour[len(neighbour.rstrip("\r\n")) :]
         lines[edit.start : edit.end] = [line + ending for line in edit.lines]
     return "".join(lines).removesuffix(newline * is_unterminated)
-
-
-def open_document(path: str, data: bytes) -> Document:
-    """Raises OSError, SyntaxError or UnicodeError for a file that cannot be read."""
-    if path.lower().endswith(".ipynb"):
-        from gradlint.static.notebook import Notebook
-
-        return Notebook(path, data)
-    return Document(path, data)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, TypeVar
 
 from gradlint.core.findings import Severity
@@ -59,6 +59,11 @@ class FunctionModel(FunctionPaths):
         from gradlint.static.kernels.calls import follow
 
         return follow(self.definition)
+
+    def in_every_mode(self) -> FunctionModel:
+        """The same Function, if a backward may follow whatever its mode options say."""
+        paths = [replace(p, is_plausible=True) if p.mode_option else p for p in self.paths]
+        return replace(self, paths=paths)
 
     def symmetry_that_explains(self, verdict: Derivation) -> str | None:
         from gradlint.static.derive.verdict import symmetry_that_explains

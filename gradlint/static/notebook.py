@@ -8,10 +8,18 @@ import json
 import re
 from collections.abc import Iterable
 
+from gradlint.core.cells import CellLine, read_cell
 from gradlint.core.findings import Edit, Finding, Location
-from gradlint.static.cells import CellLine, as_python
+from gradlint.core.parsing import is_python
 from gradlint.static.document import Document, apply_edits, split_lines
+from gradlint.static.filter import may_define_functions
 from gradlint.static.limits import MAX_SOURCE_BYTES, refuse_size
+
+_RUNS_PYTHON = ("time", "timeit", "capture", "prun", "debug", "python", "python3", "pypy")
+_OTHER_LANGUAGE = re.compile(
+    r"(?:markdown|html|HTML|latex|svg|SVG|js|javascript|bash|sh|sx|system|script|cmd|perl|ruby"
+    r"|python2|R|sql|cython|(?:writefile|file)(?!.*\.py\b))\b"
+)
 
 
 class Notebook(Document):
@@ -35,7 +43,15 @@ class Notebook(Document):
         return "\n".join(line.code for line in lines) + "\n"
 
     def _lines_of(self, number: int, source: str) -> list[CellLine]:
-        return as_python(source)
+        """The cell as plain Python. A cell in another language is left blank."""
+        cell = read_cell(source, lambda before, command: f"{before}...")
+        blank = [CellLine("", "")] * len(cell.lines)
+        if any(_OTHER_LANGUAGE.match(magic.name + magic.arguments) for magic in cell.magics):
+            return blank
+        # A broken cell matters, and is reported, only if a Function may be in it.
+        runs_python = all(magic.name in _RUNS_PYTHON for magic in cell.magics)
+        matters = runs_python and may_define_functions(source.encode(errors="replace"))
+        return cell.lines if matters or is_python(cell.text) else blank
 
     def _margin_at(self, line_index: int) -> str:
         return self._margins[min(line_index, len(self._margins) - 1)]

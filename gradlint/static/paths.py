@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, TypeVar
 
 from gradlint.static.events import AttributeSet, Escape, Event, Mark, Phase, Save, Write
+from gradlint.static.source.facts import number_in
 from gradlint.static.terms import subterms
 from gradlint.static.values import Context, Items, Sharing, Value
 
@@ -23,6 +24,7 @@ class ForwardParameter:
     name: str
     site: SyntaxSite
     has_default: bool
+    default_number: float | None
     annotation: str
 
 
@@ -64,6 +66,8 @@ class Path:
     decisions: dict[Term, bool] = field(default_factory=dict)
     is_plausible: bool = True
     """It branched only on what a caller is free to choose, so some call takes it."""
+    mode_option: str | None = None
+    """The option, such as `training`, whose name alone keeps the path from being plausible."""
     reached: set[int] = field(default_factory=set)
     """The `id` of each node that it ran, which is cheaper than libcst's hash."""
     operands: set[Value] = field(default_factory=set)
@@ -146,6 +150,13 @@ class FunctionPaths:
     @property
     def finished_paths(self) -> list[Path]:
         return [path for path in self.paths if path.gradients]
+
+    def numbers_given(self, slot: int) -> list[float]:
+        """The literals that an input has as its default, or gets from the calls in the file."""
+        declared = self.inputs[slot]
+        passed = [call.argument(slot, declared.name) for call in self.definition.call_sites]
+        numbers = [declared.default_number, *map(number_in, passed)]
+        return [number for number in numbers if number is not None]
 
     def gets_gradient(self, slot: int) -> bool:
         """Whether backward returns something other than None for the input, on some path."""

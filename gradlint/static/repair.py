@@ -11,8 +11,8 @@ from dataclasses import dataclass
 
 from gradlint.config import Settings
 from gradlint.core.findings import display_path
-from gradlint.static.checker import Checker, FileResult
-from gradlint.static.document import open_document, split_lines
+from gradlint.static.checker import Checker, FileResult, open_document
+from gradlint.static.document import split_lines
 from gradlint.static.fixes.vetting import is_better
 
 

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import enum
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from gradlint.static.terms import Term
 
 if TYPE_CHECKING:
-    from gradlint.static.interpreter.machine import Frame
-    from gradlint.static.source.module import SyntaxSite
+    import libcst as cst
+
+    from gradlint.static.source.module import Span, SyntaxSite
     from gradlint.static.source.project import Target
+    from gradlint.static.source.scope import Scope
 
 
 class Sharing(enum.IntEnum):
@@ -108,6 +111,20 @@ class Named(Value):
         super().__init__(term)
         # `owner` is the class that a method was reached through.
         self.target, self.owner = target, owner
+
+
+@dataclass
+class Frame:
+    span: Span
+    scope: Scope
+    """Where names that are not local are looked up."""
+    names: dict[str, Value] = field(default_factory=dict)
+    enclosing: Frame | None = None
+    global_names: set[str] = field(default_factory=set)
+    method: Scope | None = None
+    """The frame's own scope, if it is one of the Function's methods."""
+    returned: Value | None = None
+    returned_at: cst.CSTNode | None = None
 
 
 class Closure(Value):

@@ -230,7 +230,13 @@ def test_an_input_is_saved_before_it_is_made_contiguous(found):
 )
 def test_grid(found, before, grid, is_fault):
     backward = f"{before}; flat[{grid}](grad.contiguous(), out, n, 256)"
-    assert found(backward=backward) == "warning[GL310]" * is_fault
+    assert ("GL310" in found(backward=backward)) == is_fault
+
+
+@pytest.mark.parametrize(("limit", "severity"), [("n", "warning"), ("len(grad)", "note")])
+def test_a_grid_fails_only_if_the_kernel_masks_against_its_size(found, limit, severity):
+    backward = f"flat[(n // 256,)](grad.contiguous(), out, {limit}, 256)"
+    assert found(backward=backward) == f"{severity}[GL310]"
 
 
 @pytest.mark.parametrize(
@@ -239,7 +245,7 @@ def test_grid(found, before, grid, is_fault):
 )
 def test_only_a_block_is_a_divisor_that_may_leave_a_rest(found, kernel, divisor, is_fault):
     backward = f"{kernel}[(n // {divisor},)](grad.contiguous(), out, n, 1, 256)"
-    assert found(backward=backward) == "warning[GL310]" * is_fault
+    assert found(backward=backward) == "note[GL310]" * is_fault
 
 
 def test_a_size_that_forward_has_padded_divides(found):
@@ -254,16 +260,17 @@ TRITON, EXTENSION = "out = launch(x.contiguous(), causal)", "out, state = _C.run
 @pytest.mark.parametrize(
     ("forward", "backward", "expected"),
     [
-        (TRITON, "out = launch(grad.contiguous())", "warning"),
-        (TRITON, "flat[(n,)](grad.contiguous(), out, n, 1)", "warning"),
+        (TRITON, "out = launch(grad.contiguous())", "note"),
+        (TRITON, "flat[(n,)](grad.contiguous(), out, n, 1)", "note"),
         (KEEP + TRITON, "causal = ctx.causal; out = launch(grad.contiguous(), False)", "warning"),
         (KEEP + TRITON, "out = launch(grad.contiguous(), ctx.causal)", ""),
         ("assert causal; " + TRITON, "out = launch(grad.contiguous(), True)", ""),
-        (EXTENSION, "out = _C.back(grad, out, True)", "warning"),
+        (EXTENSION, "out = _C.back(grad, out, True)", "note"),
+        (KEEP + EXTENSION, "out = _C.back(grad, out, True)", "warning"),
         (EXTENSION, "_C.start_timer(True); out = _C.back(grad, out)", ""),
-        (KEEP + EXTENSION, "out = _C.back(grad)", "warning"),
-        (KEEP + "out = _C.run(x, bool(causal))", "out = _C.back(grad)", "warning"),
-        (KEEP + EXTENSION + "; ctx.save_for_backward(state)", "_C.back(grad, out)", "note"),
+        (KEEP + EXTENSION, "out = _C.back(grad)", "note"),
+        (KEEP + "out = _C.run(x, bool(causal))", "out = _C.back(grad)", "note"),
+        (KEEP + EXTENSION + "; ctx.save_for_backward(state)", "_C.back(grad, out)", ""),
         (EXTENSION + "; ctx.save_for_backward(state)", "_C.back(grad, out)", ""),
         (KEEP + EXTENSION, "out = _C.back(grad, True) if ctx.causal else grad", ""),
         (KEEP + EXTENSION, "out = _C.back(grad, ctx)", ""),

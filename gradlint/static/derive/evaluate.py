@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import functools
+import inspect
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 from gradlint.static.derive import axes, elementwise, reductions, shapes
@@ -26,6 +28,26 @@ def is_within_reach(terms: Iterable[Term]) -> bool:
             return False
         ops.add(term.op)
     return "numpy" not in ops or ops.isdisjoint(_DIFFERENT_IN_NUMPY)
+
+
+def arguments_for(term: Term, parameters: Collection[str]) -> Iterator[Term]:
+    """What the term passes for any of these parameters of its operation."""
+    names = _parameters(term.op)
+    for position, arg in enumerate(term.args if names else ()):
+        if arg.op == "keyword":
+            if _KEYWORD_SYNONYMS.get(arg.data, arg.data) in parameters:
+                yield arg.args[0]
+        elif names[min(position, len(names) - 1)] in parameters:
+            yield arg
+
+
+@functools.cache
+def _parameters(op: str) -> list[str]:
+    """Those that can be passed by position. A starred one is the last."""
+    if not (op in _OPERATIONS and op != "slice"):
+        return []
+    listed = inspect.signature(_OPERATIONS[op]).parameters.values()
+    return [each.name for each in listed if each.kind < each.KEYWORD_ONLY]
 
 
 class Point:

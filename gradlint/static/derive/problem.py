@@ -4,33 +4,20 @@ from __future__ import annotations
 
 import functools
 import itertools
-import re
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from gradlint.core.domains import readings
+from gradlint.static.derive import roles
 from gradlint.static.derive.bounds import bounds_in
 from gradlint.static.derive.evaluate import is_within_reach
 from gradlint.static.derive.memo import spelling
 from gradlint.static.paths import FunctionPaths, Path
 from gradlint.static.terms import Term, subterms
 
-_TENSOR_NAME = re.compile(r"mask|target|label|indices")
-_EPSILON_NAME = re.compile(r"(?:^|_)(?:eps|epsilon|tiny|tol)(?:$|_)", re.IGNORECASE)
-_DIMENSION_NAME = re.compile(r"(?:^|_)(?:dim|axis)$")
 _SCALAR_ANNOTATIONS = ("float", "int", "bool")
-_GUARDING_OPS = ("add", "sub", "clamp", "clamp_min", "maximum", "keyword")
 _MATRIX_PRODUCTS = ("matmul", "mm", "bmm", "mv", "dot", "linear", "einsum")
-_INDEX_POSITIONS = {
-    "index": 1,
-    "assign": 1,
-    "index_add": 2,
-    "gather": 2,
-    "scatter": 2,
-    "scatter_add": 2,
-    "one_hot": 0,
-}
 LARGEST_GUARD = 1e-2
 
 
@@ -59,6 +46,8 @@ class Problem:
     backward: set[Term]
     domains: dict[Term, tuple[str, ...]] = field(default_factory=dict)
     """As declared."""
+    epsilons: list[Term] = field(default_factory=list)
+    """The options that may be there only to keep a denominator or the like from zero."""
     is_forward_mode: bool = False
     """`gradient` is then the output's tangent, and `incoming` are those of the inputs."""
 
@@ -72,7 +61,7 @@ class Problem:
         """All that its verdict depends on, and nothing of where in the source it stands."""
         tables = (self.names, self.fixed, self.conditions, self.domains)
         lists = (self.outputs.values(), self.incoming, self.tensors, self.data, self.options)
-        terms = spelling([self.wanted, self.gradient], *lists, *tables, *self.bounds)
+        terms = spelling([self.wanted, self.gradient], self.epsilons, *lists, *tables, *self.bounds)
         values = [list(table.values()) for table in tables]
         return repr((terms, list(self.outputs), values, self.is_forward_mode))
 
@@ -98,26 +87,19 @@ class Problem:
     @property
     def indices(self) -> set[Term]:
         """The terms that select elements of a tensor."""
-        terms = self.forward | self.backward
-        selections = [term for term in terms if term.op in _INDEX_POSITIONS and term.args]
-        return {
-            index
-            for term in selections
-            if term.args[0].op not in ("shape", "size")
-            for index in term.args[_INDEX_POSITIONS[term.op] :][:1]
-        }
+        return roles.selectors(self.forward | self.backward)
 
     @property
     def guards(self) -> list[Term]:
-        """The tiny constants and epsilon options that only backward adds or clamps to."""
+        """The tiny constants that only backward adds or clamps to."""
         own = self.backward - self.forward
-        operands = {arg for term in own if term.op in _GUARDING_OPS for arg in term.args} & own
-        return [
-            term
-            for term in operands.difference(self.tensors)
-            if (type(term.data) is float and 0 < abs(term.data) <= LARGEST_GUARD)
-            or _EPSILON_NAME.search(self.names.get(term, ""))
-        ]
+        operands = {arg for term in own if term.op in roles.GUARDING_OPS for arg in term.args} & own
+        return [t for t in operands if type(t.data) is float and 0 < abs(t.data) <= LARGEST_GUARD]
+
+    def with_tiny_epsilons(self) -> Problem:
+        options = [each for each in self.options if each not in self.epsilons]
+        fixed = self.fixed | dict.fromkeys(self.epsilons, 1e-9)
+        return replace(self, options=options, fixed=fixed, epsilons=[])
 
 
 def pose(function: FunctionPaths, path: Path, slot: int) -> Problem | None:
@@ -171,6 +153,9 @@ def _posed(
         {}, [], [], [], fixed, conditions, is_trusted, forward, backward,
     )  # fmt: skip
     problem.is_forward_mode, domains = function.is_forward_mode, dict(function.intent.domains)
+    terms = forward | backward
+    selectors = {leaf for term in roles.selectors(terms) for leaf in roles.carried(term)}
+    dimensions = roles.dimensions(terms)
     for index, (value, declared) in enumerate(zip(path.inputs, function.inputs, strict=True)):
         leaf, name = value.born, declared.name
         problem.names[leaf] = name
@@ -182,16 +167,18 @@ def _posed(
         if index in trained:
             problem.tensors.append(leaf)
         elif declared.annotation not in _SCALAR_ANNOTATIONS and (
-            value.is_tensor or is_shaped or leaf in problem.indices or _TENSOR_NAME.search(name)
+            value.is_tensor or is_shaped or (leaf in selectors and leaf not in dimensions)
         ):
             problem.tensors.append(leaf)
             problem.data.append(leaf)
-        elif _DIMENSION_NAME.search(name):
+        elif leaf in dimensions:
             fixed[leaf] = -1
-        elif _EPSILON_NAME.search(name):
-            fixed[leaf] = 1e-9
         else:
             problem.options.append(leaf)
+            if roles.is_epsilon(leaf, terms) and all(
+                number <= LARGEST_GUARD for number in function.numbers_given(index)
+            ):
+                problem.epsilons.append(leaf)
     return problem
 
 

@@ -151,8 +151,8 @@ def _index_add(x: Any, dim: Any, index: Any, source: Any) -> Tensor:
     return transpose(Tensor(tensor.shape, data), 0, dim)
 
 
-def one_hot(x: Any, num_classes: Any) -> Tensor:
-    return _select(_eye(num_classes), as_tensor(x)._replace(is_mask=False))
+def one_hot(index: Any, num_classes: Any) -> Tensor:
+    return _select(_eye(num_classes), as_tensor(index)._replace(is_mask=False))
 
 
 def _eye(size: Any) -> Tensor:

@@ -21,6 +21,7 @@ from gradlint.static.derive.tensor import Misfit, OutOfReach
 from gradlint.static.derive.trials import SamplePoint, trials
 from gradlint.static.paths import FunctionPaths, Path
 from gradlint.static.source.module import SyntaxSite
+from gradlint.static.terms import Term
 
 TOLERANCE = 1e-3
 
@@ -167,6 +168,16 @@ def _recall_or_solve(problem: Problem, intent: Intent) -> Derivation | None:
 
 
 def _solve(problem: Problem, intent: Intent) -> Derivation | None:
+    verdict = _run_trials(problem, intent)
+    if not problem.epsilons or (verdict and not verdict.fails):
+        return verdict
+    nearly = _run_trials(problem.with_tiny_epsilons(), intent)
+    if nearly and nearly.outcome is Conclusion.RIGHT:
+        return replace(nearly, outcome=Conclusion.SURROGATE, kind="epsilon")
+    return nearly
+
+
+def _run_trials(problem: Problem, intent: Intent) -> Derivation | None:
     expected = 1.0 if intent.scale is None else intent.scale
     tolerance = intent.rtol or TOLERANCE
     failures: list[tuple[SamplePoint, Samples]] = []
@@ -220,7 +231,7 @@ def _failure(
     names = {name for name, _ in factor.powers} if factor else set()
     if intent.scale is not None and (factor is None or names - {"N"}):
         return None
-    if (factor is None or "N" in names) and _may_state_a_size(problem):
+    if (factor is None or "N" in names) and _may_state_a_size(problem, trial, measured):
         return None
     # With one number to a row, many a wrong formula is a multiple of the right one.
     if trial is not failures[0][0] and all(shape[-1:] in ((), (1,)) for shape in trial.shapes()):
@@ -247,14 +258,24 @@ def _may_name_a_unit_axis(problem: Problem) -> bool:
     )
 
 
-def _may_state_a_size(problem: Problem) -> bool:
+def _may_state_a_size(problem: Problem, trial: SamplePoint, measured: Samples) -> bool:
     """Whether one side has an option or a large constant that may stand for a tensor's size."""
     measures_size = any(
         term.op in ("mean", "numel", "size", "shape", "len", "var", "std")
         for term in problem.forward | problem.backward
     )
     return measures_size and any(
-        term in problem.options
+        (term in problem.options and _changes_ratio(problem, trial, measured, term))
         or (type(term.data) in (int, float) and term.op == "const" and term.data > 4)
         for term in problem.forward ^ problem.backward
     )
+
+
+def _changes_ratio(problem: Problem, trial: SamplePoint, measured: Samples, option: Term) -> bool:
+    pairs = zip(problem.options, trial.options, strict=True)
+    options = tuple(value + (each is option) for each, value in pairs)
+    try:
+        ratio = measure(problem, replace(trial, options=options)).factor
+    except Misfit:
+        return True
+    return ratio is None or measured.gap(ratio) > TOLERANCE

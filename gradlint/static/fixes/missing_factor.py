@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 import math
-import re
 
 import libcst as cst
 
@@ -13,6 +12,8 @@ from gradlint.static.derive.verdict import Derivation
 from gradlint.static.events import AttributeSet
 from gradlint.static.fixes.rewriting import Method, grouped, replacing
 from gradlint.static.model import FunctionModel
+from gradlint.static.source.facts import is_constant
+from gradlint.static.source.scope import dotted_name
 from gradlint.static.values import Context
 
 
@@ -95,9 +96,13 @@ def _operations(
 
 
 def _may_be_none(function: FunctionModel, slot: int, name: str) -> bool:
-    """The text is searched too, since not every path may have been explored."""
+    """The syntax tree is searched too, since not every path may have been explored."""
     backward = function.definition.backward
-    assert backward is not None and isinstance(backward.node, ast.FunctionDef)
-    lines = backward.module.lines[backward.node.lineno : backward.node.end_lineno]
-    is_assigned = any(re.search(rf"\b{name}\b.*=.*\bNone\b", line) for line in lines)
+    assert backward is not None
+    assignments = (ast.Assign, ast.AnnAssign)
+    parts = [list(ast.walk(each)) for each in backward.statements if isinstance(each, assignments)]
+    is_assigned = any(
+        name in map(dotted_name, nodes) and any(is_constant(node, None) for node in nodes)
+        for nodes in parts
+    )
     return is_assigned or not all(path.gradient(slot) for path in function.finished_paths)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import re
 
 import libcst as cst
 
@@ -11,6 +10,8 @@ from gradlint.core.findings import Finding, Fix
 from gradlint.static.fixes.options import has_no_gradient
 from gradlint.static.fixes.rewriting import appended, replacing
 from gradlint.static.model import FunctionModel
+from gradlint.static.source.facts import last_name, nodes_near
+from gradlint.static.source.scope import dotted_name
 
 
 def fix(function: FunctionModel, finding: Finding) -> Fix | None:
@@ -48,7 +49,13 @@ def _is_shared(function: FunctionModel) -> bool:
     """Whether the `return` may serve another forward too, whose inputs are not these."""
     definition, backward = function.definition, function.definition.backward
     assert backward is not None and isinstance(backward.node, ast.FunctionDef)
-    text, name = backward.module.text, re.escape(definition.name)
     if backward.parent is not definition.scope:
-        return len(re.findall(rf"\b{backward.node.name}\b(?!=)", text)) > 2 or not definition.is_op
-    return bool(re.search(rf"\bclass\s+\w+\s*\([^)]*\b{name}\b|\b{name}\.(?:backward|vjp)\b", text))
+        name = backward.node.name
+        mentions = [node for _, node in nodes_near(backward, name) if dotted_name(node) == name]
+        return len(mentions) > 1 or not definition.is_op
+    for _, node in nodes_near(backward, definition.name):
+        if isinstance(node, ast.ClassDef) and definition.name in map(last_name, node.bases):
+            return True
+        if dotted_name(node) in (f"{definition.name}.backward", f"{definition.name}.vjp"):
+            return True
+    return False

@@ -10,10 +10,10 @@ import libcst as cst
 from gradlint.static import events
 from gradlint.static.interpreter import expressions, lengths, tensors
 from gradlint.static.interpreter import vocabulary as words
-from gradlint.static.interpreter.machine import Frame, Machine, Raised
+from gradlint.static.interpreter.machine import Machine, Raised
 from gradlint.static.source.project import Assigned, Target
 from gradlint.static.source.scope import Scope
-from gradlint.static.values import Context, Items, Named, Value, items_of
+from gradlint.static.values import Context, Frame, Items, Named, Value, items_of
 
 _NUMBERS = {
     f"{module}.{name}": getattr(math, name)
@@ -52,7 +52,7 @@ def _is_unassigned_local(m: Machine, name: str) -> bool:
     if method is None or m.phase is not events.Phase.BACKWARD or not m.decisions.free:
         return False
     is_local = name in method.bindings and name not in m.frame.global_names
-    return is_local and "nonlocal " not in method.module.text
+    return is_local and name not in method.module.names_declared("nonlocal")
 
 
 def module_of(m: Machine) -> Value:

@@ -10,7 +10,9 @@ from gradlint.static.interpreter import attributes, expressions, lengths, tensor
 from gradlint.static.interpreter.loops import MAX_UNROLLED
 from gradlint.static.interpreter.machine import Machine
 from gradlint.static.interpreter.vocabulary import PURE_BUILTINS
-from gradlint.static.values import Context, Items, Value, items_of
+from gradlint.static.values import Context, Items, Named, Value, items_of
+
+_TYPES_OF_NONE = ("types.NoneType", "builtins.object")
 
 
 def call_builtin(m: Machine, name: str, args: list[Value], node: cst.Call) -> Value | None:
@@ -48,11 +50,11 @@ def call_builtin(m: Machine, name: str, args: list[Value], node: cst.Call) -> Va
         if first.element:
             m.use(first.element, node)
     if name == "isinstance" and first.is_none:
-        return (
-            m.unknown(name, args)
-            if "None" in cst.Module([]).code_for_node(node)
-            else m.const(False)
+        kinds = [kind for each in args[1:] for kind in each.leaves()]
+        may_be_none = any(
+            kind.term.data in _TYPES_OF_NONE or not isinstance(kind, Named) for kind in kinds
         )
+        return m.unknown(name, args) if may_be_none else m.const(False)
     if name == "bool":
         return Value(m.terms.make("truth", (expressions.truth(m, first),)))
     if name == "float" and not first.is_const:

@@ -6,7 +6,7 @@ import ast
 
 import libcst as cst
 
-from gradlint.core import ops
+from gradlint.core import conventions, ops
 from gradlint.static.events import Differentiation, Phase
 from gradlint.static.interpreter import (
     attributes,
@@ -17,13 +17,14 @@ from gradlint.static.interpreter import (
     tensors,
 )
 from gradlint.static.interpreter import vocabulary as words
-from gradlint.static.interpreter.machine import Frame, Machine, Unfollowable
+from gradlint.static.interpreter.machine import Machine, Unfollowable
 from gradlint.static.source.module import SyntaxSite
 from gradlint.static.source.scope import Scope, dotted_name
-from gradlint.static.values import Closure, Context, Items, Named, Value
+from gradlint.static.values import Closure, Context, Frame, Items, Named, Value
 
 MAX_CALL_DEPTH = 3
-MAX_HELPER_LINES = 60
+MAX_HELPER_STATEMENTS = 30
+MAX_HELPER_NODES = 600
 _NESTED_BACKWARD = ("torch.autograd.grad", "torch.autograd.backward")
 
 _CODE = {Context, Closure}
@@ -138,9 +139,7 @@ def _known(
     if not isinstance(target, Scope) or not isinstance(target.node, ast.FunctionDef):
         return None
     takes_ctx = Context in map(type, (*args, *keywords.values()))
-    if len(m.calls) >= MAX_CALL_DEPTH or not (
-        takes_ctx or _is_worth_reading(m, target, target.node)
-    ):
+    if len(m.calls) >= MAX_CALL_DEPTH or not (takes_ctx or _is_worth_reading(m, target)):
         return None
     if _is_wrapped(target.node):
         return None
@@ -155,20 +154,15 @@ def _is_wrapped(outline: ast.FunctionDef) -> bool:
     """Spares reading a helper that its decorator would then keep from being inlined."""
     callees = [each.func if isinstance(each, ast.Call) else each for each in outline.decorator_list]
     names = filter(None, map(dotted_name, callees))
-    return not all(map(words.TRANSPARENT_DECORATOR.search, names))
+    return any(name not in conventions.TRANSPARENT_DECORATORS for name in names)
 
 
-def _is_worth_reading(m: Machine, helper: Scope, outline: ast.FunctionDef) -> bool:
-    start = (
-        outline.body[0].end_lineno
-        if ast.get_docstring(outline, False)
-        else outline.body[0].lineno - 1
-    )
-    lines = helper.module.lines[start : outline.end_lineno]
-    if len(lines) > MAX_HELPER_LINES:
+def _is_worth_reading(m: Machine, helper: Scope) -> bool:
+    if len(helper.statements) > MAX_HELPER_STATEMENTS or len(helper.nodes) > MAX_HELPER_NODES:
         return False
     # All that a `kernel[grid](...)` launcher tells is which of backward's gradients are None.
-    return (m.phase is Phase.BACKWARD and not m.calls) or "](" not in "\n".join(lines)
+    is_launcher = any(isinstance(call.func, ast.Subscript) for call in helper.calls)
+    return not is_launcher or (m.phase is Phase.BACKWARD and not m.calls)
 
 
 def enclosing_scope(function: Scope) -> Scope:

@@ -2,13 +2,7 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Sequence
-
 from gradlint.static.terms import Term, TermTable
-
-# Options that tell forward whether a backward will follow.
-_MODE_FLAG = re.compile(r"train|grad|infer|eval|save|backward|bwd", re.IGNORECASE)
 
 
 class Decisions:
@@ -62,7 +56,7 @@ class Decisions:
         return None
 
 
-def is_plausible(decisions: Decisions, input_names: Sequence[str]) -> bool:
+def is_plausible(decisions: Decisions) -> bool:
     """Whether some caller is likely to take the path, whatever else they pass.
 
     Options may be tied to each other in ways that the code does not show, as with `bias` and
@@ -74,11 +68,16 @@ def is_plausible(decisions: Decisions, input_names: Sequence[str]) -> bool:
         if condition.op == "needs_grad":
             if not decisions.made[condition]:
                 return False
-        elif subject.op == "input" and not _MODE_FLAG.search(input_names[subject.data]):
+        elif subject.op == "input":
             options.add(subject)
         else:
             return False
     return len(options) <= 1 and not _needs_unnamed_value(decisions)
+
+
+def chosen_option(decisions: Decisions) -> int | None:
+    """The input that a plausible path branches on, if there is one."""
+    return next((each.data for each in map(_subject, decisions.free) if each.op == "input"), None)
 
 
 def _needs_unnamed_value(decisions: Decisions) -> bool:

@@ -13,24 +13,25 @@ from dataclasses import dataclass, replace
 import libcst as cst
 
 from gradlint.config.intent import Intent
+from gradlint.core import conventions
 from gradlint.static.events import Mark, Phase
 from gradlint.static.interpreter import attributes, calls, functions, lengths
-from gradlint.static.interpreter.decisions import Decisions, is_plausible
-from gradlint.static.interpreter.machine import Frame, Machine, Raised, Unfollowable
+from gradlint.static.interpreter.decisions import Decisions, chosen_option, is_plausible
+from gradlint.static.interpreter.machine import Machine, Raised, Unfollowable
 from gradlint.static.model import FunctionModel
 from gradlint.static.paths import ForwardParameter, Path, Returned
 from gradlint.static.source.discover import FunctionDefinition
+from gradlint.static.source.facts import number_in, own_attributes
 from gradlint.static.source.module import Span, SyntaxSite
 from gradlint.static.source.scope import Scope
 from gradlint.static.terms import Term, TermTable, subterms
-from gradlint.static.values import Items, Value
+from gradlint.static.values import Frame, Items, Value
 
 MAX_PATHS = 16
 MAX_TOTAL_STEPS = 2400
 """No further path is started once a Function has cost this many steps."""
 MAX_STEPS_FOR_HELPERS = 800
 """Nor, after this many, one that differs only inside a helper."""
-_PRINTER = cst.Module([])
 
 
 @dataclass
@@ -76,7 +77,7 @@ def _model(
     if not definition.is_split and not _takes_ctx(forward, backward):
         return model
     model.has_star_inputs = forward.has_star
-    model.inputs = [_input(forward.span, p) for p in forward.parameters[not definition.is_split :]]
+    model.inputs = [_input(forward, p) for p in forward.parameters[not definition.is_split :]]
 
     _explore(model, forward, setup, backward)
     if backward and _never_runs_backward(model):
@@ -137,7 +138,7 @@ def _explore(
         steps += m.steps
         if all(run.made != m.decisions.made for run in explored):
             explored.append(m.decisions)
-            m.path.is_plausible &= is_plausible(m.decisions, [each.name for each in model.inputs])
+            _rate(m.path, m.decisions, model)
             model.paths.append(m.path)
         if not m.decisions.free:
             return
@@ -145,6 +146,13 @@ def _explore(
             policies += [(depth, take_branches, term) for term, depth in m.decisions.free.items()]
             # The Function's own branches come before those of its helpers.
             policies.sort(key=lambda policy: policy[0])
+
+
+def _rate(path: Path, decisions: Decisions, model: FunctionModel) -> None:
+    path.is_plausible &= is_plausible(decisions)
+    slot = chosen_option(decisions) if path.is_plausible else None
+    if slot is not None and model.inputs[slot].name in conventions.MODE_OPTIONS:
+        path.is_plausible, path.mode_option = False, model.inputs[slot].name
 
 
 def _method(scope: Scope | None) -> _FoundMethod | None:
@@ -163,14 +171,25 @@ def _takes_ctx(forward: _FoundMethod, backward: _FoundMethod | None) -> bool:
         return False
     name = forward.parameters[0].name.value
     twin = backward.parameters[0].name.value if backward and backward.parameters else None
-    return "ctx" in name or name in ("self", "context", "_", twin)
+    if name == twin or conventions.is_context(name):
+        return True
+    return "save_for_backward" in own_attributes(forward.scope, ast.Load)
 
 
-def _input(span: Span, parameter: cst.Param) -> ForwardParameter:
-    annotation = parameter.annotation
-    text = _PRINTER.code_for_node(annotation.annotation) if annotation else ""
+def _input(forward: _FoundMethod, parameter: cst.Param) -> ForwardParameter:
+    assert isinstance(forward.scope.node, ast.FunctionDef)
+    name, signature = parameter.name.value, forward.scope.node.args
+    listed = [*signature.posonlyargs, *signature.args]
+    defaults = dict(
+        zip((each.arg for each in listed[::-1]), signature.defaults[::-1], strict=False)
+    )
+    annotation = next((each.annotation for each in listed if each.arg == name), None)
     return ForwardParameter(
-        parameter.name.value, SyntaxSite(span, parameter), parameter.default is not None, text
+        name,
+        SyntaxSite(forward.span, parameter),
+        parameter.default is not None,
+        number_in(defaults.get(name)),
+        ast.unparse(annotation) if annotation else "",
     )
 
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 import libcst as cst
 from libcst.helpers import get_full_name_for_node
 
+from gradlint.core.conventions import TRANSPARENT_DECORATORS
 from gradlint.static.interpreter import expressions, statements
-from gradlint.static.interpreter.machine import Frame, Machine, Unfollowable
-from gradlint.static.interpreter.vocabulary import TRANSPARENT_DECORATOR
-from gradlint.static.values import Value
+from gradlint.static.interpreter.machine import Machine, Unfollowable
+from gradlint.static.values import Frame, Value
 
 Function = cst.FunctionDef | cst.Lambda
 
@@ -20,7 +20,7 @@ def decorators(node: Function) -> list[str]:
 
 
 def is_transparent(node: Function) -> bool:
-    return all(TRANSPARENT_DECORATOR.search(name) for name in decorators(node))
+    return all(name in TRANSPARENT_DECORATORS for name in decorators(node))
 
 
 def positional(node: Function) -> list[cst.Param]:

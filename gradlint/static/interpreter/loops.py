@@ -8,8 +8,8 @@ from collections.abc import Iterator
 import libcst as cst
 
 from gradlint.static.interpreter import expressions, lengths, statements
-from gradlint.static.interpreter.machine import Frame, Machine
-from gradlint.static.values import Items, Sharing, Value, items_of
+from gradlint.static.interpreter.machine import Machine
+from gradlint.static.values import Frame, Items, Sharing, Value, items_of
 
 MAX_UNROLLED = 24
 

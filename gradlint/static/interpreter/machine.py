@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 from typing import Any
 
 import libcst as cst
@@ -11,10 +10,9 @@ import libcst as cst
 from gradlint.static.events import Escape, Event, NoneUse, Phase, SavedTupleUse, Write
 from gradlint.static.interpreter.decisions import Decisions
 from gradlint.static.paths import Path
-from gradlint.static.source.module import Span, SyntaxSite
-from gradlint.static.source.scope import Scope
+from gradlint.static.source.module import SyntaxSite
 from gradlint.static.terms import NO_SOURCES, Term, TermTable, subterms
-from gradlint.static.values import Closure, Context, Items, Value
+from gradlint.static.values import Closure, Context, Frame, Items, Value
 
 MAX_STEPS = 8000
 MAX_ITEMS = 512
@@ -27,20 +25,6 @@ class Unfollowable(Exception):
 
 class Raised(Exception):
     """The code raises on this path."""
-
-
-@dataclass
-class Frame:
-    span: Span
-    scope: Scope
-    """Where names that are not local are looked up."""
-    names: dict[str, Value] = field(default_factory=dict)
-    enclosing: Frame | None = None
-    global_names: set[str] = field(default_factory=set)
-    method: Scope | None = None
-    """The frame's own scope, if it is one of the Function's methods."""
-    returned: Value | None = None
-    returned_at: cst.CSTNode | None = None
 
 
 class Machine:

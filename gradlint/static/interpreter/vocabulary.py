@@ -96,12 +96,6 @@ PURE_BUILTINS = _words(
     " round divmod slice iter set frozenset sum min max int len tuple list isinstance"
 )
 
-TRANSPARENT_DECORATOR = re.compile(
-    r"staticmethod|classmethod|override|custom_[fb]wd|once_differentiable|contiguous|input_guard"
-    r"|no_grad|enable_grad|autocast|compile|script|fuser|nvtx|record_function|custom_op|triton_op"
-)
-"""Decorators that leave arguments, results and ctx as the function itself has them."""
-
 CTX_BUILTINS = _words(
     "metadata next_functions requires_grad name register_hook register_prehook to_save"
     " non_differentiable dirty_tensors materialize_grads saved_for_forward save_for_forward"

@@ -6,7 +6,7 @@ import ast
 import functools
 from collections.abc import Iterator
 
-from gradlint.static.source.discover import source_of
+from gradlint.static.source.facts import last_name
 from gradlint.static.source.scope import Scope, dotted_name
 
 _BLOCK_POINTERS = ("make_block_ptr", "make_tensor_descriptor")
@@ -23,7 +23,7 @@ class KernelBody:
     @property
     def loops_over_grid(self) -> bool:
         """Such a kernel covers its data with any number of programs."""
-        return "num_programs" in source_of(self._scope)
+        return bool(self._calls("num_programs"))
 
     @functools.cached_property
     def block_sizes(self) -> list[str | int]:
@@ -33,6 +33,13 @@ class KernelBody:
             sizes += getattr(_argument(call, 4, "block_shape"), "elts", ())
         found = [getattr(size, "id", None) or getattr(size, "value", None) for size in sizes]
         return [size for size in found if isinstance(size, str | int)]
+
+    @functools.cached_property
+    def limits(self) -> set[str]:
+        """The parameters that it compares offsets with, as in the mask `at < count`."""
+        tests = [node for node in self._scope.nodes if isinstance(node, ast.Compare)]
+        bounds = [test.comparators[0] for test in tests if isinstance(test.ops[0], ast.Lt)]
+        return {bound.id for bound in bounds if isinstance(bound, ast.Name)} & {*self.parameters}
 
     def indexes(self, pointer: str) -> bool:
         """Whether it reads more than the first element."""
@@ -92,17 +99,12 @@ class KernelBody:
                     found.setdefault(name.id, []).append(value)
         return found
 
-    @functools.cached_property
-    def _all_calls(self) -> list[ast.Call]:
-        return [node for node in ast.walk(self._scope.node) if isinstance(node, ast.Call)]
-
     def _calls(self, *names: str) -> list[ast.Call]:
-        return [call for call in self._all_calls if _called(call) in names]
+        return [call for call in self._scope.calls if _called(call) in names]
 
 
 def _called(node: ast.expr) -> str:
-    name = dotted_name(node.func) if isinstance(node, ast.Call) else None
-    return (name or "").rpartition(".")[2]
+    return last_name(node) if isinstance(node, ast.Call) else ""
 
 
 def _argument(call: ast.Call, index: int, name: str) -> ast.expr | None:

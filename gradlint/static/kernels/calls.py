@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 
+from gradlint.core.conventions import LAYOUT_FUNCTIONS
 from gradlint.static.events import Phase
 from gradlint.static.kernels import reach
 from gradlint.static.kernels.body import KernelBody
@@ -128,7 +129,7 @@ class _Calls(Walk):
             if isinstance(target, Scope) and reach.is_helper(target):
                 if result := self._helper(node, target, args, keywords):
                     return result
-            elif reach.is_extension(scope, name) and "contig" not in name:
+            elif reach.is_extension(scope, name) and name not in LAYOUT_FUNCTIONS:
                 return self._extension(node, name, args, keywords)
             elif isinstance(target, str) and target.removeprefix("torch.") in _VIEWS and args:
                 return self.make("view", args, name)
@@ -145,7 +146,7 @@ class _Calls(Walk):
             return self._extension(node, name or "kernel", args, keywords)
         self.usage.ctx_escapes |= self.ctx in given
         result = self.make("call", given, name.rpartition(".")[2])
-        if "contig" in name:
+        if name in LAYOUT_FUNCTIONS:
             self.usage.conditions += [self.make("stride", (each,)) for each in given]
         return result
 

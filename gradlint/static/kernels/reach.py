@@ -1,4 +1,4 @@
-"""Tells from the text alone whether a function may reach a kernel, which few do."""
+"""Tells from a quick look at its calls whether a function may reach a kernel, which few do."""
 
 from __future__ import annotations
 
@@ -6,17 +6,17 @@ import ast
 import re
 import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
-from gradlint.static.source.discover import FunctionDefinition, source_of
+from gradlint.core.conventions import LAYOUT_FUNCTIONS
+from gradlint.static.source.discover import FunctionDefinition
+from gradlint.static.source.facts import last_name
 from gradlint.static.source.project import Target
 from gradlint.static.source.scope import Scope, dotted_name
 
 MAX_DEPTH = 4
 
 _LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "triton", "einops", "scipy"}
-_CALLEE = re.compile(r"(?<![\w.])(?<!def )([A-Za-z_][\w.]*)\(")
-_RAW_MEMORY = re.compile(r"\[(?<=[\w)]\[).*\]\(|\.data_ptr\(")
 _PLAIN_DECORATOR = re.compile(
     r"staticmethod|classmethod|custom_[fb]wd|once_differentiable|^torch\."
 )
@@ -27,7 +27,7 @@ _callees: weakref.WeakKeyDictionary[Scope, list[str]] = weakref.WeakKeyDictionar
 def may_reach_kernel(definition: FunctionDefinition) -> bool:
     methods = [each for each in (definition.forward, definition.backward) if each]
     seen: set[Scope] = set()
-    if any(_mentions(_RAW_MEMORY, method, MAX_DEPTH, seen) for method in methods):
+    if any(_reaches(_takes_raw_memory, method, MAX_DEPTH, seen) for method in methods):
         return True
     # Of an extension that is given whole tensors, only the options in two calls can be compared.
     return len(methods) == 2 and all(_calls_extension(method, 2) for method in methods)
@@ -58,9 +58,22 @@ def may_make_contiguous(function: Scope) -> bool:
             target = outer.module.project.resolve(outer, name)
             if isinstance(target, str) and target.partition(".")[0] in _LIBRARIES:
                 continue
-            if not isinstance(target, Scope) or _mentions(re.compile("contig"), target, 2, set()):
+            if not isinstance(target, Scope) or _reaches(sees_to_layout, target, 2, set()):
                 return True
     return False
+
+
+def sees_to_layout(function: Scope) -> bool:
+    """Whether the body makes a tensor contiguous, or tests that one is."""
+    uses = (node for node in function.nodes if isinstance(node, ast.Call | ast.Attribute))
+    return any(last_name(node) in LAYOUT_FUNCTIONS for node in uses)
+
+
+def _takes_raw_memory(function: Scope) -> bool:
+    return any(
+        isinstance(call.func, ast.Subscript) or last_name(call) == "data_ptr"
+        for call in function.calls
+    )
 
 
 def _global_callees(function: Scope) -> list[str]:
@@ -70,7 +83,7 @@ def _global_callees(function: Scope) -> list[str]:
 
 
 def _find_global_callees(function: Scope) -> Iterator[str]:
-    for name in dict.fromkeys(_CALLEE.findall(source_of(function))):
+    for name in filter(None, dict.fromkeys(dotted_name(call.func) for call in function.calls)):
         head = name.partition(".")[0]
         owner = next((scope for scope in function.visible() if head in scope.bindings), None)
         if owner and (owner is not function or _is_defined_locally(function, head)):
@@ -88,13 +101,13 @@ def _helpers(function: Scope) -> Iterator[Scope]:
             yield target
 
 
-def _mentions(pattern: re.Pattern[str], function: Scope, depth: int, seen: set[Scope]) -> bool:
+def _reaches(test: Callable[[Scope], bool], function: Scope, depth: int, seen: set[Scope]) -> bool:
     if function in seen:
         return False
     seen.add(function)
-    if pattern.search(source_of(function)):
+    if test(function):
         return True
-    return depth > 0 and any(_mentions(pattern, f, depth - 1, seen) for f in _helpers(function))
+    return depth > 0 and any(_reaches(test, f, depth - 1, seen) for f in _helpers(function))
 
 
 def _calls_extension(function: Scope, depth: int) -> bool:

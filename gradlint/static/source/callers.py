@@ -5,7 +5,9 @@ from __future__ import annotations
 import ast
 from collections.abc import Collection
 
+from gradlint.core import conventions
 from gradlint.static.source.discover import CallSite, FunctionDefinition, calls_of
+from gradlint.static.source.facts import last_name
 from gradlint.static.source.scope import Scope, dotted_name
 
 _REPEATS = (ast.For, ast.While, ast.Lambda, ast.ListComp, ast.GeneratorExp, ast.DictComp)
@@ -32,8 +34,8 @@ def is_made_for_each_call(definition: FunctionDefinition, slot: int, name: str) 
 def _is_new_object(node: object) -> bool:
     if not isinstance(node, ast.Call):
         return isinstance(node, ast.Dict)
-    callee = (dotted_name(node.func) or "").rpartition(".")[2].lstrip("_")
-    return callee[:1].isupper() or callee in ("dict", "copy", "deepcopy")
+    callee = last_name(node)
+    return conventions.is_class(callee) or callee in ("dict", "copy", "deepcopy")
 
 
 def uses_outputs_together(definition: FunctionDefinition, outputs: Collection[int]) -> bool:
@@ -69,7 +71,7 @@ def _read_in(tree: ast.AST) -> set[str]:
 
 def _is_private(scope: Scope) -> bool:
     names = [getattr(each.node, "name", "") for each in (scope, scope.parent) if each]
-    return any(name.startswith("_") and not name.endswith("__") for name in names)
+    return any(map(conventions.is_private, names))
 
 
 def _around(site: CallSite) -> list[ast.AST]:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import ast
-import bisect
 import functools
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from gradlint.static.source.module import SyntaxSite
+from gradlint.static.source.facts import last_name, nodes_near
+from gradlint.static.source.module import SyntaxSite, spans_any
 from gradlint.static.source.project import Assigned, Target
 from gradlint.static.source.scope import Definition, Scope, dotted_name
 
@@ -96,7 +96,7 @@ class FunctionDefinition:
     @functools.cached_property
     def _nearby_calls(self) -> list[CallSite]:
         *_, top = self.scope.visible()
-        mentions = [top.module.lines[n - 1] for n in _lines_with(top.module.text, self.name)]
+        mentions = [top.module.lines[n - 1] for n in top.module.lines_with(self.name)]
         names = {self.name} | {
             alias
             for alias, meaning in _ALIAS.findall("\n".join(mentions))
@@ -118,7 +118,7 @@ class FunctionDefinition:
 
 
 def find_functions(top: Scope) -> Iterator[FunctionDefinition]:
-    for scope in _classes(top, _lines_with(top.module.text, "class ", "class\t", "class\\")):
+    for scope in _classes(top, top.module.lines_with("class ", "class\t", "class\\")):
         if definition := _function_class(scope):
             yield definition
     for site in _calls_near(top, "register_autograd"):
@@ -128,15 +128,13 @@ def find_functions(top: Scope) -> Iterator[FunctionDefinition]:
 
 def calls_of(function: Scope) -> list[CallSite]:
     """The calls, in its own file, of anything with the function's name."""
-    *_, top = function.visible()
     name = getattr(function.node, "name", "")
-    sites = _calls_near(top, name)
-    return [s for s in sites if (dotted_name(s.call.func) or "").rpartition(".")[2] == name]
+    return [site for site in _calls_near(function, name) if last_name(site.call) == name]
 
 
 def _classes(scope: Scope, class_lines: list[int]) -> Iterator[Scope]:
     for node in scope.statements:
-        if isinstance(node, Definition) and _spans_any(node, class_lines):
+        if isinstance(node, Definition) and spans_any(node, class_lines):
             if isinstance(node, ast.ClassDef):
                 yield scope.child(node)
             yield from _classes(scope.child(node), class_lines)
@@ -238,41 +236,9 @@ def _function(target: Target) -> Scope | None:
     return target if is_function and isinstance(target, Scope) else None
 
 
-def _calls_near(top: Scope, *words: str) -> Iterator[CallSite]:
-    """The calls that span a line with one of the words; the rest of the tree is not walked."""
-    lines = _lines_with(top.module.text, *words)
-    pending: list[tuple[Scope, ast.AST]] = [(top, top.node)] if lines else []
-    while pending:
-        scope, node = pending.pop()
-        if isinstance(node, ast.Call):
-            yield CallSite(scope, node)
-        inner = scope.child(node) if isinstance(node, Definition) else scope
-        children = [child for child in ast.iter_child_nodes(node) if _spans_any(child, lines)]
-        pending += [(inner, child) for child in reversed(children)]
-
-
-def _lines_with(text: str, *words: str) -> list[int]:
-    lines = []
-    for word in filter(None, words):
-        line = 1
-        for before in text.split(word)[:-1]:
-            line += before.count("\n")
-            lines.append(line)
-    return sorted(lines)
-
-
-def _spans_any(node: ast.AST, lines: list[int]) -> bool:
-    if not isinstance(node, (ast.stmt, ast.expr)):
-        return True
-    index = bisect.bisect_left(lines, node.lineno)
-    return index < len(lines) and lines[index] <= (node.end_lineno or 0)
-
-
-def source_of(method: Scope | None) -> str:
-    """The text of a method, without its decorators."""
-    if method is None or not isinstance(method.node, Definition):
-        return ""
-    return "\n".join(method.module.lines[method.node.lineno - 1 : method.node.end_lineno])
+def _calls_near(top: Scope, *words: str) -> list[CallSite]:
+    nearby = nodes_near(top, *words)
+    return [CallSite(scope, node) for scope, node in nearby if isinstance(node, ast.Call)]
 
 
 def only_raises(method: ast.AST) -> bool:
@@ -285,7 +251,8 @@ def only_raises(method: ast.AST) -> bool:
 
 
 def decorators_of(method: Scope | None) -> list[str]:
-    return [ast.unparse(each) for each in getattr(method and method.node, "decorator_list", ())]
+    """The last name of each decorator: `custom_fwd` for `@torch.amp.custom_fwd(...)`."""
+    return [last_name(each) for each in getattr(method and method.node, "decorator_list", ())]
 
 
 def name_site(definition: Scope) -> SyntaxSite:

@@ -7,13 +7,13 @@ model is built from, then parses only the definitions and expressions that are a
 from __future__ import annotations
 
 import ast
+import bisect
 import functools
-import re
-import warnings
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
 from gradlint.core.findings import Edit, Location
+from gradlint.core.parsing import parse_quietly
 from gradlint.static.limits import refuse_deep_nesting
 
 if TYPE_CHECKING:
@@ -28,7 +28,8 @@ class Module:
         """Raises SyntaxError if neither parser can read the text."""
         self.project, self.path, self.name, self.text = project, path, name, text
         self.lines = text.split("\n")
-        self.tree = _outline(text)
+        # An outline of syntax that is newer than this Python lacks some statements.
+        self.tree, self.is_complete = _outline(text)
         self._spans: dict[ast.AST, Span] = {}
         self._declared: dict[str, list[str]] = {}
 
@@ -37,11 +38,29 @@ class Module:
             self._spans[outline] = Span(self, outline)
         return self._spans[outline]
 
+    def lines_with(self, *words: str) -> list[int]:
+        """The lines that contain any of the words, in code or not: where to look in the tree."""
+        lines = []
+        for word in filter(None, words):
+            line = 1
+            for before in self.text.split(word)[:-1]:
+                line += before.count("\n")
+                lines.append(line)
+        return sorted(lines)
+
     def names_declared(self, keyword: str) -> list[str]:
-        """Those that follow `global` or `nonlocal` anywhere in the text."""
+        """The names in all of the file's `global` statements, or all its `nonlocal` ones."""
         if keyword not in self._declared:
-            lists = re.findall(keyword + r" ([\w, ]+)", self.text)
-            self._declared[keyword] = [name.strip() for each in lists for name in each.split(",")]
+            kind = ast.Global if keyword == "global" else ast.Nonlocal
+            lines = self.lines_with(f"{keyword} ")
+            found: list[str] = []
+            pending: list[ast.AST] = [self.tree] if lines else []
+            while pending:
+                node = pending.pop()
+                if isinstance(node, ast.Global | ast.Nonlocal) and isinstance(node, kind):
+                    found += node.names
+                pending += [each for each in ast.iter_child_nodes(node) if spans_any(each, lines)]
+            self._declared[keyword] = found
         return self._declared[keyword]
 
     def column(self, line: int, byte_offset: int) -> int:
@@ -120,16 +139,18 @@ class SyntaxSite(NamedTuple):
         return self.span.locate(self.node)
 
 
-def parse_quietly(text: str) -> ast.Module:
-    # Warnings about the checked code, such as invalid escapes, are not ours to print.
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        return ast.parse(text)
+def spans_any(node: ast.AST, lines: list[int]) -> bool:
+    if not isinstance(node, (ast.stmt, ast.expr)):
+        return True
+    # A definition's own first line is the one after its decorators.
+    first = (getattr(node, "decorator_list", None) or [node])[0].lineno
+    index = bisect.bisect_left(lines, first)
+    return index < len(lines) and lines[index] <= (node.end_lineno or 0)
 
 
-def _outline(text: str) -> ast.Module:
+def _outline(text: str) -> tuple[ast.Module, bool]:
     try:
-        return parse_quietly(text)
+        return parse_quietly(text), True
     except (RecursionError, MemoryError) as error:
         raise SyntaxError("the code is nested too deeply") from error
     except ValueError as error:
@@ -139,4 +160,4 @@ def _outline(text: str) -> ast.Module:
 
         if (tree := outline_with_libcst(text)) is None:
             raise error from None
-        return tree
+        return tree, False

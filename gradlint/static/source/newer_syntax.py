@@ -10,8 +10,8 @@ from collections.abc import Iterator, Mapping
 import libcst as cst
 from libcst.metadata import CodeRange, MetadataWrapper, PositionProvider
 
+from gradlint.core.parsing import parse_quietly
 from gradlint.static.limits import MAX_BRACKET_DEPTH, MAX_OPERATORS_IN_A_CHAIN
-from gradlint.static.source.module import parse_quietly
 
 
 def outline_with_libcst(text: str) -> ast.Module | None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 import builtins
 import functools
-import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -13,7 +12,7 @@ from gradlint.static.source.module import Module
 
 Definition = ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef
 _COMPOUND = {kind for kind in ast.stmt.__subclasses__() if {"body", "cases"} & {*kind._fields}}
-_DYNAMIC_NAMES = re.compile(r"\b(?:globals|locals|vars|exec)\(")
+_BINDS_ANY_NAME = ("globals", "locals", "vars", "exec")
 
 
 class Import(NamedTuple):
@@ -47,6 +46,15 @@ class Scope:
         return list(_flatten(self.node.body))
 
     @functools.cached_property
+    def nodes(self) -> list[ast.AST]:
+        """All that is in the body, with the bodies of nested definitions."""
+        return [node for statement in self.node.body for node in ast.walk(statement)]
+
+    @functools.cached_property
+    def calls(self) -> list[ast.Call]:
+        return [node for node in self.nodes if isinstance(node, ast.Call)]
+
+    @functools.cached_property
     def bindings(self) -> dict[str, list[Binding]]:
         """By name; star imports are under "*"."""
         found: dict[str, list[Binding]] = {}
@@ -78,10 +86,20 @@ class Scope:
             return True
         if any(name in scope.bindings or "*" in scope.bindings for scope in self.visible()):
             return True
-        # Rare binders that the outline skips, or that an outline of newer syntax lacks.
-        rare = rf"\b{name}\s*:=|\b(?:as|case|type)\s+{name}\b|^{name}\s*="
-        text = self.module.text
-        return bool(re.search(rare, text, re.MULTILINE) or _DYNAMIC_NAMES.search(text))
+        *_, top = self.visible()
+        return not self.module.is_complete or any(_may_bind(node, name) for node in top.nodes)
+
+
+def _may_bind(node: ast.AST, name: str) -> bool:
+    """Whether the node is one of the rare ways to bind the name that `bindings` leaves out."""
+    match node:
+        case ast.NamedExpr(target=target):
+            return target.id == name
+        case ast.ExceptHandler() | ast.MatchAs() | ast.MatchStar():
+            return node.name == name
+        case ast.Call(func=ast.Name(id=callee)):
+            return callee in _BINDS_ANY_NAME
+    return type(node).__name__ == "TypeAlias" and dotted_name(getattr(node, "name", node)) == name
 
 
 def dotted_name(node: ast.AST) -> str | None:
