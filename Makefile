@@ -3,7 +3,7 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN := $(abspath $(VENV))/bin
 
-.PHONY: demo test device coverage lint types layers docs
+.PHONY: demo test device coverage lint types layers docs vsix
 
 demo: $(VENV)/.installed
 	$(BIN)/python fixtures/demo/run.py
@@ -27,6 +27,10 @@ coverage: $(VENV)/.installed
 
 docs: $(VENV)/.installed
 	$(BIN)/gradlint rule --all > docs/rules.md
+
+# The VS Code extension, as editors/vscode/gradlint.vsix. It needs Node.js 20 or newer.
+vsix:
+	cd editors/vscode && npm install --no-audit --no-fund && npm run package
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .

@@ -50,6 +50,15 @@ def write_report(path: str, text: str) -> None:
         file.write(encodable(text))
 
 
+def add_job_summary(report: Report) -> None:
+    """GitHub Actions names a file for each step's summary. Elsewhere nothing is written."""
+    if path := os.environ.get("GITHUB_STEP_SUMMARY"):
+        from gradlint.output import job_summary
+
+        with _writing(path), open(path, "a", encoding="utf-8") as file:
+            file.write(job_summary.render(report))
+
+
 def write_baseline(
     report: Report, baseline: Baseline, checked: Collection[str] | None
 ) -> tuple[bool, str]:

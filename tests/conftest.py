@@ -14,6 +14,8 @@ os.environ["GRADLINT_DEBUG"] = "1"
 # The backups of the tests' runs stay out of the home folder.
 _STATE = tempfile.TemporaryDirectory(prefix="gradlint-state-")
 os.environ["XDG_STATE_HOME"] = _STATE.name
+# The tests' planted faults stay out of the summary of a GitHub job that runs them.
+os.environ.pop("GITHUB_STEP_SUMMARY", None)
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 # Tools that the tests run, such as ninja, are installed beside this Python.
 os.environ["PATH"] = os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"]

@@ -86,6 +86,8 @@ class Reporting:
             console.write(stream, text)
         else:
             delivery.write_report(self.output_file, text)
+        if self.output_format == "github":
+            delivery.add_job_summary(report)
         if self.statistics and self.output_format not in TEXT_FORMATS:
             console.write(sys.stderr, statistics.render(report))
 

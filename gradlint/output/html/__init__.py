@@ -45,7 +45,7 @@ def _page(report: ReportData, base: Element | None) -> str:
     if links.leaves:
         sections.append(modules_section(links))
     if links.steps:
-        sections += [graph_section(graph, links), gradients_section(graph)]
+        sections += [graph_section(graph, links), gradients_section(graph, links)]
     style = tag("style")
     style.text = files(__name__).joinpath("style.css").read_text("ascii")
     head = [
