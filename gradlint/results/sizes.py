@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import enum
+import itertools
 import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 MAX_SPANS = 32
+_JOINED_AT_ONCE = 8
+_DECADES_PER_RUN = 4
+"""Makes time comparable with size: a span as long as the run hides as much as one this tall."""
 
 
 class SizeMark(enum.IntFlag):
@@ -32,6 +36,14 @@ class StepSpan(NamedTuple):
     """The norm of an optimiser's latest update, over that of the weight."""
 
     @property
+    def steps(self) -> int:
+        return self.last - self.first + 1
+
+    @property
+    def decades(self) -> float:
+        return math.log10(self.high) - math.log10(self.low) if self.high else 0.0
+
+    @property
     def largest(self) -> float:
         return math.inf if self.marks & ~SizeMark.ZERO else self.high
 
@@ -48,24 +60,30 @@ class Sample(NamedTuple):
     is_after_gap: bool
     """The step before it has no sample, so what it shows may have begun earlier."""
 
+    def when(self, word: str = "at") -> str:
+        """For example "at step 12", or "by step 12" if it may have begun earlier."""
+        return f"{'by' if self.is_after_gap else word} step {self.step:,}"
+
 
 @dataclass
 class SizeHistory:
     """A size is the root mean square of the layer's `.grad`s after a backward pass."""
 
     spans: list[StepSpan] = field(default_factory=list)
+    """Long where the size is steady, and down to single steps where it changes fast."""
     samples: int = 0
-    width: int = 1
-    """The samples in a full span. It doubles whenever there are too many spans."""
     start: Sample | None = None
+    least: Sample | None = None
     peak: Sample | None = None
-    """The first and the largest of the finite sizes above zero."""
+    """The first, the least and the largest of the finite sizes above zero."""
     end: Sample | None = None
     since: Sample | None = None
     """From here to the end, every sample has the same mark."""
     first_bad: Sample | None = None
     elements: int = 0
     first_norm: float = 0.0
+    tied_to: frozenset[str] = frozenset()
+    """The other layers that hold one of its parameters."""
 
     def add(self, step: int, norm: float, elements: int = 1, *, is_scaled: bool = False) -> None:
         if not self.samples:
@@ -80,16 +98,39 @@ class SizeHistory:
             self.first_bad = self.first_bad or sample
         if not mark and (self.peak is None or size > self.peak.size):
             self.start, self.peak = self.start or sample, sample
+        if not mark and (self.least is None or size < self.least.size):
+            self.least = sample
         self.end = sample
+        self.samples += 1
         self._extend(StepSpan(step, step, math.inf if mark else size, 0.0 if mark else size, mark))
 
     def _extend(self, span: StepSpan) -> None:
-        if self.samples == MAX_SPANS * self.width:
-            self.spans = list(map(StepSpan.joined, self.spans[::2], self.spans[1::2]))
-            self.width *= 2
-        self.spans.append(self.spans.pop().joined(span) if self.samples % self.width else span)
-        self.samples += 1
+        # However long a run goes on with NaN, that takes no room from the steps that led to it.
+        if self.spans and self.spans[-1].marks == span.marks == SizeMark.NOT_FINITE:
+            span = self.spans.pop().joined(span)
+        elif len(self.spans) == MAX_SPANS:
+            self._make_room()
+        self.spans.append(span)
+
+    def _make_room(self) -> None:
+        """Joins the neighbouring spans that are most alike."""
+        spans = self.spans
+        run = spans[-1].last - spans[0].first + 1
+        losses = [_loss(earlier, later, run) for earlier, later in itertools.pairwise(spans)]
+        chosen: set[int] = set()
+        for index in sorted(range(len(losses)), key=losses.__getitem__)[:_JOINED_AT_ONCE]:
+            if chosen.isdisjoint((index - 1, index + 1)):
+                chosen.add(index)
+        for index in sorted(chosen, reverse=True):
+            spans[index : index + 2] = [spans[index].joined(spans[index + 1])]
 
     def note_update(self, ratio: float) -> None:
         if self.spans:
             self.spans[-1] = self.spans[-1]._replace(update=ratio)
+
+
+def _loss(earlier: StepSpan, later: StepSpan, run: int) -> tuple[bool, float]:
+    """What joining two spans would hide, in a run of so many steps. A change of mark is worst."""
+    both = earlier.joined(later)
+    taller = both.decades - max(earlier.decades, later.decades)
+    return earlier.marks != later.marks, taller + _DECADES_PER_RUN * both.steps / run

@@ -3,9 +3,13 @@
 Nothing is recorded while a run is only watched, so this names the step and the parameters, with the
 flags that trace that step and find the op (GL517). Only the first such step is reported. A step
 that a loss scaler skips does not count.
+
+If the gradients had been growing, the help says since when, and in which layer first. The op is
+then only where the numbers ran out, and the usual cause is a learning rate that is too high.
 """
 
 from gradlint.core.findings import Severity
+from gradlint.results.growth import CURE
 from gradlint.runtime.codes import RuntimeRule
 
 RULE = RuntimeRule(
@@ -14,5 +18,5 @@ RULE = RuntimeRule(
     Severity.ERROR,
     __doc__,
     impact="the update spoils these weights for good",
-    help="trace that step",
+    help=f"trace that step; if the gradients had been growing, {CURE}",
 )

@@ -25,6 +25,8 @@ _SAMPLE = 4096
 """The elements of each weight from which the size of its update is taken."""
 
 _Values = list[float | None]
+_Layers = tuple[str, ...]
+"""Those that hold one leaf. A tied weight has several."""
 
 
 class Sizes:
@@ -33,8 +35,8 @@ class Sizes:
     ) -> None:
         self._graph, self._sites, self._history = graph, sites, history
         self.scaler: object = None
-        self._names: dict[int, str] = {}
-        """Each leaf's layer, by id."""
+        self._layers: dict[int, _Layers] = {}
+        """By the id of each leaf."""
         self._states: dict[int, tuple[int, int] | None] = {}
         """Of each leaf's `.grad` when the pass began, by id."""
         self._before: dict[OptimiserState, list[tuple[Tensor, Tensor]]] = {}
@@ -61,21 +63,21 @@ class Sizes:
     def after_pass(self, step: int, named: Iterable[tuple[Tensor, str]] = ()) -> None:
         """`named` are leaves that it has reached, with a name for those that are in no module."""
         leaves = list(self._leaves(named))
-        self._names = {id(leaf): layer for leaf, layer in leaves}
-        filled = {layer for leaf, layer in leaves if leaf.grad is not None}
-        for _, layer in leaves:
+        self._layers = {id(leaf): layers for leaf, layers in leaves}
+        filled = {layer for leaf, layers in leaves if leaf.grad is not None for layer in layers}
+        for layer in itertools.chain(*self._layers.values()):
             if layer not in filled:
                 self._graph().history_of(layer)
         # What this pass has left alone is another loss's gradient, or a cleared one.
         self.measure(step, [x for x, _ in leaves if _state_of(x) != self._states.get(id(x))])
 
-    def _leaves(self, named: Iterable[tuple[Tensor, str]]) -> Iterable[tuple[Tensor, str]]:
-        known = ((leaf, self._names.get(id(leaf))) for leaf in self._history.leaves())
-        filled = (pair for pair in named if pair[0].is_leaf and pair[0].grad is not None)
-        found: dict[int, tuple[Tensor, str]] = {}
-        for leaf, layer in itertools.chain(_parameters(self._sites.models), known, filled):
-            if layer is not None:
-                found.setdefault(id(leaf), (leaf, layer))
+    def _leaves(self, named: Iterable[tuple[Tensor, str]]) -> Iterable[tuple[Tensor, _Layers]]:
+        known = ((leaf, self._layers.get(id(leaf), ())) for leaf in self._history.leaves())
+        filled = ((leaf, (name,)) for leaf, name in named if leaf.is_leaf and leaf.grad is not None)
+        found: dict[int, tuple[Tensor, _Layers]] = {}
+        for leaf, layers in itertools.chain(_parameters(self._sites.models), known, filled):
+            if layers:
+                found.setdefault(id(leaf), (leaf, layers))
         return found.values()
 
     def measure(self, step: int, reached: Iterable[Tensor]) -> None:
@@ -85,25 +87,26 @@ class Sizes:
         leaves = [*(leaf for leaf, _ in taken), *fresh]
         scale = internals.loss_scale(self.scaler)
         norms = Norms([*(leaf.grad for leaf in fresh), scale], is_wide=True)
-        entries = [(self._names.get(id(leaf)), leaf.numel()) for leaf in leaves]
+        entries = [(self._layers.get(id(leaf), ()), leaf.numel()) for leaf in leaves]
         note = functools.partial(self._note_gradients, step, entries)
         self._waiting.append(([*(each for _, each in taken), norms], note))
 
     def _note_gradients(
-        self, step: int, entries: Sequence[tuple[str | None, int]], values: _Values
+        self, step: int, entries: Sequence[tuple[_Layers, int]], values: _Values
     ) -> None:
         scale = values.pop() or 1.0
         parts = collections.defaultdict(list)
-        for (layer, elements), norm in zip(entries, values, strict=True):
-            if layer is not None and norm is not None and elements:
-                parts[layer].append((norm, elements))
-        for layer, pairs in parts.items():
-            norms, counts = zip(*pairs, strict=True)
+        for (layers, elements), norm in zip(entries, values, strict=True):
+            for layer in layers if norm is not None and elements else ():
+                parts[layer].append((norm, elements, layers))
+        for layer, rows in parts.items():
+            norms, counts, holders = zip(*rows, strict=True)
             # `hypot` lets an Inf hide a NaN.
             total = math.nan if any(map(math.isnan, norms)) else math.hypot(*norms)
             history = self._graph().history_of(layer, is_ill=not 0 < total < math.inf)
             if history is not None:
                 history.add(step, total / scale, sum(counts), is_scaled=scale > 1)
+                history.tied_to = history.tied_to.union(*holders) - {layer}
 
     def before_step(self, state: OptimiserState) -> None:
         if internals.in_backward():
@@ -116,14 +119,15 @@ class Sizes:
     def after_step(self, state: OptimiserState) -> None:
         if before := self._before.pop(state, None):
             pairs = [tensor for leaf, old in before for tensor in (_sample(leaf) - old, old)]
-            layers = [self._names.get(id(leaf)) for leaf, _ in before]
-            note = functools.partial(self._note_updates, layers)
+            holders = [self._layers.get(id(leaf), ()) for leaf, _ in before]
+            note = functools.partial(self._note_updates, holders)
             self._waiting.append(([Norms(pairs, is_wide=True)], note))
 
-    def _note_updates(self, layers: Sequence[str | None], values: _Values) -> None:
+    def _note_updates(self, holders: Sequence[_Layers], values: _Values) -> None:
         parts = collections.defaultdict(list)
-        for layer, update, weight in zip(layers, values[::2], values[1::2], strict=True):
-            parts[layer].append((update or 0.0, weight or 0.0))
+        for layers, update, weight in zip(holders, values[::2], values[1::2], strict=True):
+            for layer in layers:
+                parts[layer].append((update or 0.0, weight or 0.0))
         histories = self._graph().sizes
         for layer, pairs in parts.items():
             update, weight = (math.hypot(*column) for column in zip(*pairs, strict=True))
@@ -131,16 +135,19 @@ class Sizes:
                 histories[layer].note_update(update / weight)
 
 
-def _parameters(models: Sequence[torch.nn.Module]) -> Iterator[tuple[Tensor, str]]:
-    """The trainable ones, each with its module's path."""
+def _parameters(models: Sequence[torch.nn.Module]) -> Iterator[tuple[Tensor, _Layers]]:
+    """The trainable parameters, each with the paths of the modules that hold it."""
     namesakes: collections.Counter[str] = collections.Counter()
     for model in models:
         root = type(model).__name__
         namesakes[root] += 1
         root += f" ({namesakes[root]})" * (namesakes[root] > 1)
-        for name, parameter in model.named_parameters(prefix=root):
-            if parameter.requires_grad and parameter.is_leaf:
-                yield parameter, name.rpartition(".")[0]
+        holders: dict[Tensor, list[str]] = collections.defaultdict(list)
+        for path, module in model.named_modules(prefix=root):
+            for parameter in module.parameters(recurse=False):
+                if parameter.requires_grad and parameter.is_leaf:
+                    holders[parameter].append(path)
+        yield from ((parameter, tuple(paths)) for parameter, paths in holders.items())
 
 
 def _state_of(leaf: Tensor) -> tuple[int, int] | None:

@@ -9,13 +9,14 @@ from xml.etree.ElementTree import Element
 
 from gradlint.core.findings import Finding, Location, Related
 from gradlint.output.html.folding import Branch, Leaf, path_of
-from gradlint.output.html.links import Links
+from gradlint.output.html.links import EXPLOSION, Links
 from gradlint.output.html.markup import Content, dotted, first_few, prose, section, tag
 from gradlint.output.html.modules import OUTSIDE, copies
 from gradlint.output.html.plot import plot
 from gradlint.output.text import position
 
 _LINES_BEFORE, _LINES_AFTER = 3, 1
+_CHARTS_NAMED = 3
 _CONTEXT = {
     "test": "test",
     "step": "step",
@@ -42,7 +43,12 @@ def _finding(number: int, links: Links) -> Element:
         tag("code", "", f"{finding.code} {finding.name}"),
         tag("code", "subject", dotted(finding.subject)),
     ]
-    notes = [*_advice(finding), *_occurrences(number, links), *_context(finding)]
+    notes = [
+        *_advice(finding),
+        *_occurrences(number, links),
+        *_charts(number, links),
+        *_context(finding),
+    ]
     text = [
         _source(where, "", _LINES_BEFORE, _LINES_AFTER) if where else None,
         (_related(related, where) for related in finding.related),
@@ -97,6 +103,19 @@ def _occurrence(above: Sequence[Branch], leaf: Leaf, number: int, links: Links) 
         copies(math.prod(branch.copies for branch in above)),
         ([" ", link] for link in to_graph),
     )
+
+
+def _charts(number: int, links: Links) -> _Notes:
+    """The gradient sizes of the layers that it names, and an explosion that came before it."""
+    step = links.findings[number].evidence.get("step")
+    began = links.explosion.first.began if links.explosion else None
+    if began and isinstance(step, int) and began.step <= step:
+        text = f"the gradients began to explode {began.when()}"
+        yield "before it", tag("a", "", text, href=f"#{EXPLOSION}")
+    if layers := [path for path in links.sizes if number in links.in_layer(path)]:
+        rest = layers[_CHARTS_NAMED:]
+        more = tag("a", "", f"and {len(rest):,} more", href="#gradients") if rest else None
+        yield "charts", [[tag("div", "", links.to_layer(x)) for x in layers[:_CHARTS_NAMED]], more]
 
 
 def _context(finding: Finding) -> _Notes:

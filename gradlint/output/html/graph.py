@@ -12,7 +12,7 @@ from gradlint.output.html.links import Links
 from gradlint.output.html.markup import badge, dotted, section, split, tag
 from gradlint.output.html.modules import copies
 from gradlint.output.html.steps import Step
-from gradlint.output.text import counted
+from gradlint.output.text import counted, harmless
 from gradlint.results.graph import ELSEWHERE, GraphSummary
 
 _ROW, _LANE, _RADIUS = 26, 10, 9
@@ -70,21 +70,23 @@ def _row(step: Step, folded: Path, links: Links) -> Element:
         tag(
             "span",
             "what",
-            _titled(tag("span", "mono name", step.op)),
+            _cut(tag("span", "mono name"), step.op),
             links.codes(step.verdicts, step.findings),
         ),
-        _titled(links.link(links.leaf_of(step), "mono module", module)),
+        _cut(links.link(links.leaf_of(step), "mono module"), module),
         # A long name gives way to the line's number.
-        tag("span", "mono where", [tag("span", "", file), tag("i", "", f":{line}")] * bool(file)),
+        tag("span", "mono where", [_cut(tag("span"), file), tag("i", "", f":{line}")] * bool(file)),
         split(step.verdicts),
         id=links.anchor(step),
     )
 
 
-def _titled(cell: Element) -> Element:
-    """Text that may be cut short is whole under the pointer."""
-    if cell.text and len(cell.text) > _ALWAYS_FITS:
-        cell.set("title", cell.text)
+def _cut(cell: Element, name: str) -> Element:
+    """Fills a cell that cuts a long name at its start, and shows it whole under the pointer."""
+    cell.set("dir", "rtl")
+    cell.append(tag("bdi", "", name, dir="ltr"))
+    if len(name) > _ALWAYS_FITS:
+        cell.set("title", harmless(name))
     return cell
 
 

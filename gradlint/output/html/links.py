@@ -9,10 +9,13 @@ from xml.etree.ElementTree import Element
 from gradlint.core.extent import ParameterPlace, Place
 from gradlint.core.findings import Finding, Severity
 from gradlint.output.html.folding import Flags, Leaf, folded_tree
-from gradlint.output.html.markup import MARKS, Content, tag
+from gradlint.output.html.markup import MARKS, Content, dotted, tag
 from gradlint.output.html.steps import Step, steps_of
 from gradlint.results.graph import GraphSummary
+from gradlint.results.growth import explosion_in
 
+EXPLOSION = "explosion"
+"""The anchor of the card about it."""
 _CODES_SHOWN = 3
 _HIDDEN = "Its finding is silenced, or known to the baseline"
 
@@ -33,6 +36,14 @@ class Links:
         self._name("module", leaves)
         self._name("node", self.steps)
         self._name("function", self.tested)
+        is_measured = self.steps and any(history.spans for history in graph.sizes.values())
+        sizes = graph.sizes if is_measured else {}
+        self.explosion = explosion_in(sizes)
+        growths = self.explosion.growths if self.explosion else ()
+        self.sizes = {growth.layer: sizes[growth.layer] for growth in growths} | sizes
+        """The layers that have a row of gradient sizes. Those that exploded first come first."""
+        self._layer_numbers = {path: number for number, path in enumerate(self.sizes, 1)}
+        self._in_layer = _by_layer(self._flags, self.sizes)
 
     def _name(self, prefix: str, rows: Iterable[Leaf | Step | str]) -> None:
         self._anchors |= {row: f"{prefix}-{number}" for number, row in enumerate(rows, 1)}
@@ -43,6 +54,17 @@ class Links:
 
     def link(self, target: Leaf | Step | str | int, classes: str, *content: Content) -> Element:
         return tag("a", classes, content, href=f"#{self.anchor(target)}")
+
+    def layer_anchor(self, path: str) -> str:
+        return f"layer-{self._layer_numbers[path]}"
+
+    def to_layer(self, path: str, text: str | None = None) -> Element:
+        """A link to a layer's gradient sizes."""
+        return tag("a", "mono", text or dotted(path), href=f"#{self.layer_anchor(path)}")
+
+    def in_layer(self, path: str) -> set[int]:
+        """The findings that name one of a layer's own parameters."""
+        return self._in_layer.get(path, set())
 
     def leaf_of(self, step: Step) -> Leaf:
         """A row that stands for several layers leads to one that is at fault, if any is."""
@@ -94,6 +116,16 @@ def _flags(findings: Sequence[Finding], graph: GraphSummary) -> Flags:
         if found := flags.get((module, op.removesuffix(")").rpartition(" (")[0], file, line)):
             flags[module, op, file, line] |= found
     return dict(flags)
+
+
+def _by_layer(flags: Flags, layers: Collection[str]) -> dict[str, set[int]]:
+    found: dict[str, set[int]] = defaultdict(set)
+    for place, findings in flags.items():
+        root, dot, inner = place[0].partition(".")
+        # A finding does not say to which of two models of one class a parameter belongs.
+        if isinstance(place, ParameterPlace) and f"{root} (2){dot}{inner}" not in layers:
+            found[place.module] |= findings
+    return found
 
 
 def _housed(parameter: ParameterPlace, modules: Collection[str]) -> ParameterPlace:

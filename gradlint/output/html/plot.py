@@ -68,7 +68,8 @@ def plot(finding: Finding) -> Element | None:
     samples: Sequence[Pair] = evidence.get("samples", ())
     finite = [pair for pair in samples if _is_finite(pair)]
     if not finite:
-        is_traced_failure = "step" in evidence or "parameters" in evidence
+        # A finding about parameters compares no gradients, so nobody misses its plot.
+        is_traced_failure = "step" in evidence and not finding.extent.parameters
         if not is_traced_failure or finding.severity is Severity.NOTE:
             return None
         why = "its samples are not finite" if samples else "this finding has no sampled elements"

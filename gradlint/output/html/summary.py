@@ -9,11 +9,14 @@ from xml.etree.ElementTree import Element
 
 from gradlint.core.names import listed
 from gradlint.output import coverage
+from gradlint.output.html.explosion import explosion_card
 from gradlint.output.html.functions import function_rows, resolution_key
 from gradlint.output.html.links import Links
 from gradlint.output.html.markup import Content, badge, first_few, meter, prose, row, tag
 from gradlint.output.text import counted, tally
 from gradlint.results.coverage import counted_once
+from gradlint.results.graph import combined
+from gradlint.results.growth import explosion_in
 from gradlint.results.report_data import ReportData
 
 _MEANINGS = {
@@ -28,6 +31,10 @@ _REPEATS = (
     "Repeats are left out of the counts: a custom Function is replayed in each step, "
     "and a built-in op only in its first."
 )
+_NOT_STABILITY = (
+    "The verdicts below say whether each op's backward is right in the steps that were checked. "
+    "Right gradients can explode too."
+)
 _STATIC = (
     "`check` only reads the source, and is silent on what it cannot follow, so it verifies no "
     "gradient. `gradlint test` and `gradlint trace` run the Functions and measure them."
@@ -36,6 +43,8 @@ _STATIC = (
 
 def headline(report: ReportData) -> str:
     summary = report.summary
+    if "tested" not in summary and explosion_in(combined(report.graphs).sizes):
+        return f"The gradients exploded; {tally(report.findings)}"
     if report.findings:
         has_gaps = not report.failing() and any(_gaps(summary))
         return tally(report.findings) + ", and not all was checked" * has_gaps
@@ -53,7 +62,8 @@ def headline(report: ReportData) -> str:
 def summary_section(report: ReportData, links: Links) -> Element:
     summary = counted_once(report.summary)
     caveats = list(_caveats(report))
-    status = "failed" if report.failing() else "inconclusive" if caveats else "verified"
+    doubt = "warning" if links.explosion else "inconclusive" if caveats else "verified"
+    status = "failed" if report.failing() else doubt
     if "tested" in summary:
         counts = _tiles(Counter(entry["verdict"] for entry in summary["tested"].values()))
     else:
@@ -69,9 +79,16 @@ def summary_section(report: ReportData, links: Links) -> Element:
         tag("h1", "", badge(status), headline(report)),
         tag("p", "lead", prose(" · ".join(_facts(summary)))),
         (tag("p", "caveat", prose(text)) for text in caveats),
+        _explosion(links),
         counts,
         id="summary",
     )
+
+
+def _explosion(links: Links) -> Content:
+    if links.explosion is None:
+        return None
+    return [explosion_card(links.explosion, links), tag("p", "lead", _NOT_STABILITY)]
 
 
 def _facts(summary: Mapping[str, Any]) -> Iterator[str]:

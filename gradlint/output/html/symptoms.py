@@ -6,14 +6,15 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from gradlint.results.sizes import Sample, SizeHistory, SizeMark
+from gradlint.results.growth import GROWN
+from gradlint.results.sizes import SizeHistory, SizeMark
 
-_GROWN, _SHRUNK = 1e4, 1e-6
-"""Of the first size. Healthy training moves it by less, and convergence lowers it."""
+_SHRUNK = 1e-6
+"""Of the first size. Convergence lowers a gradient too, but by less."""
 
 
 class Symptom(NamedTuple):
-    """They sort by gravity, and then by when they began."""
+    """The gravest has the lowest rank. `step` is when it began."""
 
     rank: int
     step: int
@@ -27,17 +28,17 @@ def symptom_of(history: SizeHistory) -> Symptom | None:
     if end is None or since is None:
         return Symptom(5, 0, "no .grad", "skipped", "no .grad")
     if bad := history.first_bad:
-        text = f"✕ {'NaN' if math.isnan(bad.size) else 'Inf'} {_when('at', bad)}"
+        text = f"✕ {'NaN' if math.isnan(bad.size) else 'Inf'} {bad.when()}"
         return Symptom(0, bad.step, "NaN or Inf", "failed", text)
     if end.mark == SizeMark.OVERFLOW:
         kind = "NaN or Inf under the loss scaler"
-        return Symptom(1, since.step, kind, "warning", f"! {kind} {_when('from', since)}")
+        return Symptom(1, since.step, kind, "warning", f"! {kind} {since.when('from')}")
     if end.mark == SizeMark.ZERO:
-        text = f"! zero {_when('from', since)}" if start else "! always zero"
+        text = f"! zero {since.when('from')}" if start else "! always zero"
         return Symptom(2, since.step if start else end.step + 1, "zero", "warning", text)
     assert start is not None and peak is not None
-    if peak.size > _GROWN * start.size:
-        text = f"! grew to {peak.size:.2g} {_when('at', peak)}"
+    if peak.size > GROWN * start.size:
+        text = f"! grew to {peak.size:.2g} {peak.when()}"
         return Symptom(3, peak.step, "grew", "warning", text)
     if end.size < _SHRUNK * start.size:
         return Symptom(4, end.step, "shrank", "warning", f"! shrank by step {end.step:,}")
@@ -48,14 +49,10 @@ def remarks(history: SizeHistory) -> Iterator[str]:
     """What has passed, and the latest update."""
     spans, end = history.spans, history.end
     if history.first_bad and history.peak:
-        yield f"largest {history.peak.size:.2g}"
+        yield f"largest {history.peak.size:.2g}, at step {history.peak.step:,}"
     for mark, text in ((SizeMark.ZERO, "zero"), (SizeMark.OVERFLOW, "the loss scale overflowed")):
         if end and end.mark != mark and any(span.marks & mark for span in spans):
             yield f"{text} at times"
     updates = [span.update for span in spans if span.update is not None]
     if updates and end and not end.mark and math.isfinite(updates[-1]):
         yield f"update / weight {updates[-1]:.2g}"
-
-
-def _when(word: str, sample: Sample) -> str:
-    return f"{'by' if sample.is_after_gap else word} step {sample.step:,}"

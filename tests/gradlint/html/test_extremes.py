@@ -30,7 +30,7 @@ def test_a_layer_that_fails_stands_alone_in_the_tree_and_is_named_in_the_graph()
     assert [(each.name, each.copies) for each in layers] == [("layer[0-1, 3-5]", 5), ("layer2", 1)]
     (step,) = steps_of(graph, {})
     assert step.verdicts == {"verified": 5, "failed": 1}
-    assert ">in layer2</a>" in render(Report(graphs=(graph,)), "html")
+    assert ">in layer2</bdi></a>" in render(Report(graphs=(graph,)), "html")
 
 
 @pytest.mark.parametrize("failing", [{2500}, range(0, 3000, 2)])

@@ -37,7 +37,7 @@ def test_growth_and_nan_stand_out_of_their_siblings(show, width):
     steps = [(1, size, 1, 1, math.nan if size > 1e9 else 1) for size in (0.1, 1e3, 1e12, 2e25)]
     page = show(trained(steps))
     page.set_viewport_size({"width": width, "height": 800})
-    labels = page.locator("#gradients .label .mono:visible, #gradients .label.mono:visible")
+    labels = page.locator("#gradients .label > .mono:visible")
     assert labels.all_inner_texts() == ["ModuleList.4", "ModuleList.1", "ModuleList.*"]
     grown, bad = row(page, "ModuleList.1"), row(page, "ModuleList.4")
     assert "grew to 2e+25 at step 4\n0.1 → 2e+25" in grown.inner_text()
@@ -49,8 +49,8 @@ def test_growth_and_nan_stand_out_of_their_siblings(show, width):
 
 def test_the_bars_of_one_step_have_names(show):
     page = show(trained([(1e-3, 1, 1e3)]))
-    assert "least, in layer 0: 0.001" in row(page, "ModuleList.*").inner_text()
-    page.locator("#gradients summary").click()
+    assert "least 0.001: layer 0, step 1" in row(page, "ModuleList.*").inner_text()
+    page.locator("#gradients summary .mono").first.click()
     bars = [row(page, f"ModuleList.{n}").locator("i").bounding_box()["width"] for n in range(3)]
     assert bars[1] - bars[0] == pytest.approx(bars[2] - bars[1], abs=4)
     assert bars[2] > 4 * bars[0]
@@ -68,7 +68,7 @@ def test_many_ill_layers_fold_under_their_symptom(show):
         ([1, 900, 1e-5], False, None, []),
         ([0, 1], False, None, ["zero at times"]),
         ([1, math.inf, 1], True, None, ["the loss scale overflowed at times"]),
-        ([1, math.inf, 1], False, "✕ Inf at step 2", ["largest 1"]),
+        ([1, math.inf, 1], False, "✕ Inf at step 2", ["largest 1, at step 1"]),
         ([1, math.inf, math.nan], True, "! NaN or Inf under the loss scaler from step 2", []),
         ([1, 1, 0, 0], False, "! zero from step 3", []),
         ([0, 0], False, "! always zero", []),

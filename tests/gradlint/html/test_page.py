@@ -80,7 +80,7 @@ def test_a_trace_shows_the_fault_and_users_text_stays_text(show, tmp_path):
         "1 failed ",
     ]
     assert texts(page, ".step .name") == ["sum", "Square", "linear"]
-    assert texts(page, ".size .label.mono") == [f"Sequential.{HOSTILE}"]
+    assert texts(page, ".size .label .mono") == [f"Sequential.{HOSTILE}"]
 
     # The claimed gradient is half of the measured one, so the slope is half the diagonal's.
     points = page.eval_on_selector_all(
@@ -128,7 +128,7 @@ def test_gpt2_is_folded_and_names_the_layer_that_failed(show):
         model(tokens, labels=tokens).loss.backward()
     html = render(report, "html")
     page = show(html)
-    assert len(html) < 120_000
+    assert len(html) < 125_000
     assert texts(page, ".step.title") == ["transformer.h.[0-6, 8-11]\xd711"]
     assert texts(page, ".step.failed .module") == ["transformer.h.7.mlp.act"]
     assert page.locator(".step").count() < 70

@@ -9,6 +9,7 @@ from torch import nn
 
 import gradlint
 from gradlint.results.graph import MAX_LAYERS, GraphSummary, combined
+from gradlint.results.growth import explosion_in
 from gradlint.results.sizes import MAX_SPANS, SizeHistory, SizeMark
 from gradlint.runtime.training.norms import Norms
 
@@ -142,6 +143,52 @@ def test_a_long_history_is_bounded_and_keeps_every_extreme():
     marked = [span for span in history.spans if span.marks]
     assert [span.marks for span in marked] == [SizeMark.ZERO, SizeMark.NOT_FINITE]
     assert marked[1].first <= 7777 <= marked[1].last
+
+
+def test_a_tied_weight_counts_in_both_layers():
+    model = nn.Sequential(nn.Embedding(3, 2), nn.Linear(2, 2), nn.Linear(2, 3))
+    model[2].weight = model[0].weight
+    with gradlint.trace() as report:
+        model(torch.tensor([1])).square().sum().backward()
+    histories = report.graphs[0].sizes
+    for number, tied_to in enumerate([{"Sequential.2"}, set(), {"Sequential.0"}]):
+        history = histories[f"Sequential.{number}"]
+        assert (history.end.size, history.tied_to) == (pytest.approx(rms(model[number])), tied_to)
+
+
+def watched(factors, clips=False):
+    """Of two layers, only the second gets the gradient sizes that are given."""
+    model = nn.ModuleList([nn.Linear(2, 2), nn.Linear(2, 2)])
+    model.forward = lambda factor: unit(model[0], 0.01) + unit(model[1], factor)
+    with gradlint.trace(watch=True) as report:
+        optimiser = torch.optim.SGD(model.parameters(), 0.0)
+        for factor in factors:
+            optimiser.zero_grad()
+            model(factor).backward()
+            if clips:
+                nn.utils.clip_grad_norm_(model.parameters(), 50.0)
+            optimiser.step()
+    return report
+
+
+@pytest.mark.parametrize("clips", [False, True])
+def test_a_watch_sees_an_explosion_between_two_regular_samples(clips):
+    report = watched([1.0] * 132 + [10, 1e5, 1e15, math.inf, math.nan], clips)
+    explosion = explosion_in(report.graphs[0].sizes)
+    assert (explosion.first.began.step, explosion.first_bad.step) == (133, 136)
+    assert explosion.highest.peak[:2] == (135, pytest.approx(1e15))
+    (finding,) = report.findings
+    assert finding.help.startswith(
+        "the gradients began to grow by step 133, first in `ModuleList.1`"
+    )
+    assert "learning rate" in finding.help and "clip_grad_norm_" in finding.help
+
+
+def test_a_steady_watch_samples_seldom_and_a_sudden_nan_is_not_called_growth():
+    report = watched([1.0, 1.5] * 100 + [math.nan])
+    assert report.graphs[0].sizes["ModuleList.1"].samples == 103 + 8 + 1
+    (finding,) = report.findings
+    assert finding.help.startswith("with the same seed, `gradlint trace --start-step 201")
 
 
 def test_an_ill_layer_is_kept_beyond_the_limit_and_on_any_rank():
