@@ -143,11 +143,17 @@ def _length(steps: str | None, *, watch: bool) -> dict[str, Any]:
     help="Check that no index of the model's output along AXIS depends on a later index of its "
     "input. May be repeated.",
 )
+@click.option(
+    "-v",
+    "--verbose",
+    is_flag=True,
+    help="Also list where a value leaves the graph and still reaches the loss, as a target does.",
+)
 @reporting_options
 @click.argument(
     "words", nargs=-1, type=click.UNPROCESSED, metavar="(SCRIPT | -m MODULE | COMMAND) [ARG]..."
 )
-def trace(words: tuple[str, ...], reporting: Reporting, **choices: Any) -> None:
+def trace(words: tuple[str, ...], reporting: Reporting, verbose: bool, **choices: Any) -> None:
     """Run a program, and check every node of its backward passes.
 
     SCRIPT may be a notebook. COMMAND is one that runs Python, such as torchrun or pytest.
@@ -170,7 +176,7 @@ def trace(words: tuple[str, ...], reporting: Reporting, **choices: Any) -> None:
     reporting.prepare([*program.inputs(), *sources])
     if not has_torch():
         raise Failure(TORCH_MISSING)
-    from gradlint.process.outcome import report_of, shortfall, summary_lines
+    from gradlint.process.outcome import cut_lines, report_of, shortfall, summary_lines
     from gradlint.process.supervisor import supervise
 
     choices |= _length(choices["steps"], watch=choices["watch"])
@@ -197,6 +203,8 @@ def trace(words: tuple[str, ...], reporting: Reporting, **choices: Any) -> None:
     warn_of_entries(settings, report.summary["custom_functions"])
     for flag in sorted(_SELDOM_A_PROGRAMS & {word.partition("=")[0] for word in words}):
         console.say(f"warning: `{flag}` went to the program; gradlint's options go before it")
+    for line in cut_lines(report) if verbose else ():
+        console.say(harmless(line))
     *details, totals = map(harmless, summary_lines(report))
     for line in details:
         console.say_wrapped(line)

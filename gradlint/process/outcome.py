@@ -14,6 +14,7 @@ from gradlint.output.text import counted
 from gradlint.process.supervisor import Ending, TraceOutcome
 from gradlint.report import Report
 from gradlint.results.coverage import counted_once, undecided
+from gradlint.results.cuts import PartialCut
 from gradlint.results.exit_status import unmet_requirement
 from gradlint.results.status import Status
 from gradlint.runtime.codes import replay_unfinished
@@ -70,6 +71,14 @@ def shortfall(
     if require_verified and (unmet := unmet_requirement(report.summary)):
         return unmet
     return undecided(report.summary) or next(unchecked_expectations(report.summary), None)
+
+
+def cut_lines(report: Report) -> Iterator[str]:
+    """What `--verbose` adds: each cut that costs a parameter a part of its gradient."""
+    cuts = [PartialCut(**each) for each in report.summary["partial_cuts"]]
+    yield f"Saw {counted(len(cuts), 'partial cut')} of the graph{':' if cuts else '.'}"
+    for cut in cuts:
+        yield f"  {cut.place}: {cut.how} (behind it: {quoted(cut.parameters)})"
 
 
 def summary_lines(report: Report) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""The lines where a value leaves the graph on purpose, and still reaches the loss."""
+"""The lines where a value leaves the graph, on purpose or not, and still reaches the loss."""
 
 from __future__ import annotations
 
@@ -12,3 +12,7 @@ class PartialCut:
     how: str
     parameters: tuple[str, ...]
     """Those that lose a part of their gradient by it."""
+
+    @property
+    def place(self) -> str:
+        return f"{self.path}:{self.line}" if self.path else "(no source)"

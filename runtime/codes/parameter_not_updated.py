@@ -2,8 +2,10 @@
 
 It sits in a plain list, was left out of the groups, or was replaced after the optimiser was built.
 One that looks like a fixed backbone gets a note: its values were loaded or, if their source is
-unknown, it is nearly the whole model or its larger, first part. A network in eval mode, or one that
-only an input is optimised through, is not reported.
+unknown, it is nearly the whole model or its larger, first part. So does a network that runs on both
+the output and the target, as for a perceptual loss, and one that could still join an optimiser when
+the trace ends. A network in eval mode, or one that only an input is optimised through, is not
+reported.
 
 Bad:
 

@@ -6,9 +6,11 @@ judged together.
 
 If the program has optimisers, only the parameters that they hold count, so teachers and target
 networks are left alone; under `no_grad`, only those ever count. Nor does a parameter count that
-the program updates by hand, as a running average. It is a note when the run was stopped and the
-parameter's own optimiser has had no turn yet, and when a program without optimisers detaches a
-copy of a trained model, or a model in eval mode.
+the program updates by hand, as a running average. It is a note when a program without optimisers
+detaches a copy of a trained model, or a model in eval mode.
+
+Training may be staged: the cut lies under a condition, or the parameter's optimiser has had no turn
+yet. The trace then goes on, and the finding is a note unless the program reaches its own end.
 
 Bad:
 

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.graph import Node
+from torch.distributions import Distribution
+from torch.nn import Parameter
 
 from gradlint.core import ops
 from gradlint.runtime import internals
@@ -21,6 +23,7 @@ from gradlint.runtime.record.provenance import (
     NO_PROVENANCE,
     UNOWNED_KEY,
     Capture,
+    Cut,
     How,
     Provenance,
     ProvenanceTable,
@@ -28,8 +31,9 @@ from gradlint.runtime.record.provenance import (
 )
 from gradlint.runtime.sites import Line, SiteFinder
 
-_ESCAPES = frozenset({"item", "tolist", "numpy", "__array__", "__float__", "__int__"})
-_REWRAPS = frozenset({"tensor", "as_tensor", "asarray", "new_tensor"})
+ESCAPES = frozenset({"item", "tolist", "numpy", "__array__", "__float__", "__int__"})
+"""The ops that take a tensor's values out of torch."""
+REWRAPS = frozenset({"tensor", "as_tensor", "asarray", "new_tensor"})
 _FLAT = ops.STEPS | {"bernoulli", "poisson"}
 _AVERAGING = frozenset({"add_", "__iadd__", "lerp_", "index_add_", "scatter_add_", "addcmul_"})
 _FILLS = frozenset({"zero_", "fill_", "normal_", "uniform_"})
@@ -47,6 +51,24 @@ def _provenance_of_node(node: Node) -> Provenance | None:
     return provenance
 
 
+def read_by(callee: Callee, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Those of its tensors whose values an op reads, and not only their shapes."""
+    name = callee.short_name
+    if name.endswith("_like") or name in _FILLS:
+        return []
+    if name.startswith("new") or name == "copy_":
+        return tensors[1:]
+    return tensors[:1] if name in _READ_FIRST_ONLY else tensors
+
+
+def is_outside(callee: Callee, result: Tensor) -> bool:
+    """Whether an op's result has no way back to the op's inputs."""
+    if not result.requires_grad or (result.is_leaf and callee.short_name in REWRAPS):
+        return True
+    # A view that is made under `no_grad` claims to require a gradient, and passes none on.
+    return not torch.is_grad_enabled() and result.is_leaf and internals.base_of(result) is not None
+
+
 class DetachTracker:
     def __init__(self, sites: SiteFinder) -> None:
         self.provenances = ProvenanceTable(_provenance_of_node)
@@ -55,6 +77,7 @@ class DetachTracker:
         """The `with` or decorator that last turned gradients off."""
         self.is_sampling = False
         """Whether that was a distribution's `sample`."""
+        self._has_rsample = False
         self.is_training = False
         self.on_update: Callable[[], None] = lambda: None
         """Told when the program updates a parameter by hand for the first time."""
@@ -62,14 +85,12 @@ class DetachTracker:
 
     def before(self, callee: Callee, tensors: Sequence[Tensor]) -> list[Provenance]:
         """The provenance of each tensor whose values the call reads."""
-        name = callee.short_name
-        if name.endswith("_like") or name in _FILLS:
-            return []
-        if name.startswith("new") or name == "copy_":
-            tensors = tensors[1:]
-        elif name in _READ_FIRST_ONLY:
-            tensors = tensors[:1]
-        return [self.provenances.of(tensor) for tensor in tensors]
+        return [self.provenances.of(tensor) for tensor in read_by(callee, tensors)]
+
+    def note_sampling(self, distribution: Distribution | None) -> None:
+        """Gradients are being turned off, perhaps by this distribution's `sample`."""
+        self.is_sampling = distribution is not None
+        self._has_rsample = distribution is not None and distribution.has_rsample
 
     def of_function_arguments(self, callee: Callee, arguments: Sequence[Any]) -> list[Provenance]:
         """Autograd does not look for a Function's inputs inside a list or a dict."""
@@ -99,7 +120,7 @@ class DetachTracker:
             provenance = joined([provenance, self._of_captured(callee, captured, call)])
         if callee.short_name == "register_hook" and (at := ownership.owner_of(tensors[0].grad_fn)):
             at.call.hooked_at = self._sites.current().line
-        if callee.short_name in _ESCAPES:
+        if callee.short_name in ESCAPES:
             self._escape(callee, tensors, provenance)
             return
         if call is not None:
@@ -112,16 +133,11 @@ class DetachTracker:
             ):
                 provenance = self.provenances.cut(provenance, How.FLAT, callee.name, call.site.line)
             call.provenance = provenance
-        outside = [
-            r
-            for r in results
-            if not r.requires_grad or (r.is_leaf and callee.short_name in _REWRAPS)
-        ]
-        outside = [r for r in outside if not isinstance(r, torch.nn.Parameter)]
+        outside = [r for r in results if is_outside(callee, r) and not isinstance(r, Parameter)]
         if callee.short_name in ("broadcast_tensors", "meshgrid") and call is not None:
             return  # Each result comes from one argument, so a constant one has lost nothing.
         if outside and provenance.live:
-            provenance = self._cut(provenance, self._how(callee, outside[0]), callee, tensors)
+            provenance = self._cut(provenance, self.how(callee, outside[0]), callee, tensors)
         if outside and (
             provenance.lost or callee.short_name in _FILLS or callee.short_name == "copy_"
         ):
@@ -188,7 +204,8 @@ class DetachTracker:
         how = How.CHECKPOINT if callee.kind is Kind.CHECKPOINT else How.CAPTURED
         return self._cut(provenance, how, callee, ())
 
-    def _how(self, callee: Callee, result: Tensor) -> How:
+    def how(self, callee: Callee, result: Tensor) -> How:
+        """Why the result of an op on a tensor in the graph is outside it."""
         name = callee.short_name
         if not torch.is_grad_enabled():
             is_sample = self.is_sampling and not torch.is_inference_mode_enabled()
@@ -197,11 +214,18 @@ class DetachTracker:
             return How.DETACH
         if name == "data":
             return How.DATA
-        if name in _REWRAPS:
+        if name in REWRAPS:
             return How.REWRAP
         if effects.is_writing_collective(callee):
             return How.COLLECTIVE
         return How.NO_DERIVATIVE if is_inexact(result) else How.DISCRETE
+
+    def cut_here(self, how: How, callee: Callee) -> Cut:
+        """The cut that the running op makes."""
+        bit = self._cut(NO_PROVENANCE, how, callee, ()).cuts
+        cut = self.provenances.cuts[bit.bit_length() - 1]
+        cut.has_rsample = how is How.SAMPLE and self._has_rsample
+        return cut
 
     def _cut(
         self, provenance: Provenance, how: How, callee: Callee, tensors: Sequence[Tensor]
@@ -228,11 +252,11 @@ class DetachTracker:
             [self.provenances.escapes.get(key, NO_PROVENANCE), provenance]
         )
 
-    def note_parameter(self, parameter: torch.nn.Parameter, data: object) -> None:
+    def note_parameter(self, parameter: Parameter, data: object) -> None:
         site, rewraps = self._sites.current(), NO_PROVENANCE
         # Outside a forward, a parameter made from others is a copy or an initialisation.
         for tensor in tensors_in(data):
             is_computed = tensor.grad_fn is not None and self._sites.is_outside_constructors()
-            if is_computed or (site.module and not isinstance(tensor, torch.nn.Parameter)):
+            if is_computed or (site.module and not isinstance(tensor, Parameter)):
                 rewraps = self.provenances.of(tensor)
         self.provenances.note_parameter(parameter, rewraps, site.line)

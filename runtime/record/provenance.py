@@ -16,6 +16,7 @@ from torch.nn import Parameter
 
 from gradlint.runtime import internals
 from gradlint.runtime.record.memory import storage_of
+from gradlint.runtime.record.stack import user_lines
 from gradlint.runtime.sites import Line
 
 
@@ -64,6 +65,7 @@ class How(enum.Enum):
     FLAT = "the derivative of `{op}` is zero"
     CHECKPOINT = "no input of this reentrant checkpoint requires a gradient"
     NESTED = "autograd does not see the tensors inside a container passed to `{op}`"
+    CONTAINER = "a reentrant checkpoint sees no tensors in a returned list or dict"
     CAPTURED = "`{op}` reads it without being passed it"
 
 
@@ -74,6 +76,10 @@ class Cut:
     line: Line | None
     culprit: object = None
     """The custom Function whose definition makes the cut."""
+    stack: tuple[Line, ...] = ()
+    """The user's lines that led to it when it was first made."""
+    has_rsample: bool = False
+    """Of a `sample`: its distribution also offers a differentiable one."""
     parameters: int = 0
     source_was_trained: bool = False
     """The value that was cut also reached a loss whole, as a logged loss does."""
@@ -190,7 +196,7 @@ class ProvenanceTable:
     ) -> Provenance:
         if (how, line) not in self._cut_bits:
             self._cut_bits[how, line] = len(self.cuts)
-            self.cuts.append(Cut(how, operation, line, culprit))
+            self.cuts.append(Cut(how, operation, line, culprit, user_lines()))
         bit = self._cut_bits[how, line]
         self.cuts[bit].parameters |= provenance.live
         return Provenance(

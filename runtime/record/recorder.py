@@ -21,11 +21,13 @@ from gradlint.runtime.record import effects, ownership
 from gradlint.runtime.record.call import Call, CallKind, kind_of
 from gradlint.runtime.record.callee import Callee, Kind, torch_callee
 from gradlint.runtime.record.detach_tracker import DetachTracker
+from gradlint.runtime.record.detour_follower import DetourFollower, FinishedOp
 from gradlint.runtime.record.memory import Memory, StorageWrite, storage_of
 from gradlint.runtime.record.naming import name_parameters
 from gradlint.runtime.record.provenance import Provenance
 from gradlint.runtime.record.recording import Recording, adopt_stale_view
 from gradlint.runtime.record.scope import OpaqueCall
+from gradlint.runtime.record.stack import sampling_distribution
 from gradlint.runtime.sites import SiteFinder, hide_own_frames
 
 _QUERIES = frozenset(
@@ -71,6 +73,8 @@ class _Sighting(NamedTuple):
     written: list[Tensor]
     read: list[Provenance]
     recording: Recording | None
+    detour: Recording | None = None
+    """Of an op outside the graph, on a value that was cut from it."""
 
 
 class _ThreadState(threading.local):
@@ -100,6 +104,7 @@ class Recorder(TorchFunctionMode):
         self.memory = Memory()
         self.sites = SiteFinder()
         self.detach_tracker = DetachTracker(self.sites)
+        self.follower = DetourFollower(self.detach_tracker, self.sites, self.memory.snapshot)
         self.thread = _ThreadState(self.memory)
         self.is_off = False
         """Before the first traced step, and after the trace."""
@@ -170,7 +175,7 @@ class Recorder(TorchFunctionMode):
             if self.thread.scope is None and torch.is_grad_enabled():
                 with self.bookkeeping():
                     self.detach_tracker.disabled_at = self.sites.switching_line()
-                    self.detach_tracker.is_sampling = self.sites.is_inside_distribution()
+                    self.detach_tracker.note_sampling(sampling_distribution())
             return func(*args, **kwargs)
         return self.observe(callee, args, kwargs)
 
@@ -246,7 +251,7 @@ class Recorder(TorchFunctionMode):
             self.thread.entered = None
         if sighting is not None:
             self.thread.postponed = functools.partial(
-                self._finish, callee, kwargs, sighting, scope, result
+                self._finish, callee, args, kwargs, sighting, scope, result
             )
             if node is not None and recording is not None:
                 recording.first_node = internals.sequence_number(node)
@@ -334,7 +339,8 @@ class Recorder(TorchFunctionMode):
             self._before_effects(callee, tensors, written)
             return _Sighting(tensors, written, [], recorded)
         self._listener.saw_op(callee, tensors, written)
-        recording = None
+        self.follower.before(tensors)
+        recording = detour = None
         if kwargs.get("max_norm") is not None and callee.short_name.startswith("embedding"):
             # It renormalises the weight first, so its own record must show the result.
             self.before_writing(tensors[1:2], f"{callee.name}(max_norm=...)", certain=True)
@@ -343,6 +349,8 @@ class Recorder(TorchFunctionMode):
             recording = self._record(callee, args, kwargs, written)
             for tensor, item in zip(recording.tensors, recording.call.inputs, strict=True):
                 item.provenance = self.detach_tracker.provenances.of(tensor)
+        elif self.follower.wants_record(callee, tensors):
+            detour = self._record(callee, args, kwargs, written)
         self._before_effects(callee, tensors, written)
         # A write to a view makes its base the result, so the base's provenance must go on.
         bases = [base for base in map(internals.base_of, written) if base is not None]
@@ -352,7 +360,7 @@ class Recorder(TorchFunctionMode):
             read = self.detach_tracker.before(callee, tensors) + list(
                 map(self.detach_tracker.provenances.of, bases)
             )
-        return _Sighting(tensors, written, read, recording)
+        return _Sighting(tensors, written, read, recording, detour)
 
     def _record(
         self,
@@ -370,6 +378,7 @@ class Recorder(TorchFunctionMode):
     def _finish(
         self,
         callee: Callee,
+        args: Sequence[Any],
         kwargs: Mapping[str, Any],
         seen: _Sighting,
         scope: OpaqueCall,
@@ -387,6 +396,11 @@ class Recorder(TorchFunctionMode):
         results = [*tensors_in(result), *seen.written]
         self.detach_tracker.note_update(callee, seen.tensors, seen.written)
         self.detach_tracker.after(callee, kwargs, seen.tensors, seen.read, results, call, captured)
+        if call is not None and seen.recording is not None:
+            self.follower.detours.enter(call, seen.recording.tensors)
+        else:
+            op = FinishedOp(callee, args, kwargs, seen.tensors, seen.written, result)
+            self.follower.after(op, seen.detour)
 
     def _before_effects(
         self, callee: Callee, tensors: Sequence[Tensor], written: Sequence[Tensor]

@@ -1,4 +1,4 @@
-"""What the real run shows without any replay: errors, NaNs, hooks' writes, missing gradients."""
+"""What the real run shows without any replay: errors, NaNs, and writes by hooks."""
 
 from __future__ import annotations
 
@@ -27,8 +27,7 @@ from gradlint.runtime.record.random_state import NO_RANDOM_STATE
 from gradlint.runtime.record.recorder import Recorder
 from gradlint.runtime.sites import Origin, origin_of, summarise
 from gradlint.runtime.tracer.scheduler import CallScheduler
-from gradlint.runtime.training.missing_gradients import missing_gradients
-from gradlint.runtime.training.untrained import UntrainedFinder
+from gradlint.runtime.training.rule import LoopRule
 
 _BACKWARD = Callee("backward", Kind.BUILTIN, torch.autograd.backward)
 
@@ -37,30 +36,24 @@ class Diagnosis:
     def __init__(self, recorder: Recorder, scheduler: CallScheduler) -> None:
         self._recorder, self._scheduler = recorder, scheduler
         self._provenances = recorder.detach_tracker.provenances
-        self._finder = UntrainedFinder(self._provenances)
+        self.rules: Sequence[LoopRule] = ()
+        """The loop's rules, which are told where each backward starts."""
         self._has_loss_scaler = False
-        self._may_go_on = False
         self._real: BackwardObserver | None = None
         self._hosts: dict[Call, Call] | None = None
         self._explained: weakref.WeakSet[Call] = weakref.WeakSet()
-        recorder.detach_tracker.on_update = self._reconsider
 
     def note_loss_scaling(self) -> None:
         self._has_loss_scaler = True
 
-    def note_losses(self, roots: Sequence[Any], *, is_outermost: bool) -> None:
+    def note_losses(self, losses: Sequence[object], *, is_outermost: bool) -> None:
         self._recorder.detach_tracker.is_training = True
-        for root in roots:
-            is_tensor = isinstance(root, Tensor)
-            provenance = (
-                self._provenances.of(root) if is_tensor else self._provenances.of_node(root.node)
-            )
-            if not is_outermost:
-                provenance = provenance._replace(last_cuts=0)
-            self._finder.saw_loss(provenance, raised=is_tensor and not root.requires_grad)
+        for rule in self.rules:
+            rule.saw_losses(losses, is_outermost=is_outermost)
 
-    def note_nested_backward(self, roots: Sequence[Node | None], inputs: Sequence[Any]) -> None:
-        self._finder.captures.saw_nested_backward(roots, inputs)
+    def note_nested_backward(self, roots: Sequence[Node | None], inputs: Sequence[object]) -> None:
+        for rule in self.rules:
+            rule.saw_nested_backward(roots, inputs)
 
     def of_pass(
         self,
@@ -73,9 +66,6 @@ class Diagnosis:
         read: Read,
     ) -> dict[Call, Fault]:
         """The calls that this backward pass has shown to be at fault."""
-        nodes = [root.grad_fn if isinstance(root, Tensor) else root.node for root in roots]
-        if not self._recorder.custom_only:
-            self._finder.saw_backward(nodes, watch.flows, self._recorder.sites.current().line)
         if error is not None:
             return self._of_error(watch, roots, error)
         born = nan_origin.origins(watch.executions, read)
@@ -185,18 +175,6 @@ class Diagnosis:
                 self._scheduler.report(fault, here)
 
         return report_if_changed
-
-    def judge_all_steps(self, *, may_go_on: bool) -> None:
-        self._may_go_on = may_go_on
-        models = self._recorder.sites.models
-        found = missing_gradients(self._finder, self._provenances, models, may_go_on=may_go_on)
-        self._scheduler.report_provisionally("missing", found)
-
-    def _reconsider(self) -> None:
-        """The averaging of a target network comes after the backward, perhaps after the last."""
-        if self._finder.has_outdated_verdict():
-            self.judge_all_steps(may_go_on=self._may_go_on)
-            self._scheduler.announce()
 
     def _here(self, callee: Callee) -> Call:
         """Stands for a call that made no node, so that a fault in it can be placed."""

@@ -11,21 +11,26 @@ from gradlint.core.monitor import Monitor
 from gradlint.core.options import DEFAULT_STEPS, TraceOptions
 from gradlint.results.process import Results
 from gradlint.runtime import internals
+from gradlint.runtime.codes import parameter_without_gradient
 from gradlint.runtime.hooks import eager
 from gradlint.runtime.internals.patches import Patches
 from gradlint.runtime.record import ownership
 from gradlint.runtime.record.backward_observer import BackwardObserver
 from gradlint.runtime.record.recorder import Recorder
 from gradlint.runtime.tracer.diagnosis import Diagnosis
+from gradlint.runtime.tracer.request import Request
 from gradlint.runtime.tracer.scheduler import CallScheduler
 from gradlint.runtime.training import optimiser_hooks as training
+from gradlint.runtime.training.context import LoopContext
 from gradlint.runtime.training.history import OptimiserState
+from gradlint.runtime.training.reductions import Terms
 from gradlint.runtime.training.replication import Replication
 from gradlint.runtime.training.tracker import GradientTracker
 from gradlint.runtime.training.watching import FinitenessWatch
 from gradlint.runtime.training.wording import LoopFault
 
-_MOST_STEPS_ON_SUSPICION = 6
+_MOST_STEPS_ON_SUSPICION = 50
+"""These steps cost little: a built-in op that an earlier step has settled is not replayed."""
 _LOSS_DEPTH = 4
 
 
@@ -43,12 +48,13 @@ class LoopSession:
         self._options, self._results, self._monitor = options, results, monitor
         self._recorder, self._scheduler, self._diagnosis = recorder, scheduler, diagnosis
         self._only_watch = only_watch
-        self.tracker = GradientTracker(
-            recorder.sites, recorder.detach_tracker.provenances, lambda: results.graph
-        )
-        self._replication = Replication(
-            results, monitor, recorder, scheduler.declarations, self.tracker
-        )
+        context = LoopContext(recorder, results, monitor, scheduler.declarations)
+        self.tracker = GradientTracker(context)
+        self._replication = Replication(context, self.tracker.rules)
+        diagnosis.rules = self.tracker.rules
+        self._is_suspicious = False
+        self._blames_missing_gradients = False
+        recorder.detach_tracker.on_update = self._reconsider
 
     def install(self, patches: Patches) -> None:
         training.intercept_construction(patches, self._recorder, self.tracker, self._on_built)
@@ -70,10 +76,21 @@ class LoopSession:
 
     def note_loss_scaler(self, scaler: object) -> None:
         self._diagnosis.note_loss_scaling()
-        self.tracker.sizes.scaler = scaler
+        self.tracker.sizes.scaler = self.tracker.history.scaler = scaler
+        self.tracker.is_loss_scaled = True
 
-    def after_pass(self, watch: BackwardObserver, roots: Sequence[Node | None]) -> None:
-        self.tracker.after_pass(watch, self._results.steps, _loss_of(roots, self._recorder))
+    def after_backward(self, watch: BackwardObserver, request: Request) -> None:
+        for rule in self.tracker.rules:
+            rule.after_backward(request.roots, watch)
+
+    def after_twin_pass(self, watch: BackwardObserver) -> None:
+        for rule in self.tracker.rules:
+            rule.after_twin_pass(watch)
+
+    def after_pass(self, watch: BackwardObserver, request: Request) -> None:
+        loss = _loss_of(request.roots, self._recorder)
+        terms = Terms(request.roots, request.grad_tensors, watch.executions)
+        self.tracker.after_pass(watch, self._results.steps, loss, terms)
 
     def judge(self, *, is_cut_short: bool = False) -> None:
         if self._recorder.custom_only:
@@ -82,10 +99,23 @@ class LoopSession:
         self._recorder.detach_tracker.provenances.forget_discarded(
             lambda each: history.find(each) is not None
         )
+        faults = self.tracker.faults()
+        is_open = any(fault.is_open and not fault.is_note for fault in faults)
+        self._is_suspicious = is_open or any(rule.wants_more_steps for rule in self.tracker.rules)
+        self._blames_missing_gradients = any(
+            fault.rule is parameter_without_gradient.RULE for fault in faults
+        )
         may_go_on = is_cut_short or self._monitor.may_go_on(self._updates)
         self._replication.note_ending(is_cut_short=may_go_on)
-        self._diagnosis.judge_all_steps(may_go_on=may_go_on)
-        self._scheduler.report_provisionally("loop", self.tracker.findings(may_go_on=may_go_on))
+        name_of, models = self.tracker.name_of, self._recorder.sites.models
+        found = [(f.rule, f.finding(name_of, models, may_go_on=may_go_on)) for f in faults]
+        self._scheduler.report_provisionally("loop", found)
+
+    def _reconsider(self) -> None:
+        """A target network is averaged after the backward, which may have been the last one."""
+        if self._blames_missing_gradients:
+            self.judge()
+            self._monitor.changed()
 
     def go_on(self) -> None:
         """May end the program, or the recording."""
@@ -93,13 +123,16 @@ class LoopSession:
         results = self._results
         seen = self._updates if results.optimisers else results.steps - self._options.start_step + 1
         if self._options.watch and seen >= DEFAULT_STEPS and not self.tracker.is_stepping:
+            with self._recorder.bookkeeping():
+                self.judge(is_cut_short=True)
+            self._monitor.changed()
             self._only_watch()
 
     @property
     def _updates(self) -> int:
         """Those that count towards the end of the trace, which waits on an open suspicion."""
         updates = self._results.updates
-        is_suspicious = not self._recorder.custom_only and self.tracker.is_suspicious
+        is_suspicious = not self._recorder.custom_only and self._is_suspicious
         is_waiting = is_suspicious and updates < _MOST_STEPS_ON_SUSPICION
         return 0 if is_waiting else updates
 

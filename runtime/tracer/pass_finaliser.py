@@ -49,7 +49,7 @@ class PassFinaliser:
     def early(self, backlog: Backlog, call: Call, flow: ObservedGradients) -> None:
         recorder, started = self._recorder, time.perf_counter()
         # The engine's thread must not wait for another thread's review.
-        if not self.lock.acquire(blocking=False):
+        if call in recorder.follower.detours.needed or not self.lock.acquire(blocking=False):
             return
         try:
             with recorder.paused():
@@ -91,6 +91,8 @@ class PassFinaliser:
             fills_grad = request.accumulate_grad and error is None
             self._summarise_graph(watch, fills_grad=fills_grad and not self._twins.is_in_twin)
             sizes = self._loop.tracker.sizes
+            if not self._recorder.custom_only:
+                self._loop.after_backward(watch, request)
             blamed = self._diagnosis.of_pass(
                 watch,
                 request.tensors,
@@ -109,10 +111,12 @@ class PassFinaliser:
                 unrecorded.note_watched(self._results, watch.executions)
                 if fills_grad:
                     with self._recorder.bookkeeping():
-                        self._loop.after_pass(watch, request.roots)
+                        self._loop.after_pass(watch, request)
                 elif self._twins.is_in_twin and request.accumulate_grad:
                     with self._recorder.bookkeeping():
-                        self._loop.tracker.after_twin_pass(watch)
+                        self._loop.after_twin_pass(watch)
+            if not self._twins.is_in_twin:
+                self._recorder.follower.detours.end_pass(watch.flows)
             watch.executions.clear()
         self._scheduler.review(watch, blamed, keeps_graph=request.keep_graph)
         with self._recorder.lock:

@@ -98,10 +98,11 @@ class EscapeRoute:
         # What a module's `forward` returns goes to whoever called the module, under no name.
         self._leaves_module = (None, "forward()") in self._names
 
+    def covers(self, line: Line) -> bool:
+        return any(statement.covers(line) for statement in self._statements)
+
     def reaches(self, lines: Collection[Line]) -> bool:
-        return self._leaves_module or any(
-            statement.covers(line) for statement in self._statements for line in lines
-        )
+        return self._leaves_module or any(map(self.covers, lines))
 
     def is_added_at(self, line: Line) -> bool:
         """Whether the value may be the constant term of a sum on this line.

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
+import ast
 import collections
 import contextlib
 import math
-import re
 from collections.abc import Sequence
 
 from gradlint.runtime.record.backward_observer import BackwardObserver
 from gradlint.runtime.record.call import Call
 from gradlint.runtime.record.memory import ValuesLost
-from gradlint.runtime.source.definitions import location_of
+from gradlint.runtime.source import staging
 
 _PRODUCTS = frozenset({"mul", "rmul", "imul"})
 _QUOTIENTS = frozenset({"div", "truediv", "itruediv"})
-_HALF = re.compile(r"/=?\s*2\b|\b0\.5\b")
 _LINEAR = frozenset(
     """add radd iadd sub rsub isub neg sum mean getitem unbind iter stack cat clone to float double
     view reshape squeeze unsqueeze""".split()
@@ -49,9 +48,15 @@ def divides_by(calls: Sequence[Call], divisors: Sequence[float]) -> bool:
 
 
 def _is_a_half(call: Call) -> bool:
-    """One that is spelt out belongs to the formula, though there may be two ranks."""
-    location = location_of(call.site.line)
-    return location is not None and bool(_HALF.search(location.source_line()))
+    """A literal half belongs to the formula, though there may be two ranks."""
+    for node in staging.nodes_around(call.site.line) if call.site.line else ():
+        if isinstance(node, ast.Constant) and node.value == 0.5:
+            return True
+        if isinstance(node, (ast.BinOp, ast.AugAssign)) and isinstance(node.op, ast.Div):
+            divisor = node.right if isinstance(node, ast.BinOp) else node.value
+            if isinstance(divisor, ast.Constant) and divisor.value == 2:
+                return True
+    return False
 
 
 def multiplies_by(watch: BackwardObserver, ranks: int) -> bool:

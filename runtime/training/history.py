@@ -12,7 +12,8 @@ from torch.nn import Parameter
 from torch.optim import Optimizer
 
 from gradlint.runtime.sites import Line
-from gradlint.runtime.training.norms import Norms
+from gradlint.runtime.training.norms import Norms, norms_of
+from gradlint.runtime.training.reductions import Terms
 
 _PASSES_KEPT = 256
 _PASSES_IN_ONE = 16
@@ -30,10 +31,12 @@ class Held:
 
 @dataclass(eq=False)
 class OptimiserState:
-    """An optimiser."""
+    """What the trace knows of one optimiser."""
 
     optimiser: weakref.ref[Optimizer]
     built_at: Line | None = None
+    built_by: tuple[Line, ...] = ()
+    """The user's lines that led to its construction, innermost first."""
     newer_than: int = 0
     """How many parameters had been made when it was built."""
     steps: int = 0
@@ -63,7 +66,14 @@ class Pass:
     """Equal for passes from the same loss."""
     window: int
     """How many optimiser steps came before it."""
+    terms: Terms
+    """The reductions that its loss adds up."""
+    stack: tuple[Line, ...]
+    """The user's lines that led to it, innermost first."""
+    is_scaled: bool
+    """A `GradScaler` multiplied its loss."""
     leaves: list[Gradient] = field(default_factory=list)
+    _norms: dict[Gradient, float | None] | None = None
     holders: int = 0
     """How many gradients still hold its share."""
     cleared_at: Line | None = None
@@ -73,6 +83,13 @@ class Pass:
     """The program computed with one of its gradients, or a loss scaler examined them."""
     is_measured: bool = False
     """The program took the norm of one, to log it or to weigh a loss by it."""
+
+    def norms(self) -> dict[Gradient, float | None]:
+        """Of its leaves' gradients. For `after_pass`, where all rules share the one reading."""
+        if self._norms is None:
+            norms = norms_of([*map(grad_of, self.leaves)])
+            self._norms = dict(zip(self.leaves, norms, strict=True))
+        return self._norms
 
 
 @dataclass(eq=False)
@@ -86,6 +103,11 @@ class Gradient:
     applied: set[tuple[Pass, OptimiserState]] = field(default_factory=set)
     norm_after_step: float | None = None
     is_used: bool = False
+    """The program has computed with it."""
+    is_unscaled: bool = False
+    """Since its last pass, a `GradScaler` has examined it, and undone the scale or will."""
+    is_opaque: bool = False
+    """It is sparse or sharded, so what reads it cannot be seen."""
     was_cleared: bool = False
     clip: Clip | None = None
     """The clipping that it has had since its last pass."""
@@ -115,14 +137,20 @@ class Gradient:
         self.passes.append(source)
         source.leaves.append(self)
         source.holders += 1
-        self.clip = None
+        self.clip, self.is_unscaled = None, False
 
 
 @dataclass(eq=False)
 class Clip:
+    """One call of `clip_grad_norm_` or `clip_grad_value_`."""
+
     line: Line | None
     bound: float
+    tensors: list[Tensor]
+    """What it was given."""
+    is_iterator: bool
     gradients: list[Gradient]
+    """Those of the tensors that backward has filled."""
     before: Norms
     after: Norms
 
@@ -138,6 +166,10 @@ class GradientHistory:
         self.steps = 0
         self.loaded: set[int] = set()
         """The ids of the parameters that values were copied into, as from a state dict."""
+        self.scaler: object = None
+        """The program's `GradScaler`."""
+        self.used_at: Line | None = None
+        """The first line that has computed with a gradient since the last pass."""
         self.has_hooks = False
         """The program has asked for gradients that are in no `.grad` of a leaf."""
 
@@ -159,6 +191,11 @@ class GradientHistory:
             if (leaf := gradient.leaf()) is None or (gradient.is_parameter and is_discarded(leaf)):
                 del self.gradients[key]
                 gradient.leaf = Held(None)
+
+    @property
+    def backward_lines(self) -> set[Line]:
+        """The user's lines that have led to a backward pass."""
+        return {line for each in self.passes for line in each.stack}
 
     def leaves(self) -> list[Tensor]:
         return [leaf for each in self.gradients.values() if (leaf := each.leaf()) is not None]

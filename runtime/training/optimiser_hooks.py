@@ -19,6 +19,7 @@ from torch.optim.optimizer import (
 
 from gradlint.runtime.internals.patches import Patches
 from gradlint.runtime.record.recorder import Recorder, is_capturing
+from gradlint.runtime.record.stack import user_lines
 from gradlint.runtime.sites import hide_own_frames
 from gradlint.runtime.training.history import OptimiserState
 from gradlint.runtime.training.tracker import GradientTracker
@@ -65,7 +66,7 @@ def intercept_construction(
         if not recorder.thread.is_paused and recorder.thread.scope is None:
             with recorder.bookkeeping():
                 state = tracker.state_of(optimiser)
-                state.built_at = recorder.sites.current().line
+                state.built_at, state.built_by = recorder.sites.current().line, user_lines()
                 state.newer_than = recorder.detach_tracker.provenances.parameters_made
                 on_built(state)
 
@@ -84,10 +85,10 @@ def intercept_clipping(patches: Patches, recorder: Recorder, tracker: GradientTr
             given, bound, *rest = signature.bind(*args, **kwargs).arguments.items()
             is_iterator = isinstance(given[1], Iterator)
             tensors = [given[1]] if isinstance(given[1], Tensor) else list(given[1])
-            after = None
+            noted = None
             with recorder.bookkeeping():
                 line = recorder.sites.current().line
-                after = tracker.clipping.clipping(
+                noted = tracker.before_clipping(
                     tensors, float(bound[1]), line, is_iterator=is_iterator
                 )
             was_inside, tracker.thread.is_inside_torch = tracker.thread.is_inside_torch, True
@@ -101,7 +102,8 @@ def intercept_clipping(patches: Patches, recorder: Recorder, tracker: GradientTr
             finally:
                 tracker.thread.is_inside_torch = was_inside
                 with recorder.bookkeeping():
-                    tracker.note_clipped(tensors, after)
+                    if noted is not None:
+                        tracker.after_clipping(noted)
 
         return clip_and_note
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import weakref
 from collections.abc import Callable, Sequence
@@ -13,21 +12,14 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from gradlint.core.findings import Finding
-from gradlint.core.monitor import Monitor
-from gradlint.results.process import Results
-from gradlint.results.ranks import RankRecord
 from gradlint.runtime import internals
 from gradlint.runtime.internals.patches import Patches
 from gradlint.runtime.internals.trees import tensors_in
-from gradlint.runtime.record.recorder import Recorder, is_capturing
+from gradlint.runtime.record.recorder import is_capturing
 from gradlint.runtime.sites import hide_own_frames
-from gradlint.runtime.source.declarations import Declarations
 from gradlint.runtime.training.communication import Collective, CommunicationPattern, Wrapper
-from gradlint.runtime.training.raw_collectives import RawCollectives
-from gradlint.runtime.training.replicas import Replicas
-from gradlint.runtime.training.tracker import GradientTracker
-from gradlint.runtime.training.wording import LoopFault
+from gradlint.runtime.training.context import LoopContext
+from gradlint.runtime.training.rule import LoopRule
 
 _PATTERNS = {
     "all_reduce": CommunicationPattern.SUM,
@@ -40,25 +32,9 @@ _PATTERNS = {
 
 
 class Replication:
-    def __init__(
-        self,
-        results: Results,
-        monitor: Monitor,
-        recorder: Recorder,
-        declarations: Declarations,
-        tracker: GradientTracker,
-    ) -> None:
-        self._results, self._recorder = results, recorder
-        self._declarations = declarations
-        self._wrappers: list[Wrapper] = []
-        history, provenances = tracker.history, recorder.detach_tracker.provenances
-        self._replicas = Replicas(
-            history, provenances, self._wrappers, tracker.name_of, self._record, self._draft
-        )
-        self._raw = RawCollectives(history, recorder, self._wrappers, self._record, self._draft)
-        tracker.rules += [self._replicas, self._raw]
-        tracker.on_copy = self._replicas.saw_copy
-        self._replicas.on_averaging = monitor.changed
+    def __init__(self, loop: LoopContext, rules: Sequence[LoopRule]) -> None:
+        self._results, self._recorder, self._wrappers = loop.results, loop.recorder, loop.wrappers
+        self._rules = rules
 
     def install(self, patches: Patches) -> None:
         if not dist.is_available():
@@ -111,8 +87,8 @@ class Replication:
         inputs = outputs if is_in_place else tensors_in(args[1:2])
         is_raw = not (internals.is_inside_function() or internals.in_backward())
         collective = Collective(name, pattern, ranks, inputs, outputs, is_raw)
-        self._replicas.saw_collective(collective)
-        self._raw.saw_collective(collective)
+        for rule in self._rules:
+            rule.saw_collective(collective)
 
     def _saw_wrapper(self, ddp: DistributedDataParallel, *_: object) -> None:
         named = dict(ddp.module.named_parameters())
@@ -137,15 +113,3 @@ class Replication:
     def note_ending(self, *, is_cut_short: bool) -> None:
         for record in self._results.jobs.values():
             record.is_cut_short = is_cut_short
-
-    def _record(self) -> RankRecord | None:
-        if not (dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1):
-            return None
-        return self._results.jobs.setdefault((internals.job(), dist.get_rank()), RankRecord())
-
-    def _draft(self, fault: LoopFault) -> Finding | None:
-        """Only a rank can read the comments and the configuration that would silence it."""
-        finding = dataclasses.replace(
-            fault.finding(str), message=fault.message, subject=fault.evidence.get("op", "")
-        )
-        return None if self._declarations.silence(fault.rule, finding, None) else finding

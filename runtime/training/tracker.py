@@ -4,49 +4,43 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
 from torch.nn import Parameter
 from torch.optim import Optimizer
 
-from gradlint.core.findings import Finding
-from gradlint.results.graph import GraphSummary
 from gradlint.runtime import internals
-from gradlint.runtime.codes import RuntimeRule
 from gradlint.runtime.record.backward_observer import BackwardObserver
 from gradlint.runtime.record.callee import Callee
 from gradlint.runtime.record.memory import storage_of
-from gradlint.runtime.record.provenance import ProvenanceTable
-from gradlint.runtime.sites import SiteFinder
-from gradlint.runtime.source.parameter_names import assigned_name, parameter_names
-from gradlint.runtime.training.applied_twice import AppliedTwice
-from gradlint.runtime.training.broadcast import Broadcast
-from gradlint.runtime.training.clipping import Clipping
-from gradlint.runtime.training.foreign import Foreign
-from gradlint.runtime.training.growth import Growth
+from gradlint.runtime.record.stack import user_lines
+from gradlint.runtime.sites import Line
+from gradlint.runtime.training.context import LoopContext
 from gradlint.runtime.training.history import (
+    Clip,
     Gradient,
-    GradientHistory,
     OptimiserState,
     Pass,
     grad_of,
 )
-from gradlint.runtime.training.lost import Lost
 from gradlint.runtime.training.norms import Norms, norms_of
-from gradlint.runtime.training.not_updated import NotUpdated
-from gradlint.runtime.training.rule import LoopRule
+from gradlint.runtime.training.reductions import Terms
+from gradlint.runtime.training.rule import LoopRule, all_loop_rules
+from gradlint.runtime.training.samples import read_samples
 from gradlint.runtime.training.sizes import Sizes
-from gradlint.runtime.training.zero import Zero
+from gradlint.runtime.training.updates import HandMeter, StepMeter
+from gradlint.runtime.training.wording import LoopFault
 
 _ALIASING = frozenset("data detach detach_ view reshape flatten requires_grad_ contiguous".split())
 _LOOKING = frozenset(
     "norm vector_norm linalg_vector_norm _foreach_norm isfinite isnan isinf".split()
 )
 _HOOKS = frozenset({"register_hook", "retain_grad", "BackwardHookFunction"})
-_COPYING = frozenset({"copy_", "_foreach_copy_", "data=", "__setitem__"})
 _CLEARING = frozenset({"zero_", "_foreach_zero_"})
+_NO_BOUND = 1e6
+"""Clipping to a larger bound only measures the norm."""
 
 
 class _Activity(threading.local):
@@ -55,26 +49,17 @@ class _Activity(threading.local):
 
 
 class GradientTracker:
-    def __init__(
-        self, sites: SiteFinder, provenances: ProvenanceTable, graph: Callable[[], GraphSummary]
-    ) -> None:
-        self.history = history = GradientHistory()
-        self.clipping = Clipping(history)
-        self.sizes = Sizes(graph, sites, history)
+    def __init__(self, loop: LoopContext) -> None:
+        self.history, self.name_of = loop.history, loop.name_of
+        self._sites, self._provenances = loop.recorder.sites, loop.provenances
+        self.sizes = Sizes(lambda: loop.results.graph, self._sites, self.history)
         self.thread = _Activity()
-        self.rules: list[LoopRule] = [
-            AppliedTwice(history),
-            Foreign(history),
-            Lost(history),
-            NotUpdated(history, sites, provenances),
-            self.clipping,
-            Zero(history, provenances),
-            Growth(history),
-            Broadcast(history),
-        ]
-        self.on_copy: Callable[[Sequence[Tensor]], None] = lambda written: None
-        self._sites, self._provenances = sites, provenances
-        self._names: dict[int, str] = {}
+        self.rules = [rule(loop) for rule in all_loop_rules()]
+        self.is_loss_scaled = False
+        """A `GradScaler` has scaled a loss since the last backward pass."""
+        self._op_rules = [each for each in self.rules if type(each).saw_op is not LoopRule.saw_op]
+        self._hand_meter = HandMeter(self.history)
+        self._step_meters: dict[OptimiserState, StepMeter] = {}
         self._stepping: dict[OptimiserState, list[Gradient]] = {}
         """The optimisers that are inside a step, with what each has applied in it."""
         self._stepped_in_pass: set[OptimiserState] = set()
@@ -84,24 +69,11 @@ class GradientTracker:
         self._in_memory = weakref.WeakKeyDictionary()
 
     @property
-    def is_suspicious(self) -> bool:
-        return any(rule.is_suspicious for rule in self.rules)
-
-    @property
     def is_stepping(self) -> bool:
         return bool(self._stepping)
 
-    def findings(self, *, may_go_on: bool) -> Iterator[tuple[RuntimeRule, Finding]]:
-        for rule in self.rules:
-            for fault in rule.faults(may_go_on=may_go_on):
-                yield fault.rule, fault.finding(self.name_of, self._sites.models)
-
-    def name_of(self, leaf: Tensor) -> str:
-        if id(leaf) not in self._names:
-            # From the heap: the module that ran may be only a part, as an agent's critic is.
-            self._names |= parameter_names([], [leaf])
-            self._names.setdefault(id(leaf), assigned_name(leaf, self._provenances))
-        return self._names[id(leaf)]
+    def faults(self) -> list[LoopFault]:
+        return [fault for rule in self.rules for fault in rule.faults()]
 
     def state_of(self, optimiser: Optimizer) -> OptimiserState:
         return self.history.optimisers.setdefault(optimiser, OptimiserState(weakref.ref(optimiser)))
@@ -111,8 +83,8 @@ class GradientTracker:
         self.history.has_hooks |= name in _HOOKS
         if name == "copy_" and written and isinstance(written[0], Parameter):
             self.history.loaded.add(id(written[0]))
-        if name in _COPYING:
-            self.on_copy(written or tensors[:1])
+        for rule in self._op_rules:
+            rule.saw_op(op, tensors, written)
         if not self._in_memory or name in _ALIASING:
             return
         for tensor in tensors:
@@ -126,6 +98,9 @@ class GradientTracker:
             elif not self.thread.is_inside_torch:
                 is_scaler = name.startswith("_amp_")
                 gradient.is_used |= not is_scaler
+                gradient.is_unscaled |= is_scaler
+                if not is_scaler and self.history.used_at is None:
+                    self.history.used_at = self._sites.current().line
                 for each in (source, *gradient.passes):
                     each.is_used = True
                 # What the program makes of a gradient after its step is meant to be kept.
@@ -145,16 +120,35 @@ class GradientTracker:
         entries = None if storage is None else self._in_memory.get(storage)
         return entries.get(int(tensor.storage_offset())) if entries else None
 
-    def note_clipped(self, tensors: Sequence[Tensor], tell_rule: Callable[[], None] | None) -> None:
-        """A gradient that is clipped after its step is still that gradient."""
-        kept = [g for g in map(self.history.find, tensors) if g is not None and g.norm_after_step]
+    def before_clipping(
+        self, tensors: list[Tensor], bound: float, line: Line | None, *, is_iterator: bool
+    ) -> Clip:
+        gradients = [g for g in map(self.history.find, tensors) if g is not None and g.passes]
+        before = Norms([*map(grad_of, gradients)] if bound < _NO_BOUND else [])
+        return Clip(line, bound, tensors, is_iterator, gradients, before, before)
+
+    def after_clipping(self, clip: Clip) -> None:
+        # A gradient that is clipped after its step is still that gradient.
+        kept = [each for each in clip.gradients if each.norm_after_step]
         for gradient, norm in zip(kept, norms_of([*map(grad_of, kept)]), strict=True):
             gradient.norm_after_step = norm
-        if tell_rule is not None:
-            tell_rule()
+        if not clip.bound < _NO_BOUND:
+            return
+        if not all(each.is_spent for each in clip.gradients):
+            clip.after = Norms([*map(grad_of, clip.gradients)])
+            for gradient in clip.gradients:
+                gradient.clip = clip
+        for rule in self.rules:
+            rule.after_clipping(clip)
+        clip.tensors = []
 
     def before_pass(self) -> None:
         self._note_unseen_changes(self.history.gradients.values())
+        updates = self._hand_meter.before_pass()
+        for rule in self.rules:
+            if updates:
+                rule.after_update(None, updates)
+            rule.before_pass()
 
     def _note_unseen_changes(self, gradients: Iterable[Gradient]) -> None:
         """Native code, compiled code and flat buffers clear gradients past the recorder."""
@@ -167,9 +161,10 @@ class GradientTracker:
             if grad_of(gradient) is None or has_changed:
                 gradient.clear(None)
 
-    def after_pass(self, watch: BackwardObserver, number: int, loss: object) -> None:
-        history = self.history
-        source = Pass(number, self._sites.current().line, loss, history.steps)
+    def after_pass(self, watch: BackwardObserver, number: int, loss: object, terms: Terms) -> None:
+        history, line = self.history, self._sites.current().line
+        source = Pass(number, line, loss, history.steps, terms, user_lines(), self.is_loss_scaled)
+        self.is_loss_scaled, history.used_at = False, None
         leaves = [leaf for leaf in watch.leaves() if leaf.is_leaf and leaf.grad is not None]
         new: list[Tensor] = [
             leaf for leaf in leaves if isinstance(leaf, Parameter) and not history.find(leaf)
@@ -183,10 +178,11 @@ class GradientTracker:
                 offset = int(leaf.grad.storage_offset())
                 self._in_memory.setdefault(storage, {})[offset] = (gradient, source)
             else:
-                source.is_used = True  # What reads a sparse or sharded gradient cannot be seen.
+                source.is_used = gradient.is_opaque = True
         # Hooks may have taken every gradient already.
         source.is_used |= not leaves or bool(self._stepped_in_pass)
         history.passes.append(source)
+        self._hand_meter.after_pass(source.leaves)
         for rule in self.rules:
             rule.after_pass(source, watch)
         self._stepped_in_pass.clear()
@@ -198,10 +194,6 @@ class GradientTracker:
             lambda leaf: not isinstance(leaf, Parameter) or not self._provenances.bit_of(leaf)
         )
 
-    def after_twin_pass(self, watch: BackwardObserver) -> None:
-        for rule in self.rules:
-            rule.after_twin_pass(watch)
-
     def before_step(self, optimiser: Optimizer, *, has_closure: bool) -> None:
         state = self.state_of(optimiser)
         state.stepped_at, self._stepping[state] = self._sites.current().line, []
@@ -210,8 +202,10 @@ class GradientTracker:
         self.sizes.before_step(state)
         if internals.in_backward():
             self._stepped_in_pass.add(state)
-        elif not has_closure:
-            self._apply(state)
+        else:
+            self._step_meters[state] = StepMeter(state)
+            if not has_closure:
+                self._apply(state)
         self.thread.is_inside_torch = not has_closure
 
     def _apply(self, state: OptimiserState) -> None:
@@ -242,14 +236,21 @@ class GradientTracker:
         self.sizes.after_step(state)
         clips = {each.clip for each in gradients if each.clip}
         waiting = [norms for clip in clips for norms in (clip.before, clip.after)]
-        norms = Norms([*map(grad_of, gradients)]).read(*waiting, *self.sizes.unread)
+        norms = Norms([*map(grad_of, gradients)])
+        meter = self._step_meters.pop(state, None)
+        samples = [each.terms.samples for each in self.history.passes if state in each.appliers]
+        samples += meter.finish() if meter else ()
+        read_samples(samples, [norms, *waiting, *self.sizes.unread])
         self.sizes.read()
-        for gradient, norm in zip(gradients, norms, strict=True):
+        for gradient, norm in zip(gradients, norms.read(), strict=True):
             gradient.steps, gradient.norm_after_step = gradient.steps + 1, norm
         if not (gradients or internals.in_backward()) and state.found_nothing:
             # An optimiser that needs no gradient moves the weights; weight decay does so too.
             is_still = state.versions == [*map(internals.version_of, state.tensors)]
             state.idle_steps += is_still or any(g.was_cleared for g in self.history.held_by(state))
+        updates = meter.updates() if meter else []
         for rule in self.rules:
             rule.after_step(state, gradients)
+            if updates:
+                rule.after_update(state, updates)
         return state

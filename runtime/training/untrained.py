@@ -37,8 +37,10 @@ class Untrained:
     parameters: list[torch.nn.Parameter] = field(default_factory=list)
     """Those that got no gradient at all. If none, the cut costs only a term of the loss."""
     sum_line: Line | None = None
-    is_excused: bool = False
-    """A later step could still train the parameters, or they look like a teacher's."""
+    is_waiting: bool = False
+    """Their optimiser has had no turn yet, like a generator's while its critic trains."""
+    is_whole_loss: bool = False
+    """The cut leaves a loss with no way back to any parameter."""
     raises: bool = False
 
 
@@ -54,7 +56,6 @@ class UntrainedFinder:
         self._graph_lines: set[Line] = set()
         self._optimisers: list[set[int]] = []
         self._looked_for = 0
-        self._untrained_masks: list[int] = []
         self._route = functools.cache(lambda line, _: EscapeRoute(line, self._graph_lines))
 
     def saw_loss(self, provenance: Provenance, *, raised: bool) -> None:
@@ -82,19 +83,16 @@ class UntrainedFinder:
     def shapes_a_loss(self, parameter: torch.nn.Parameter) -> bool:
         return bool(self._at_losses.lost & self._provenances.bit_of(parameter))
 
-    def groups(self, *, may_go_on: bool) -> list[Untrained]:
-        """`may_go_on` says that the program was stopped, and had more steps to run."""
+    def groups(self) -> list[Untrained]:
         found: dict[Cut, Untrained] = {}
-        self._untrained_masks = []
         for cut, mask in self._cuts_of_untrained():
-            self._untrained_masks.append(mask)
             parameters = [self._provenances.parameters[bit] for bit in bits(mask)]
             group = found.setdefault(cut, Untrained(cut))
             group.parameters += parameters
-            is_whole_loss = any(
+            group.is_whole_loss = any(
                 self._provenances.cuts[bit] is cut for bit in bits(self._dead_losses)
             )
-            group.is_excused = not is_whole_loss and self._may_train_later(mask, may_go_on)
+            group.is_waiting = self._is_waiting(mask)
         for cut, line in self._cuts_of_terms():
             found.setdefault(cut, Untrained(cut, sum_line=line))
         for bit in bits(self._refused_losses):
@@ -117,10 +115,6 @@ class UntrainedFinder:
             each.device == largest.device and torch.equal(each, largest) for each in trained
         )
         return is_copy or (bool(trained) and all(id(each) in in_eval for each in parameters))
-
-    def has_outdated_verdict(self) -> bool:
-        """Whether all the parameters of a group have since been updated by hand."""
-        return any(not mask & ~self._provenances.updated_by_hand for mask in self._untrained_masks)
 
     def _untrained(self) -> int:
         # Compiled code sends zeros, and not nothing, from the outputs that no loss uses.
@@ -170,11 +164,9 @@ class UntrainedFinder:
             1 << bit for bit, each in self._provenances.parameters.items() if id(each) in ids
         )
 
-    def _may_train_later(self, mask: int, may_go_on: bool) -> bool:
-        """Its optimiser has had no turn yet, like a generator's while its critic trains."""
+    def _is_waiting(self, mask: int) -> bool:
         own = [held for held in map(self._mask_of, self._optimisers) if held & mask]
-        is_waiting = bool(own) and not any(self.is_trained(b) for held in own for b in bits(held))
-        return may_go_on and is_waiting
+        return bool(own) and not any(self.is_trained(b) for held in own for b in bits(held))
 
     def _cuts_of_terms(self) -> Iterator[tuple[Cut, Line | None]]:
         cuts = self._provenances.cuts

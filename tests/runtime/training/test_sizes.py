@@ -119,7 +119,7 @@ def test_a_watched_run_has_the_step_of_a_nan_between_samples_and_reads_once_a_st
     counting = mock.patch.object(torch.Tensor, "tolist", lambda t: reads.append(1) or tolist(t))
     never = mock.patch("gradlint.runtime.training.watching._SECONDS_BETWEEN_SAVES", math.inf)
     with counting, never, gradlint.trace(watch=True) as report:
-        optimiser = torch.optim.SGD(model.parameters(), 0.0)
+        optimiser = torch.optim.SGD(model.parameters(), 1e-3)
         for step in range(1, 151):
             if step in (50, 150):
                 assert step == 50 or len(reads) == 100

@@ -6,6 +6,7 @@ import collections
 from collections.abc import Iterator
 
 from gradlint.runtime.codes import lost_gradient
+from gradlint.runtime.source import staging
 from gradlint.runtime.training.history import Pass
 from gradlint.runtime.training.rule import LoopRule
 from gradlint.runtime.training.wording import LoopFault
@@ -16,7 +17,7 @@ _NEARLY_ALL = 0.75
 
 
 class Lost(LoopRule):
-    def faults(self, *, may_go_on: bool) -> Iterator[LoopFault]:
+    def faults(self) -> Iterator[LoopFault]:
         history = self.history
         by_loss: dict[object, list[Pass]] = collections.defaultdict(list)
         for each in history.passes:
@@ -27,13 +28,13 @@ class Lost(LoopRule):
             # Whatever else the program does with them, a step that never finds any is at fault.
             is_starving = not starving.isdisjoint(passes[0].leaves)
             unread = [p for p in passes if not p.appliers and (is_starving or not p.is_used)]
-            if len(unread) > 1 and (fault := self._of_loss(passes, unread, may_go_on)):
+            if len(unread) > 1 and (fault := self._of_loss(passes, unread)):
                 yield fault
         if not history.passes:
             yield from self._of_idle_steps()
 
     @property
-    def is_suspicious(self) -> bool:
+    def wants_more_steps(self) -> bool:
         history = self.history
         waiting = {
             g for s in history.optimisers.values() if not s.steps for g in history.held_by(s)
@@ -41,7 +42,7 @@ class Lost(LoopRule):
         unread = (each for each in history.passes if not (each.appliers or each.is_used))
         return any(not each.holders and not waiting.isdisjoint(each.leaves) for each in unread)
 
-    def _of_loss(self, passes: list[Pass], unread: list[Pass], may_go_on: bool) -> LoopFault | None:
+    def _of_loss(self, passes: list[Pass], unread: list[Pass]) -> LoopFault | None:
         history, first = self.history, unread[0]
         reached = set(first.leaves)
         held = {s: reached.intersection(history.held_by(s)) for s in history.optimisers.values()}
@@ -52,7 +53,7 @@ class Lost(LoopRule):
         leaves = [gradient.leaf() for gradient in first.leaves if gradient in held[state]]
         may_have_purpose = history.has_hooks or not all(g.is_parameter for g in first.leaves)
         if not state.steps:
-            if len(unread) < _LEAST_PASSES or (may_go_on and len(lost) < _LEAST_PASSES):
+            if len(unread) < _LEAST_PASSES:
                 return None
             return LoopFault(
                 lost_gradient.RULE,
@@ -63,7 +64,9 @@ class Lost(LoopRule):
                 leaves,
                 [(state.built_at, "the optimiser is built here")],
                 help="call the optimiser's `step` after backward",
-                is_note=len(lost) < 2 or history.has_hooks,
+                is_note=history.has_hooks,
+                # Gradients that are still there may belong to a long accumulation.
+                is_open=len(lost) < _LEAST_PASSES or self._may_step_later(),
             )
         # Once may be a warm-up, or a step that was skipped on purpose.
         if len({each.window for each in lost}) < 2:
@@ -85,6 +88,15 @@ class Lost(LoopRule):
             [(first.line, "this backward makes them"), (state.stepped_at, "the step")],
             {"passes_lost": len(lost), "passes": len(passes)},
             is_note=may_have_purpose and not (is_micro_batch or is_idle),
+        )
+
+    def _may_step_later(self) -> bool:
+        """Whether another optimiser trains, and a step under a condition has yet to run."""
+        stepped = [each.stepped_at for each in self.history.optimisers.values() if each.stepped_at]
+        ran = {(line.path, line.number) for line in stepped}
+        calls = staging.calls_to({"step"}, {*stepped, *self.history.backward_lines})
+        return bool(ran) and any(
+            (line.path, line.number) not in ran and staging.conditions_of(line) for line in calls
         )
 
     def _of_idle_steps(self) -> Iterator[LoopFault]:

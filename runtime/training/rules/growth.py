@@ -8,7 +8,8 @@ from dataclasses import dataclass
 
 from gradlint.runtime.codes import growing_graph
 from gradlint.runtime.record.backward_observer import BackwardObserver, Link
-from gradlint.runtime.training.history import GradientHistory, Pass
+from gradlint.runtime.training.context import LoopContext
+from gradlint.runtime.training.history import Pass
 from gradlint.runtime.training.rule import LoopRule
 from gradlint.runtime.training.wording import LoopFault
 
@@ -24,8 +25,8 @@ class _Reach:
 
 
 class Growth(LoopRule):
-    def __init__(self, history: GradientHistory) -> None:
-        super().__init__(history)
+    def __init__(self, loop: LoopContext) -> None:
+        super().__init__(loop)
         self._reaches: dict[object, list[_Reach]] = collections.defaultdict(list)
         self._found: dict[object, LoopFault] = {}
 
@@ -68,5 +69,5 @@ class Growth(LoopRule):
             is_note=not self.history.optimisers,
         )
 
-    def faults(self, *, may_go_on: bool) -> Iterable[LoopFault]:
+    def faults(self) -> Iterable[LoopFault]:
         return self._found.values()

@@ -19,13 +19,13 @@ from gradlint.runtime.record.backward_observer import BackwardObserver, Observed
 from gradlint.runtime.record.call import Call
 from gradlint.runtime.record.callee import Kind
 from gradlint.runtime.record.memory import ValuesLost
-from gradlint.runtime.record.provenance import ProvenanceTable
 from gradlint.runtime.record.skip_reasons import ReplayRefused
 from gradlint.runtime.replay.flow import real_cotangent
 from gradlint.runtime.replay.isolation import leaving_no_trace
 from gradlint.runtime.replay.replay import Replay, ReplayError
 from gradlint.runtime.sites import Line
-from gradlint.runtime.training.history import Gradient, GradientHistory, Pass, grad_of
+from gradlint.runtime.training.context import LoopContext
+from gradlint.runtime.training.history import Gradient, Pass, grad_of
 from gradlint.runtime.training.norms import norms_of
 from gradlint.runtime.training.rule import LoopRule
 from gradlint.runtime.training.wording import LoopFault
@@ -49,9 +49,8 @@ class _Killer:
 class Zero(LoopRule):
     """Zeros without such an op are left alone: an idle expert, or a branch behind a zero gate."""
 
-    def __init__(self, history: GradientHistory, provenances: ProvenanceTable) -> None:
-        super().__init__(history)
-        self._provenances = provenances
+    def __init__(self, loop: LoopContext) -> None:
+        super().__init__(loop)
         self._killers: dict[Line | None, _Killer] = {}
         self._searches: collections.Counter[object] = collections.Counter()
 
@@ -59,12 +58,12 @@ class Zero(LoopRule):
         self._searches[source.loss] += 1
         gradients = [g for g in source.leaves if g.is_parameter and not g.was_nonzero]
         zero = {}
-        for gradient, norm in zip(gradients, norms_of([*map(grad_of, gradients)]), strict=True):
-            leaf = gradient.leaf()
+        for gradient in gradients:
+            leaf, norm = gradient.leaf(), source.norms()[gradient]
             # Squares underflow long before the values do.
             gradient.was_nonzero = norm != 0 or bool(grad_of(gradient).to_dense().any())  # type: ignore[union-attr]
             if not gradient.was_nonzero and isinstance(leaf, Parameter):
-                zero[self._provenances.bit_of(leaf)] = leaf
+                zero[self.loop.provenances.bit_of(leaf)] = leaf
         if zero and self._searches[source.loss] <= _PASSES_SEARCHED:
             self._search(watch, zero)
 
@@ -75,7 +74,7 @@ class Zero(LoopRule):
             return
         unproven = {
             1 << bit: each
-            for bit, each in self._provenances.parameters.items()
+            for bit, each in self.loop.provenances.parameters.items()
             if each.grad is not None and not ((g := self.history.find(each)) and g.was_nonzero)
         }
         norms = norms_of([each.grad for each in unproven.values()])
@@ -98,7 +97,7 @@ class Zero(LoopRule):
         gradients = filter(None, map(self.history.find, killer.leaves))
         return [gradient for gradient in gradients if not gradient.was_nonzero]
 
-    def faults(self, *, may_go_on: bool) -> Iterator[LoopFault]:
+    def faults(self) -> Iterator[LoopFault]:
         blamed: set[Gradient] = set()
         for killer in self._killers.values():
             dead = [g for g in self._dead(killer) if g.steps >= _LEAST_STEPS and g not in blamed]
@@ -114,7 +113,7 @@ class Zero(LoopRule):
                 )
 
     @property
-    def is_suspicious(self) -> bool:
+    def wants_more_steps(self) -> bool:
         dead = (gradient for killer in self._killers.values() for gradient in self._dead(killer))
         return any(0 < gradient.steps < _STEPS_TO_BE_SURE for gradient in dead)
 

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import collections
 import functools
-from collections.abc import Callable, Hashable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from gradlint.core.findings import Finding
-from gradlint.results.ranks import Crossing, Group, RankRecord
+from gradlint.results.ranks import Crossing, Group
 from gradlint.runtime import internals
 from gradlint.runtime.codes import collective_cuts_graph, unreduced_gradient
 from gradlint.runtime.record import ownership
@@ -20,16 +19,15 @@ from gradlint.runtime.record.backward_observer import BackwardObserver
 from gradlint.runtime.record.call import Call
 from gradlint.runtime.record.copies import Copies
 from gradlint.runtime.record.provenance import bits
-from gradlint.runtime.record.recorder import Recorder
 from gradlint.runtime.sites import Line
 from gradlint.runtime.training import checksums, factors
 from gradlint.runtime.training.communication import (
     Collective,
     CommunicationPattern,
-    Wrapper,
     wrapper_of,
 )
-from gradlint.runtime.training.history import Gradient, GradientHistory, OptimiserState, Pass
+from gradlint.runtime.training.context import LoopContext
+from gradlint.runtime.training.history import Gradient, OptimiserState, Pass
 from gradlint.runtime.training.rule import LoopRule
 from gradlint.runtime.training.wording import LoopFault
 
@@ -80,18 +78,9 @@ class _Exchange:
 
 
 class RawCollectives(LoopRule):
-    def __init__(
-        self,
-        history: GradientHistory,
-        recorder: Recorder,
-        wrappers: Sequence[Wrapper],
-        record: Callable[[], RankRecord | None],
-        draft: Callable[[LoopFault], Finding | None],
-    ) -> None:
-        super().__init__(history)
-        self._sites, self._detach_tracker = recorder.sites, recorder.detach_tracker
-        self._bookkeeping: Callable[[], AbstractContextManager[None]] = recorder.bookkeeping
-        self._wrappers, self._record, self._draft = wrappers, record, draft
+    def __init__(self, loop: LoopContext) -> None:
+        super().__init__(loop)
+        self._sites, self._detach_tracker = loop.recorder.sites, loop.recorder.detach_tracker
         self._calls: collections.Counter[Line | None] = collections.Counter()
         self._pending: list[_Exchange] = []
         self._counts: collections.deque[tuple[Tensor, int]] = collections.deque(maxlen=_MOST_CALLS)
@@ -146,13 +135,13 @@ class RawCollectives(LoopRule):
         exchange.maker = owner.call if owner else None
 
         def receive(incoming: Sequence[Tensor | None]) -> None:
-            with self._bookkeeping():
+            with self.loop.recorder.bookkeeping():
                 exchange.gradient = checksums.sums_of(incoming[position])
 
         node.register_prehook(receive)
 
     def after_pass(self, source: Pass, watch: BackwardObserver) -> None:
-        record = self._record()
+        record = self.loop.rank_record()
         for exchange in list(self._pending) if record else ():
             users = exchange.copies.users if exchange.copies else ()
             if exchange.gradient is not None or any(each in watch.flows for each in users):
@@ -210,7 +199,7 @@ class RawCollectives(LoopRule):
         """DDP averages what had to be summed, and nothing in sight could make up for it."""
         known = self._detach_tracker.provenances.parameters
         upstream = [known[bit] for bit in bits(exchange.parameters) if bit in known]
-        wrappers = {wrapper_of(self._wrappers, each) for each in upstream}
+        wrappers = {wrapper_of(self.loop.wrappers, each) for each in upstream}
         is_averaged = bool(wrappers) and all(
             each is not None
             and set(exchange.group) <= set(each.group)
@@ -239,4 +228,4 @@ class RawCollectives(LoopRule):
             # A hook or a Function may be passing the gradient on.
             is_note=is_note or self._speaks_in_backward,
         )
-        return self._draft(fault)
+        return self.loop.draft(fault)

@@ -6,7 +6,8 @@ import collections
 from collections.abc import Iterator, Sequence
 
 from gradlint.runtime.codes import foreign_gradient
-from gradlint.runtime.training.history import Gradient, GradientHistory, OptimiserState, Pass
+from gradlint.runtime.training.context import LoopContext
+from gradlint.runtime.training.history import Gradient, OptimiserState, Pass
 from gradlint.runtime.training.rule import LoopRule
 from gradlint.runtime.training.wording import LoopFault
 
@@ -14,8 +15,8 @@ _KEPT = 8
 
 
 class Foreign(LoopRule):
-    def __init__(self, history: GradientHistory) -> None:
-        super().__init__(history)
+    def __init__(self, loop: LoopContext) -> None:
+        super().__init__(loop)
         self._seen: dict[OptimiserState, list[tuple[Pass, LoopFault]]] = collections.defaultdict(
             list
         )
@@ -46,7 +47,7 @@ class Foreign(LoopRule):
             [(other.line, "the other loss's backward"), (state.stepped_at, "applied here")],
         )
 
-    def faults(self, *, may_go_on: bool) -> Iterator[LoopFault]:
+    def faults(self) -> Iterator[LoopFault]:
         for seen in self._seen.values():
             # A trunk under several heads has no loss of its own, and is meant to get them all.
             if faults := [fault for own, fault in seen if len(own.appliers) == 1]:

@@ -5,15 +5,17 @@ from __future__ import annotations
 import collections
 from collections.abc import Iterator, Sequence
 
+import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
 
 from gradlint.runtime.codes import parameter_not_updated
 from gradlint.runtime.record.backward_observer import BackwardObserver
 from gradlint.runtime.record.optimisers import optimisers_alive
-from gradlint.runtime.record.provenance import ProvenanceTable, bits
-from gradlint.runtime.sites import SiteFinder
-from gradlint.runtime.training.history import Gradient, GradientHistory, OptimiserState, Pass
+from gradlint.runtime.record.provenance import bits
+from gradlint.runtime.source import staging
+from gradlint.runtime.training.context import LoopContext
+from gradlint.runtime.training.history import Gradient, OptimiserState, Pass
 from gradlint.runtime.training.norms import norms_of
 from gradlint.runtime.training.rule import LoopRule
 from gradlint.runtime.training.wording import LoopFault
@@ -23,17 +25,23 @@ _NEARLY_ALL = 0.95
 
 
 class NotUpdated(LoopRule):
-    def __init__(
-        self, history: GradientHistory, sites: SiteFinder, provenances: ProvenanceTable
-    ) -> None:
-        super().__init__(history)
-        self._sites, self._provenances = sites, provenances
+    def __init__(self, loop: LoopContext) -> None:
+        super().__init__(loop)
+        self._sites, self._provenances = loop.recorder.sites, loop.provenances
         self._unheld: set[Gradient] = set()
         """Those that no optimiser was found to hold when the heap was searched."""
         self._held_elsewhere: set[int] = set()
         self._losses: set[object] = set()
         self._feeds: dict[int, int] = collections.defaultdict(int)
         """For each parameter's mask, the parameters of the layers that come after it."""
+        self._uses: set[tuple[int, int]] = set()
+        """The mask of each layer's weights, with that of the parameters behind its input."""
+        self._ran_without_graph = 0
+
+    def saw_losses(self, losses: Sequence[object], *, is_outermost: bool) -> None:
+        for loss in losses:
+            if isinstance(loss, Tensor):
+                self._ran_without_graph |= self._provenances.of(loss).lost
 
     def after_pass(self, source: Pass, watch: BackwardObserver) -> None:
         if source.loss in self._losses:
@@ -41,10 +49,12 @@ class NotUpdated(LoopRule):
         self._losses.add(source.loss)
         for call in watch.flows:
             weights = sum({item.provenance.live for item in call.inputs if item.is_parameter})
+            if weights:
+                self._uses.add((weights, call.provenance.live & ~weights))
             for bit in bits(call.provenance.live & ~weights) if weights else ():
                 self._feeds[1 << bit] |= weights
 
-    def faults(self, *, may_go_on: bool) -> Iterator[LoopFault]:
+    def faults(self) -> Iterator[LoopFault]:
         states = list(self.history.optimisers.values())
         if not (states and max(each.steps for each in states) >= _LEAST_STEPS):
             return
@@ -81,13 +91,40 @@ class NotUpdated(LoopRule):
         newer = [p for p in left if made.get(id(p), -1) >= state.newer_than > 0]
         if newer := [p for p in newer if id(p) not in loaded]:
             cause = "they were made after the optimiser"
-            yield self._fault(
-                state, newer, cause, "build the optimiser last, or call `add_param_group`"
-            )
+            cure = "build the optimiser last, or call `add_param_group`"
+            fault = self._fault(state, newer, cause, cure)
+            fault.is_open = self._may_join_later(states)
+            yield fault
             return
         fault = self._fault(state, left, "no optimiser holds them", None)
-        fault.is_note = self._is_like_a_backbone(left, trained)
+        fault.is_note = self._is_like_a_backbone(left, trained) or self._is_a_judge(left, trained)
+        fault.is_open = self._may_join_later(states)
         yield fault
+
+    def _is_a_judge(self, left: Sequence[Tensor], trained: Sequence[Tensor]) -> bool:
+        """As for a perceptual loss, it runs on the model's output and also on the target."""
+        own, others = self._bits(left), self._bits(trained)
+        on_output, on_target = 0, self._ran_without_graph
+        for weights, behind in self._uses:
+            if behind & others:
+                on_output |= weights
+            else:
+                on_target |= weights
+        return not own & ~(on_output & on_target)
+
+    def _may_join_later(self, states: Sequence[OptimiserState]) -> bool:
+        """Whether the source could add parameters to an optimiser, or build another one."""
+        built = [line for each in states for line in each.built_by]
+        if any(map(staging.is_in_loop, built)):
+            return True
+        names = {name for name, each in vars(torch.optim).items() if isinstance(each, type)}
+        names |= {type(each.optimiser()).__name__ for each in states}
+        running = self.history.backward_lines
+        builders = {line.code for line in built} - {line.code for line in running}
+        names |= {code.co_name for code in builders} | {"add_param_group"}
+        ran = {(line.path, line.number) for line in built}
+        calls = staging.calls_to(names, running)
+        return any((line.path, line.number) not in ran for line in calls)
 
     def _unchanged(self, held: dict[int, Tensor]) -> list[Tensor]:
         gradients = [

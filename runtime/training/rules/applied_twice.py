@@ -6,7 +6,8 @@ import math
 from collections.abc import Iterator, Sequence
 
 from gradlint.runtime.codes import gradient_applied_twice
-from gradlint.runtime.training.history import Gradient, GradientHistory, OptimiserState
+from gradlint.runtime.training.context import LoopContext
+from gradlint.runtime.training.history import Gradient, OptimiserState
 from gradlint.runtime.training.rule import LoopRule
 from gradlint.runtime.training.wording import LoopFault
 
@@ -14,8 +15,8 @@ _FEW_STEPS = 3
 
 
 class AppliedTwice(LoopRule):
-    def __init__(self, history: GradientHistory) -> None:
-        super().__init__(history)
+    def __init__(self, loop: LoopContext) -> None:
+        super().__init__(loop)
         self._found: dict[OptimiserState, tuple[LoopFault, bool]] = {}
 
     def before_step(self, state: OptimiserState, gradients: Sequence[Gradient]) -> None:
@@ -43,12 +44,12 @@ class AppliedTwice(LoopRule):
         )
         self._found[state] = (fault, is_partial)
 
-    def faults(self, *, may_go_on: bool) -> Iterator[LoopFault]:
+    def faults(self) -> Iterator[LoopFault]:
         for state, (fault, is_partial) in self._found.items():
             # The harm grows with the steps. A program that is over after a few is a trial.
-            fault.is_note = not (may_go_on or is_partial or state.steps > _FEW_STEPS)
+            fault.needs_more_steps = not is_partial and state.steps <= _FEW_STEPS
             yield fault
 
     @property
-    def is_suspicious(self) -> bool:
+    def wants_more_steps(self) -> bool:
         return any(state.steps <= _FEW_STEPS for state in self._found)

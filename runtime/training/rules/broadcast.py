@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import ast
 import collections
 import contextlib
-import re
 from collections.abc import Iterable
 
 import torch
@@ -15,8 +15,9 @@ from gradlint.runtime.record.backward_observer import BackwardObserver
 from gradlint.runtime.record.call import Call, Input
 from gradlint.runtime.record.memory import ValuesLost
 from gradlint.runtime.sites import Line
-from gradlint.runtime.source.definitions import location_of
-from gradlint.runtime.training.history import GradientHistory, Pass
+from gradlint.runtime.source import staging
+from gradlint.runtime.training.context import LoopContext
+from gradlint.runtime.training.history import Pass
 from gradlint.runtime.training.rule import LoopRule
 from gradlint.runtime.training.wording import LoopFault
 
@@ -26,12 +27,12 @@ _ELEMENTWISE = _PAIRING | ops.CLAMPS | ops.EXTREMES | {"abs", "square", "pow", "
 _ELEMENTWISE |= {"add", "radd", "div", "truediv", "sqrt"}
 _REDUCING = frozenset({"mean", "sum", "norm", "linalg_norm", "vector_norm"})
 _OF_PAIRS = ops.CLAMPS | ops.EXTREMES | {"exp"}
-_ADDS_AN_AXIS = re.compile(r"None\s*\]|unsqueeze|newaxis|\.T\b|\.t\(\)")
+_ADDING_AN_AXIS = frozenset({"unsqueeze", "newaxis", "T", "t"})
 
 
 class Broadcast(LoopRule):
-    def __init__(self, history: GradientHistory) -> None:
-        super().__init__(history)
+    def __init__(self, loop: LoopContext) -> None:
+        super().__init__(loop)
         self._found: dict[Line | None, LoopFault | None] = {}
 
     def after_pass(self, source: Pass, watch: BackwardObserver) -> None:
@@ -50,7 +51,7 @@ class Broadcast(LoopRule):
                 _fault(call, source, is_loss, is_pairwise) if is_fault else None
             )
 
-    def faults(self, *, may_go_on: bool) -> Iterable[LoopFault]:
+    def faults(self) -> Iterable[LoopFault]:
         return filter(None, self._found.values())
 
 
@@ -100,10 +101,19 @@ def _ops_to_loss(call: Call, users: dict[Call, list[Call | None]]) -> set[str] |
     return names if users[call] else None
 
 
+def _adds_an_axis(line: Line | None) -> bool:
+    """Whether the line spells out the broadcast, with `unsqueeze`, a transpose or `[:, None]`."""
+    for node in staging.nodes_around(line) if line else ():
+        if isinstance(node, ast.Attribute) and node.attr in _ADDING_AN_AXIS:
+            return True
+        parts = getattr(node.slice, "elts", [node.slice]) if isinstance(node, ast.Subscript) else ()
+        if any(isinstance(each, ast.Constant) and each.value is None for each in parts):
+            return True
+    return False
+
+
 def _fault(call: Call, source: Pass, is_loss: bool, is_pairwise: bool) -> LoopFault:
     first, second = (list(item.snapshot.like.shape) for item in call.inputs)
-    location = location_of(call.site.line)
-    is_spelt_out = location is not None and _ADDS_AN_AXIS.search(location.source_line())
     size = max(first + second)
     return LoopFault(
         broadcast_target.RULE,
@@ -113,5 +123,5 @@ def _fault(call: Call, source: Pass, is_loss: bool, is_pairwise: bool) -> LoopFa
         source.number,
         [gradient.leaf() for gradient in source.leaves if gradient.is_parameter],
         evidence={"shapes": [first, second]},
-        is_note=is_pairwise or (bool(is_spelt_out) and not is_loss),
+        is_note=is_pairwise or (not is_loss and _adds_an_axis(call.site.line)),
     )

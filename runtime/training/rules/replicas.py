@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import dataclasses
 import enum
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Sequence
 
 from torch import Tensor
 from torch.nn import Parameter
 
-from gradlint.core.findings import Finding
-from gradlint.results.ranks import Copy, Group, ParameterKey, RankRecord, RankStep, Role, Tie
+from gradlint.core.findings import Finding, Severity
+from gradlint.results.ranks import Copy, Group, ParameterKey, RankStep, Role, Tie
 from gradlint.runtime import internals
 from gradlint.runtime.codes import diverging_replicas
 from gradlint.runtime.record.backward_observer import BackwardObserver
+from gradlint.runtime.record.callee import Callee
 from gradlint.runtime.record.memory import storage_of
-from gradlint.runtime.record.provenance import ProvenanceTable
 from gradlint.runtime.sites import Line
 from gradlint.runtime.training import checksums
 from gradlint.runtime.training.communication import (
@@ -23,7 +25,8 @@ from gradlint.runtime.training.communication import (
     Wrapper,
     wrapper_of,
 )
-from gradlint.runtime.training.history import Gradient, GradientHistory, OptimiserState, Pass
+from gradlint.runtime.training.context import LoopContext
+from gradlint.runtime.training.history import Gradient, OptimiserState, Pass
 from gradlint.runtime.training.roles import Surroundings
 from gradlint.runtime.training.rule import LoopRule
 from gradlint.runtime.training.wording import LoopFault
@@ -33,6 +36,8 @@ _MOST_STEPS = 24
 """After the first, only those that DDP took no part in are recorded."""
 _LOCAL_MARKS = {"tensor_model_parallel": True, "allreduce": False, "expert": True}
 """Attributes by which Megatron, DeepSpeed and fairseq mark a rank's own parameters."""
+_COPYING = frozenset({"copy_", "_foreach_copy_", "data=", "__setitem__"})
+_EXPERT = re.compile(r"(?<![a-z])experts?(?![a-z])")
 
 
 class Cause(enum.Enum):
@@ -59,20 +64,8 @@ class Cause(enum.Enum):
 
 
 class Replicas(LoopRule):
-    def __init__(
-        self,
-        history: GradientHistory,
-        provenances: ProvenanceTable,
-        wrappers: Sequence[Wrapper],
-        name_of: Callable[[Tensor], str],
-        record: Callable[[], RankRecord | None],
-        draft: Callable[[LoopFault], Finding | None],
-    ) -> None:
-        super().__init__(history)
-        self._provenances, self._wrappers, self._name_of = provenances, wrappers, name_of
-        self._record, self._draft = record, draft
-        self.on_averaging: Callable[[], None] = lambda: None
-        """It may be the last thing that the program does."""
+    def __init__(self, loop: LoopContext) -> None:
+        super().__init__(loop)
         self._ties: dict[tuple[Tie, Group], int] = {}
         """With the number of steps that had run when each was last seen."""
         self._last_steps: dict[OptimiserState, int] = {}
@@ -86,15 +79,16 @@ class Replicas(LoopRule):
         self._is_after_step = self._has_spoken_since_step = self._has_unsynced_step = False
 
     @property
-    def is_suspicious(self) -> bool:
+    def wants_more_steps(self) -> bool:
         """Local SGD may yet average the weights."""
-        return self._has_unsynced_step and not self._is_averaging
+        is_early = self.loop.results.updates < _FIRST_STEPS
+        return is_early and self._has_unsynced_step and not self._is_averaging
 
     def saw_collective(self, collective: Collective) -> None:
         pattern, tensors = collective.pattern, collective.inputs
         if collective.is_raw and self._is_after_step:
             self._has_spoken_since_step = True
-            self.saw_copy(collective.outputs)
+            self._saw_copy(collective.outputs)
         if pattern is CommunicationPattern.ALL_TO_ALL:
             self._ties[Tie.ROUTING, collective.group] = self.history.steps
         elif not collective.is_raw or any(each.grad_fn and each.numel() > 1 for each in tensors):
@@ -105,13 +99,21 @@ class Replicas(LoopRule):
         ) and self._holds_gradients(tensors):
             self._ties[Tie.GRADIENTS, collective.group] = self.history.steps
 
-    def saw_copy(self, written: Sequence[Tensor]) -> None:
-        """Into the weights, between a collective and the next backward, it is an averaging."""
-        if self._has_spoken_since_step and not self._is_averaging and (record := self._record()):
+    def saw_op(self, op: Callee, tensors: Sequence[Tensor], written: Sequence[Tensor]) -> None:
+        if op.short_name in _COPYING:
+            self._saw_copy(written or tensors[:1])
+
+    def _saw_copy(self, written: Sequence[Tensor]) -> None:
+        """A copy into the weights, between a collective and the next backward, averages them."""
+        if (
+            self._has_spoken_since_step
+            and not self._is_averaging
+            and (record := self.loop.rank_record())
+        ):
             leaves = (each.leaf() for each in self.history.gradients.values())
             if _share_memory(written, [each for each in leaves if each is not None]):
                 self._is_averaging = record.averages_weights = True
-                self.on_averaging()
+                self.loop.monitor.changed()  # It may be the last thing that the program does.
 
     def _holds_gradients(self, tensors: Sequence[Tensor]) -> bool:
         leaves = (each.leaf() for each in self.history.gradients.values() if each.passes)
@@ -120,10 +122,10 @@ class Replicas(LoopRule):
 
     def after_pass(self, source: Pass, watch: BackwardObserver) -> None:
         self._is_after_step = self._has_spoken_since_step = False
-        if self._record() is None:
+        if self.loop.rank_record() is None:
             return
         leaves = {each: leaf for each in source.leaves if (leaf := each.leaf()) is not None}
-        holders = {each: wrapper_of(self._wrappers, leaf) for each, leaf in leaves.items()}
+        holders = {each: wrapper_of(self.loop.wrappers, leaf) for each, leaf in leaves.items()}
         for wrapper in filter(None, set(holders.values())):
             self._note_pass(wrapper, source)
         new = [g for g in leaves if g.is_parameter and g not in self._roles and not holders[g]]
@@ -147,7 +149,7 @@ class Replicas(LoopRule):
             self._unsynced[wrapper] = (cause, source, None)
 
     def before_step(self, state: OptimiserState, gradients: Sequence[Gradient]) -> None:
-        record = self._record()
+        record = self.loop.rank_record()
         if record is None or not gradients or state in self._open:
             return
         number = self._numbers.setdefault(state, len(self._numbers))
@@ -159,7 +161,7 @@ class Replicas(LoopRule):
         tensors = [each for each in state.tensors if each.is_leaf]
         weights = checksums.digests_of(tensors)
         sums = checksums.read_checksums([checksums.sums_of(each.grad) for each in tensors])
-        wrappers = [wrapper_of(self._wrappers, each) for each in tensors]
+        wrappers = [wrapper_of(self.loop.wrappers, each) for each in tensors]
         drafts = {each: self._finding(state, each) for each in set(wrappers)}
         ties = {tie for tie, seen in self._ties.items() if seen >= self._last_steps.get(state, 0)}
         # With nothing to accumulate, `no_sync` is how local SGD is written.
@@ -174,9 +176,9 @@ class Replicas(LoopRule):
                 gradient,
                 tensor.dim(),
                 self._roles.get(known, Role()) if known else Role(),
-                self._is_declared_local(tensor, key[0]),
+                self._is_declared_local(tensor),
                 wrapper.group if wrapper else None,
-                drafts[wrapper],
+                drafts[wrapper] if wrapper else _unless_an_expert(drafts[wrapper], key[0]),
             )
         record.steps[number, state.steps] = step
 
@@ -189,15 +191,14 @@ class Replicas(LoopRule):
                     copy.after = weight
 
     def _key_of(self, parameter: Tensor) -> ParameterKey:
-        return self._name_of(parameter), self._provenances.made_as.get(id(parameter), -1)
+        return self.loop.name_of(parameter), self.loop.provenances.made_as.get(id(parameter), -1)
 
-    def _is_declared_local(self, parameter: Tensor, name: str) -> bool:
+    def _is_declared_local(self, parameter: Tensor) -> bool:
         marks = vars(parameter)
         return (
             not isinstance(parameter, Parameter)
-            or "expert" in name.lower()
             or any(marks.get(mark) is value for mark, value in _LOCAL_MARKS.items())
-            or any(id(parameter) in each.ignored for each in self._wrappers)
+            or any(id(parameter) in each.ignored for each in self.loop.wrappers)
         )
 
     def _finding(self, state: OptimiserState, wrapper: Wrapper | None) -> Finding | None:
@@ -225,7 +226,15 @@ class Replicas(LoopRule):
             evidence={"cause": cause.name.lower()},
             help=cure,
         )
-        return self._draft(fault)
+        return self.loop.draft(fault)
+
+
+def _unless_an_expert(finding: Finding | None, name: str) -> Finding | None:
+    """Each rank may own its experts, so their name lowers the finding to a note."""
+    if finding is None or not _EXPERT.search(name.lower()):
+        return finding
+    message = f"{finding.message} (assumed to be meant, as they are named as experts)"
+    return dataclasses.replace(finding, message=message, severity=Severity.NOTE)
 
 
 def _share_memory(some: Sequence[Tensor], others: Sequence[Tensor]) -> bool:
