@@ -1,9 +1,16 @@
+import re
+import shutil
 import subprocess
 import sys
+import tarfile
 from pathlib import Path
 
 import pytest
 import tomli
+import trove_classifiers
+from packaging.metadata import Metadata
+
+from gradlint.version import __version__
 
 ROOT = Path(__file__).parents[2]
 
@@ -21,6 +28,29 @@ def test_every_package_is_installed_and_below_gradlint():
     ]
     listed = tomli.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
     assert set(listed) == {f"gradlint.{name.lstrip('.')}".rstrip(".") for name in folders}
+
+
+def test_the_version_is_the_changelogs_latest():
+    versions = re.findall(r"(?m)^## (.*)", (ROOT / "CHANGELOG.md").read_text())
+    assert versions[0] == __version__ and len(versions) == len(set(versions))
+
+
+def test_the_source_distribution_is_whole_and_fit_for_an_index(tmp_path):
+    for name in ("gradlint", "rules", "runtime"):
+        shutil.copytree(ROOT / name, tmp_path / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, tmp_path)
+    sources = {path.relative_to(tmp_path) for path in tmp_path.rglob("*") if path.is_file()}
+    build = "from setuptools import build_meta; build_meta.build_sdist('dist')"
+    subprocess.run([sys.executable, "-c", build], cwd=tmp_path, check=True, capture_output=True)
+    top = f"torch_gradlint-{__version__}"
+    with tarfile.open(tmp_path / "dist" / f"{top}.tar.gz") as archive:
+        assert sources <= {Path(name).relative_to(top) for name in archive.getnames()}
+        metadata = Metadata.from_email(archive.extractfile(f"{top}/PKG-INFO").read())
+    assert set(metadata.classifiers) <= trove_classifiers.classifiers
+    assert metadata.description_content_type == "text/markdown"
+    torch = [each for each in metadata.requires_dist if each.name == "torch"]
+    assert [str(each.marker) for each in torch] == ['extra == "runtime"']
 
 
 @pytest.mark.parametrize(("name", "needed"), [("pytest", "7.0"), ("pluggy", "1.2")])

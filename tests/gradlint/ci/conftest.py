@@ -1,4 +1,6 @@
 import json
+import shutil
+from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
@@ -6,6 +8,7 @@ from click.testing import CliRunner
 from gradlint import config
 from gradlint.cli import main
 
+ROOT = Path(__file__).parents[3]
 FUNCTION = """\
 import torch
 
@@ -41,6 +44,17 @@ def project(tmp_path, monkeypatch, wrong):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "ops.py").write_text(wrong())
     return tmp_path
+
+
+@pytest.fixture
+def checkout(tmp_path_factory):
+    """A copy of gradlint's repository, which may be an archive or hold uncommitted work."""
+    folder = tmp_path_factory.mktemp("checkout")
+    for name in ("gradlint", "rules", "runtime", ".ci"):
+        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in (".pre-commit-hooks.yaml", "pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, folder)
+    return folder
 
 
 @pytest.fixture

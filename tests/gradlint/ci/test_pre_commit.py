@@ -1,14 +1,9 @@
 """The hook, installed by pre-commit itself. This needs a package index."""
 
 import os
-import shutil
 import subprocess
 import sys
-from pathlib import Path
 
-import pytest
-
-ROOT = Path(__file__).parents[3]
 GIT = ["git", "-c", "user.name=test", "-c", "user.email=test@example.com"]
 
 
@@ -21,19 +16,7 @@ def commit_all(folder):
         subprocess.run([*GIT, *command], cwd=folder, check=True, capture_output=True)
 
 
-@pytest.fixture
-def hook_repository(tmp_path_factory):
-    """A copy, because the source may be an archive or hold uncommitted work."""
-    folder = tmp_path_factory.mktemp("hook")
-    for name in ("gradlint", "rules", "runtime"):
-        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
-    for name in (".pre-commit-hooks.yaml", "pyproject.toml", "README.md"):
-        shutil.copy(ROOT / name, folder)
-    commit_all(folder)
-    return folder
-
-
-def test_the_hook(hook_repository, project, wrong, notebook, tmp_path_factory):
+def test_the_hook(checkout, project, wrong, notebook, tmp_path_factory):
     home = tmp_path_factory.mktemp("pre-commit-home")
 
     def pre_commit(*args):
@@ -44,19 +27,19 @@ def test_the_hook(hook_repository, project, wrong, notebook, tmp_path_factory):
     (project / "cells.ipynb").write_text(notebook)
     (project / "vendored.py").write_text(wrong("Vendored"))
     (project / "gradlint.toml").write_text('exclude = ["vendored.py"]')
-    revision = subprocess.check_output(["git", "rev-parse", "HEAD"], cwd=hook_repository, text=True)
+    commit_all(checkout)
+    revision = subprocess.check_output(["git", "rev-parse", "HEAD"], cwd=checkout, text=True)
     (project / ".pre-commit-config.yaml").write_text(
-        f"repos: [{{repo: '{hook_repository}', rev: '{revision.strip()}', hooks: [id: gradlint]}}]"
+        f"repos: [{{repo: '{checkout}', rev: '{revision.strip()}', hooks: [id: gradlint]}}]"
     )
     commit_all(project)
 
-    done = pre_commit("try-repo", str(hook_repository), "gradlint", "--all-files")
+    done = pre_commit("run", "--all-files")
     assert done.returncode == 1, done.stdout
     assert "ops.py:11:16 in Triple" in done.stdout
     assert "cells.ipynb:cell 2:11:16 in InCell" in done.stdout
     assert "Vendored" not in done.stdout
 
-    # Unlike `try-repo`, `run` keeps its environment, which can then be looked at.
     done = pre_commit("run", "--files", "vendored.py")
     assert done.returncode == 0 and "Passed" in done.stdout, done.stdout
     installed = {path.name for path in home.glob("*/py_env*/lib/*/site-packages/*")}
