@@ -11,7 +11,7 @@ import click
 
 from gradlint.version import __version__
 
-COMMANDS = ("check", "trace", "test", "rule", "server")
+COMMANDS = ("check", "trace", "test", "compare", "rule", "server")
 
 
 class Failure(click.ClickException):
@@ -23,7 +23,7 @@ class Failure(click.ClickException):
 class _Commands(click.Group):
     def main(self, *args: Any, **options: Any) -> Any:
         # On Windows, click expands globs, `~` and variables, but a traced program's are its own.
-        options.setdefault("windows_expand_args", "trace" not in sys.argv[1:2])
+        options.setdefault("windows_expand_args", sys.argv[1:2] not in (["trace"], ["compare"]))
         return super().main(*args, **options)
 
     def list_commands(self, ctx: click.Context) -> list[str]:

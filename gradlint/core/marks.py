@@ -11,6 +11,9 @@ from collections.abc import Iterator, Mapping
 
 FOLDER_VARIABLE = "GRADLINT_TRACE_FOLDER"
 PLAN = "plan"
+COMPARISON = "comparison"
+"""The plan of a run that `gradlint compare` makes, which is observed and not traced."""
+_CHECKOUT = "checkout"
 STARTUP = os.path.join(os.path.dirname(os.path.dirname(__file__)), "process", "startup")
 
 
@@ -29,6 +32,24 @@ def traced_environment(environment: Mapping[str, str], folder: str) -> dict[str,
 def wants_tracer(folder: str) -> bool:
     """Under `gradlint test` there is no plan, and the workers start their own tracers."""
     return os.path.exists(os.path.join(folder, PLAN))
+
+
+def wants_observer(folder: str) -> bool:
+    return os.path.exists(os.path.join(folder, COMPARISON))
+
+
+def write_checkout(folder: str, work_tree: str, checkout: str) -> None:
+    with open(os.path.join(folder, _CHECKOUT), "wb") as file:
+        file.write(os.fsencode(f"{work_tree}\0{checkout}"))
+
+
+def read_checkout(folder: str) -> list[str]:
+    """The work tree and the checkout that stands in for it; empty unless under `--since`."""
+    try:
+        with open(os.path.join(folder, _CHECKOUT), "rb") as file:
+            return os.fsdecode(file.read()).split("\0")
+    except FileNotFoundError:
+        return []
 
 
 def arm(folder: str) -> None:

@@ -9,9 +9,10 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -73,11 +74,36 @@ def supervise(command: Sequence[str], options: TraceOptions) -> TraceOutcome:
         )
 
 
+def supervise_and_undo(
+    command: Sequence[str], folder: Path, *, directory: Path | None, is_quiet: bool
+) -> TraceOutcome:
+    """For a run whose plan is in the folder. Its writes are undone, however it ends."""
+    with caught_signals() as received:
+        journal, lookout, guardian = Journal(folder), Lookout(str(folder)), Guardian(str(folder))
+        output = subprocess.DEVNULL if is_quiet else None
+        try:
+            ending, status = _run(
+                command,
+                journal,
+                lookout,
+                received,
+                # The order of a set of strings must be the same in every run.
+                defaults={"PYTHONHASHSEED": "0"},
+                cwd=directory,
+                stdout=output,
+                stderr=output,
+            )
+        finally:
+            undone = _settle_files(guardian, is_own_end=False)
+        states = list(journal.read_states().values())
+        return TraceOutcome(ending, status, [], states, lookout.commands(), undone)
+
+
 def _run(
-    command: Sequence[str], journal: Journal, lookout: Lookout, received: list[int]
+    command: Sequence[str], journal: Journal, lookout: Lookout, received: list[int], **options: Any
 ) -> tuple[Ending, int]:
     folder = str(journal.folder)
-    child = _start(command, folder)
+    child = _start(command, folder, **options)
     try:
         ending = _wait(child, journal, lookout, received)
     finally:
@@ -96,11 +122,19 @@ def _settle_files(guardian: Guardian | None, *, is_own_end: bool) -> Undone:
     return Undone()
 
 
-def _start(command: Sequence[str], folder: str) -> subprocess.Popen[bytes]:
+def _start(
+    command: Sequence[str], folder: str, defaults: Mapping[str, str] | None = None, **options: Any
+) -> subprocess.Popen[bytes]:
+    """`defaults` are for the environment, and `options` for `Popen`."""
     # Unbuffered, as a launcher that is ended along with its ranks gets no chance to flush.
-    environment = {**os.environ, FOLDER_VARIABLE: folder, "PYTHONUNBUFFERED": "1"}
+    environment = {
+        **(defaults or {}),
+        **os.environ,
+        FOLDER_VARIABLE: folder,
+        "PYTHONUNBUFFERED": "1",
+    }
     try:
-        return subprocess.Popen(command, env=traced_environment(environment, folder))
+        return subprocess.Popen(command, env=traced_environment(environment, folder), **options)
     except OSError as error:
         raise BadProgram(f"cannot run {command[0]}: {error.strerror}") from error
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from importlib.resources import files
 from xml.etree.ElementTree import Element
 
+from gradlint.output.html import comparison
 from gradlint.output.html.findings import findings_section
 from gradlint.output.html.functions import tested_section
 from gradlint.output.html.gradients import gradients_section
@@ -48,19 +49,24 @@ def _page(report: ReportData, base: Element | None) -> str:
         sections += [graph_section(graph, links), gradients_section(graph, links)]
     style = tag("style")
     style.text = files(__name__).joinpath("style.css").read_text("ascii")
+    if "layers" in report.summary:
+        title, top = comparison.headline(report), comparison.summary_section(report)
+        sections += comparison.layers_sections(report.summary)
+    else:
+        title, top = headline(report), summary_section(report, links)
     head = [
         tag("meta", charset="utf-8"),
         tag("meta", http_equiv="Content-Security-Policy", content=_POLICY),
         tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
         base,
-        tag("title", "", f"gradlint: {headline(report)}"),
+        tag("title", "", f"gradlint: {title}"),
         style,
     ]
     menu = [tag("a", "", each.findtext("h2"), href=f"#{each.get('id')}") for each in sections]
     home = tag("a", "home", "gradlint ", tag("small", "", __version__), href="#summary")
     body = [
         tag("nav", "", home, menu),
-        tag("main", "", summary_section(report, links), sections),
+        tag("main", "", top, sections),
     ]
     page = tag("html", "", tag("head", "", head), tag("body", "", body), lang="en")
     return f"<!DOCTYPE html>\n{serialised(page)}\n"

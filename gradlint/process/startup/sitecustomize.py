@@ -12,6 +12,12 @@ def _start_tracer(folder: str) -> None:
     start_tracer(folder)
 
 
+def _start_observer(folder: str) -> None:
+    from gradlint.process.compared import start_observer
+
+    start_observer(folder)
+
+
 def _arm() -> None:
     # The program may start a Python from another environment, which has no gradlint.
     with contextlib.suppress(ImportError):
@@ -27,6 +33,12 @@ def _arm() -> None:
             record_changes(folder)
             if marks.wants_tracer(folder):
                 when_imported("torch", lambda _: _start_tracer(folder))
+            if marks.wants_observer(folder):
+                when_imported("torch", lambda _: _start_observer(folder))
+            if trees := marks.read_checkout(folder):
+                from gradlint.process.checkout import import_from
+
+                import_from(*trees)
 
 
 def _run_shadowed_module() -> None:
