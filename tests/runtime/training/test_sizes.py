@@ -161,7 +161,7 @@ def watched(factors, clips=False):
     model = nn.ModuleList([nn.Linear(2, 2), nn.Linear(2, 2)])
     model.forward = lambda factor: unit(model[0], 0.01) + unit(model[1], factor)
     with gradlint.trace(watch=True) as report:
-        optimiser = torch.optim.SGD(model.parameters(), 0.0)
+        optimiser = torch.optim.SGD(model.parameters(), 0.1)
         for factor in factors:
             optimiser.zero_grad()
             model(factor).backward()
