@@ -3,10 +3,17 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN := $(abspath $(VENV))/bin
 
-.PHONY: demo test device coverage lint types layers docs vsix
+.PHONY: demo quick test device coverage lint types layers docs vsix
 
 demo: $(VENV)/.installed
 	$(BIN)/python fixtures/demo/run.py
+
+# What answers within a minute: the tests that start no process and compile nothing.
+QUICK := tests/rules tests/gradlint/config tests/gradlint/test_docs.py tests/runtime/verify/test_planted_faults.py \
+	tests/runtime/verify/test_evidence.py
+
+quick: lint layers
+	$(BIN)/python -m pytest -q $(QUICK)
 
 test: lint types layers device
 	$(BIN)/python -m pytest -q -n auto

@@ -88,6 +88,9 @@ def _summary(results: Results, undecided: dict[str, str]) -> dict[str, Any]:
         "evidence": {name: to_json(entries) for name, entries in sorted(results.evidence.items())},
         "undecided_functions": undecided,
         "undeclared_surrogates": dict(sorted(results.undeclared.items())),
+        "unreached_functions": sorted(
+            results.defined - {*results.functions, *results.evidence, *undecided}
+        ),
         "unmatched_only": [pattern for pattern, found in results.only_matches.items() if not found],
         "expectations": list(expectations_to_json(results.expectations)),
         "partial_cuts": [dataclasses.asdict(cut) for cut in results.partial_cuts.values()],

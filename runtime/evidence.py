@@ -77,8 +77,10 @@ class Evidence:
         return self.fails and not (self.fault and self.fault.is_latent)
 
 
-def held(index: int | None = None, resolution: float | None = None) -> Evidence:
-    return Evidence(Answer.HELD, index, resolution)
+def held(
+    index: int | None = None, resolution: float | None = None, *, reason: str = ""
+) -> Evidence:
+    return Evidence(Answer.HELD, index, resolution, reason)
 
 
 def failed(fault: Fault) -> Evidence:

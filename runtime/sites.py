@@ -6,7 +6,6 @@ import contextlib
 import enum
 import functools
 import inspect
-import itertools
 import os
 import sys
 import sysconfig
@@ -140,12 +139,6 @@ class SiteFinder:
     def is_outside_constructors() -> bool:
         frames = traceback.walk_stack(sys._getframe(1))
         return all(frame.f_code.co_name != "__init__" for frame, _ in frames)
-
-    @staticmethod
-    def is_inside_distribution() -> bool:
-        frames = (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe(1)))
-        own = itertools.takewhile(lambda c: origin_of(c.co_filename) is Origin.PLUMBING, frames)
-        return any(code.co_name == "sample" for code in own)
 
     def switching_line(self) -> Line | None:
         """The `with` or the decorator that is switching a mode, such as `no_grad`."""

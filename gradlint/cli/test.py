@@ -16,6 +16,7 @@ from gradlint.cli.reporting import Reporting, warn_of_entries
 from gradlint.config import CONFIG_FILES, settings_for
 from gradlint.core.findings import Finding
 from gradlint.core.options import TORCH_MISSING, TraceOptions, has_torch
+from gradlint.discover.harvesting import CALLS_FOLDER
 from gradlint.discover.outcome import report_of, shortfall
 from gradlint.discover.schedule import CannotStart, Plan, run_all
 from gradlint.discover.survey import survey
@@ -50,11 +51,19 @@ class _Positive(click.FloatRange):
     help="Seed the inputs with this.  [default: 0]",
 )
 @click.option(
+    "--calls-from",
+    multiple=True,
+    type=click.Path(exists=True),
+    metavar="PATH",
+    help="Run these tests or this script first, and keep the calls that it makes as inputs, for "
+    "later runs too. May be repeated.",
+)
+@click.option(
     "--timeout",
     type=_Positive(),
     default=10,
     metavar="SECONDS",
-    help="The time for each Function, imports aside.  [default: 10]",
+    help="The processor time for each Function, imports aside.  [default: 10]",
 )
 @click.option(
     "--import-timeout",
@@ -107,6 +116,11 @@ def test(
     targets' code, with your permissions.
     """
 
+    calls_folder = os.path.join(settings_for(os.curdir).root or os.getcwd(), CALLS_FOLDER)
+
+    def warn(problem: str) -> None:
+        console.say(f"warning: {harmless(problem)}")
+
     def options_for(path: str) -> TraceOptions:
         root = configured_at(path)
         settings = reporting.selection.over(settings_for(root))
@@ -118,6 +132,7 @@ def test(
             require_verified=require_verified,
             root=root,
             explore=True,
+            stored_calls=calls_folder,
             may_crash=True,
             spares_packages=False,
         )
@@ -136,7 +151,9 @@ def test(
         reporting.prepare(path for path in reporting.destinations if path.endswith(".py"))
         if not has_torch():
             raise Failure(TORCH_MISSING.replace("`trace`", "`test`"))
-        outcome = run_all(surveys, Plan(options_for, **choices))
+        outcome = run_all(
+            surveys, Plan(options_for, calls_folder=calls_folder, warn=warn, **choices)
+        )
     except (BadTarget, CannotStart) as error:
         raise Failure(harmless(str(error))) from error
     report = report_of(outcome)

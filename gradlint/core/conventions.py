@@ -89,3 +89,24 @@ IN_PLACE_OPTIONS = Words("inplace in_place")
 
 PARAMETER_INPUTS = Words("weight weights bias gamma beta w b")
 """An input that is a module's parameter, and so is contiguous in practice."""
+
+CHOOSES_GRADIENT = Words(
+    "grad grads gradient backward bwd train training detach differentiable approx approximate exact"
+    " surrogate straight ste clip clamp hard stop freeze frozen"
+)
+"""A flag that leaves forward as it is, and asks for another gradient on purpose."""
+
+TRAINING_FLAGS = Words("train training")
+"""A flag without which no backward is expected."""
+
+DESCRIBES_INPUT = Words(
+    "log logits prob probs normalised normalized softmax unit assume sym symmetric hermitian upper"
+    " lower"
+)
+"""An option that says what the inputs are, so that it cannot be varied without them."""
+
+# What orders the search for inputs. `runtime/search/invent/choices.py` has the usual values by
+# name, which are only where the search starts.
+
+AXIS_OPTIONS = Words("dim dims axis axes")
+"""An integer that is not resized along with an axis whose length it happens to equal."""

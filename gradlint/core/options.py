@@ -44,12 +44,16 @@ class TraceOptions:
     """The budget also pays for recording, which stops when it is spent."""
     replay_timeout: float = 30.0
     deadline: float | None = None
-    """By `time.monotonic`. A replay that is still running then is given up."""
+    """By `time.thread_time`. No run of a replay begins after it."""
     repro: str | None = None
     require_verified: bool = False
     expectations: tuple[Expectation, ...] = ()
     explore: bool = False
-    """Also try each custom Function near its real call."""
+    """Also try each custom Function at other sizes, layouts, options and branches."""
+    varies_calls: bool = True
+    """False to check only the calls as they are made."""
+    stored_calls: str | None = None
+    """The folder of the real calls that `gradlint test` has harvested."""
     may_crash: bool = False
     """The process holds no program of the user's, so native code too is tried at other sizes."""
     spares_packages: bool = True

@@ -11,6 +11,7 @@ from gradlint.core.names import quoted
 from gradlint.discover.inventory import Case, PackageOutcome
 from gradlint.merging import merge
 from gradlint.report import Report
+from gradlint.results.evidence import COVERAGE, Answer
 from gradlint.results.exit_status import unmet_requirement
 from gradlint.results.process import Results
 from gradlint.results.status import Status
@@ -101,11 +102,13 @@ def _entry(case: Case, results: Results) -> dict[str, Any]:
     verdict = next(status for status in _WORST_FIRST if counts[status])
     if verdict is Status.SKIPPED and counts[verdict] < counts.total():
         verdict = Status.INCONCLUSIVE
+    covered = results.evidence.get(case.key, {}).get((COVERAGE, None))
     needs_example = case.was_searched and not (_name_in(case) or case.examination.needs_gpu)
     return {
         "verdict": verdict.value,
         "origin": case.examination.origin,
         "reason": None if verdict is Status.FAILED else _reason(case),
+        "uncovered": covered.reason if covered and covered.answer is not Answer.HELD else None,
         "name": case.listed.name,
         "parameters": list(case.listed.parameters),
         "needs_example": needs_example,

@@ -17,6 +17,7 @@ from gradlint.core.options import TraceOptions
 from gradlint.core.processes import caught_signals, marked
 from gradlint.core.progress import Bar
 from gradlint.discover import resources
+from gradlint.discover.harvesting import harvest
 from gradlint.discover.hosts import Hosts, ImportFailed
 from gradlint.discover.inventory import Case, PackageOutcome, cases_of, unlisted
 from gradlint.discover.messages import Examine, List, Listing, WorkerSetting
@@ -28,7 +29,7 @@ from gradlint.results.undone import Undone
 from gradlint.undo.guardian import Guardian, end_writers
 
 _SHARE_FOR_SEARCH = 0.85
-"""Of the time limit. The rest lets the last check finish on a busy machine."""
+"""Of the time limit. The rest lets the last check finish."""
 _INTERRUPTED = "the run was interrupted"
 
 _Task = Callable[[], Callable[[], None]]
@@ -50,6 +51,9 @@ class Plan:
     jobs: int | None
     max_memory: float | None
     """In GiB."""
+    calls_from: Sequence[str]
+    calls_folder: str
+    warn: Callable[[str], None]
 
 
 def run_all(surveys: Sequence[Survey], plan: Plan) -> PackageOutcome:
@@ -62,6 +66,9 @@ def run_all(surveys: Sequence[Survey], plan: Plan) -> PackageOutcome:
         schedule = _Schedule(surveys, plan, hosts, jobs)
         guardian = Guardian(folder)
         try:
+            for path in plan.calls_from:
+                if not received and (problem := harvest(path, plan.calls_folder, folder)):
+                    plan.warn(problem)
             with ThreadPoolExecutor(jobs) as threads:
                 try:
                     schedule.work(threads, received, bar)

@@ -88,6 +88,28 @@ class WorkerLimits:
     stop: threading.Event
 
 
+class _Stopwatch:
+    """The time that a process computes or sleeps, but not the time that it waits for a core."""
+
+    def __init__(self, process: psutil.Process) -> None:
+        self._process, self._spent = process, 0.0
+        self._wall, self._cpu = time.monotonic(), self._state()[0]
+
+    def read(self) -> float:
+        wall, (cpu, is_running) = time.monotonic(), self._state()
+        self._spent += max(cpu - self._cpu, 0.0) if is_running else wall - self._wall
+        self._wall, self._cpu = wall, cpu
+        return self._spent
+
+    def _state(self) -> tuple[float, bool]:
+        try:
+            return sum(
+                self._process.cpu_times()[:2]
+            ), self._process.status() == psutil.STATUS_RUNNING
+        except psutil.Error:
+            return 0.0, False
+
+
 class Worker:
     def __init__(
         self,
@@ -125,20 +147,20 @@ class Worker:
     def ask(self, request: object, seconds: float, flag: str = "", *, is_ours: bool = False) -> Any:
         """`flag` is the option that sets `seconds`. Our own requests may take any memory."""
         with self._lock:
-            started, before = time.monotonic(), self._memory()
-            deadline, latest = started + seconds, started + self._run.import_seconds
+            watch, before, deadline = _Stopwatch(self._process), self._memory(), seconds
             post(self._folder, REQUEST, request)
             while not (replies := collect(self._folder, REPLY)):
                 if self._run.stop.wait(POLL_SECONDS):
                     raise Stopped
+                spent = watch.read()
                 if not is_alive(self._process):
-                    raise Crashed(f"{self._death()}{self._place()}", time.monotonic() - started)
+                    raise Crashed(f"{self._death()}{self._place()}", spent)
                 if not is_ours and self._memory() - before > self._run.memory:
                     size = f"{self._run.memory / 2**30:.2g} GiB"
                     raise self._ended(f"took more than {size} of memory (`--max-memory`)")
-                if time.monotonic() > deadline:
+                if spent > deadline:
                     # An import that a call makes is not its fault.
-                    if time.monotonic() < latest and "<frozen importlib" in self._look():
+                    if spent < self._run.import_seconds and "<frozen importlib" in self._look():
                         deadline += seconds
                         continue
                     raise self._ended(f"took more than {seconds:g} s{f' (`{flag}`)' * bool(flag)}")

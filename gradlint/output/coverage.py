@@ -9,7 +9,7 @@ from gradlint.core.expectations import NOT_CHECKED
 from gradlint.core.names import listed, quoted
 from gradlint.output.text import counted, tally
 from gradlint.results.coverage import counted_once, undecided
-from gradlint.results.evidence import JVP, VMAP, Answer
+from gradlint.results.evidence import COVERAGE, JVP, VMAP, Answer
 from gradlint.results.report_data import ReportData
 from gradlint.results.status import Status
 
@@ -41,10 +41,15 @@ def function_counts(counts: Mapping[str, int], resolution: float | None) -> str:
 
 
 def extent_of(summary: Mapping[str, Any], function: str) -> list[str]:
-    """The domains within which a Function was checked, and what became of its other rules."""
+    """The domains within which a Function was checked, what never ran, and its other rules."""
     evidence = summary.get("evidence", {}).get(function, {})
     domains = [f"`{name}` {domain}" for name, domain in evidence.get("domains", {}).items()]
     facts = [f"checked only for {', '.join(domains)}"] if domains else []
+    facts += [
+        each["reason"]
+        for each in evidence.get("checks", ())
+        if each["check"] == COVERAGE and each["answer"] != Answer.HELD
+    ]
     for rule in (JVP, VMAP):
         entries = [each for each in evidence.get("checks", ()) if each["check"] == rule]
         if worst := min(entries, key=lambda e: list(Answer).index(e["answer"]), default=None):
@@ -71,6 +76,8 @@ def gaps(summary: Mapping[str, Any]) -> Iterator[str]:
     """The parts of a trace for which having no finding means nothing."""
     if functions := list(summary.get("undecided_functions", ())):
         yield f"the custom Function{'s' * (len(functions) > 1)} {quoted(functions)} went undecided"
+    if summary.get("stopped") and (unreached := summary.get("unreached_functions")):
+        yield f"{quoted(unreached)} had not run yet"
     left = summary.get("inconclusive", 0) + summary.get("skipped", 0)
     if 2 * left > (nodes := counted_once(summary).get("nodes", 0)):
         yield f"{left} of {counted(nodes, 'node')} went undecided"
@@ -137,6 +144,8 @@ def coverage_lines(summary: Mapping[str, Any]) -> Iterator[str]:
     if rest := sum(sum(entries.values()) for _, entries in groups[_REASONS_SHOWN:]):
         yield f"{rest} more not verified; the JSON report gives every reason"
     yield from _function_lines(summary, {reason for (_, reason), _ in groups[:_REASONS_SHOWN]})
+    if summary.get("stopped") and (unreached := summary.get("unreached_functions")):
+        yield f"Not checked, as no backward had reached them before the stop: {quoted(unreached)}"
     for pattern in summary["unmatched_only"]:
         yield (
             f"`--only {pattern}` matched no call that backward reached; give `custom`, "

@@ -30,8 +30,8 @@ def table(tested: _Tested, color: bool) -> Iterator[str]:
         cell = paint(f"{verdict:<{_VERDICT_WIDTH}}", _STYLES.get(verdict, _UNDECIDED_STYLE), color)
         origin = harmless(entry["origin"] or "none")
         yield f"{harmless(name)}{' ' * (room - width(name))}  {cell}  {origin}"
-        if entry["reason"]:
-            yield from (f"    {harmless(line)}" for line in entry["reason"].splitlines())
+        remark = entry["reason"] or entry.get("uncovered") or ""
+        yield from (f"    {harmless(line)}" for line in remark.splitlines())
 
 
 def advice(tested: _Tested, config_file: str) -> Iterator[str]:

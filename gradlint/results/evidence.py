@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 FORMULA = "formula"
 DOMAIN = "domain"
+EXPLORE = "explore"
+COVERAGE = "coverage"
 JVP = "jvp rule"
 VMAP = "vmap rule"
 

@@ -27,11 +27,6 @@ class GraphSummary:
     """By layer. It is empty for one that has had no gradient."""
 
     @property
-    def gradients(self) -> dict[str, tuple[float, int]]:
-        """By layer, its first gradient's norm and its elements, of which there may be none."""
-        return {layer: (each.first_norm, each.elements) for layer, each in self.sizes.items()}
-
-    @property
     def history(self) -> dict[str, list[tuple[int, float, float | None]]]:
         """By the layer's name in its model: the step, the gradient's norm, and update / weight."""
         return {

@@ -44,6 +44,8 @@ class Results:
     """By custom Function."""
     undeclared: dict[str, str] = field(default_factory=dict)
     """The custom Functions that count as surrogates without a declaration, each with its kind."""
+    defined: set[str] = field(default_factory=set)
+    """The user's own Functions that the program has defined."""
     unrecorded: dict[tuple[str, Place | None], str] = field(default_factory=dict)
     """Why a custom Function has no call of its own, by its name and the region that it is in."""
     only_matches: dict[str, bool] = field(default_factory=dict)
@@ -91,6 +93,7 @@ class Results:
         self.nodes += other.nodes
         self.internal_errors += other.internal_errors
         self.partial_cuts = other.partial_cuts | self.partial_cuts
+        self.defined |= other.defined
         self.undeclared = other.undeclared | self.undeclared
         self.torch_version = self.torch_version or other.torch_version
         for pattern, has_matched in other.only_matches.items():

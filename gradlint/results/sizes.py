@@ -81,13 +81,12 @@ class SizeHistory:
     """From here to the end, every sample has the same mark."""
     first_bad: Sample | None = None
     elements: int = 0
-    first_norm: float = 0.0
     tied_to: frozenset[str] = frozenset()
     """The other layers that hold one of its parameters."""
 
     def add(self, step: int, norm: float, elements: int = 1, *, is_scaled: bool = False) -> None:
         if not self.samples:
-            self.elements, self.first_norm = elements, norm
+            self.elements = elements
         size = norm / math.sqrt(elements)
         bad = SizeMark.OVERFLOW if is_scaled else SizeMark.NOT_FINITE
         mark = int(SizeMark.ZERO if size == 0 else 0 if math.isfinite(size) else bad)

@@ -66,6 +66,7 @@ KINDS = {
     "tangent": "backward is exact in the tangent space of a rotation or pose",
     "factor": "backward is right for a loss that ignores the factor's free rotation or phase",
     "solver": "backward is only as exact as the solver has converged",
+    "approximate": "backward is a close approximation",
     "unbiased": "backward is right on average over forward's random draws",
     "chain": "it is exact only together with the Functions next to it",
 }

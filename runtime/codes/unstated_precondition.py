@@ -1,12 +1,11 @@
 """The gradient is wrong on inputs that `gradlint test` invented, which may be to blame.
 
-Forward accepts much that no caller would pass: a matrix that is not symmetric, repeated indices, a
-shape that happens to broadcast, a factorisation of some other matrix. So a mismatch on invented
-inputs fails only if nothing of that kind explains it.
+Forward accepts much that no caller would pass: a matrix that is not symmetric, a shape that happens
+to broadcast, a factorisation of some other matrix. Where backward is right on a well-known domain,
+or the arguments must agree in a way that cannot be guessed, the Function is inconclusive.
 
-Where a restriction makes the gradient right, the note names it, and the Function is verified
-within it. Where the arguments must agree in a way that cannot be guessed, it is inconclusive. If
-callers can pass what the note's witness passes, the fault is real.
+The note holds a witness. If callers can pass what it passes, the fault is real. If they cannot,
+paste the line that the note gives, and the Function is verified within that domain.
 """
 
 from gradlint.core.findings import Severity

@@ -12,10 +12,13 @@ from gradlint.core.domains import Declared
 from gradlint.core.findings import display_path
 from gradlint.core.monitor import Monitor
 from gradlint.core.options import TraceOptions
+from gradlint.output.text import counted
 from gradlint.results.examination import Examination
 from gradlint.results.process import Results
 from gradlint.runtime.examine import examples
-from gradlint.runtime.examine.leads import Candidate, PreconditionSearch
+from gradlint.runtime.examine.conclusion import conclude
+from gradlint.runtime.examine.harvest import stored_calls
+from gradlint.runtime.examine.preconditions import Candidate, PreconditionSearch
 from gradlint.runtime.examine.trial import TrialRunner
 from gradlint.runtime.search.invent.attempt import Runner
 from gradlint.runtime.search.invent.call_spec import CallSpec, Invocation
@@ -24,12 +27,12 @@ from gradlint.runtime.search.invent.search import plainest
 from gradlint.runtime.search.invent.searches import Searches
 from gradlint.runtime.search.invent.subject import Subject
 from gradlint.runtime.search.invent.values import Setting
-from gradlint.runtime.sites import summarise
+from gradlint.runtime.sites import IS_OWN_ERROR, summarise
 from gradlint.runtime.source.declarations import Declarations
 
 _SEARCHING, _FOLLOWING = 0.5, 0.85
 """The shares of the time by which the search, and the trials of restrictions, must have ended."""
-_MOST_LEADS = 3
+_MOST_CANDIDATES = 3
 
 
 def examine(
@@ -41,41 +44,72 @@ def examine(
     seconds: float,
     monitor: Monitor,
 ) -> Examination:
-    started, declarations = time.monotonic(), Declarations(options)
-    bench = TrialRunner(subject, options, monitor, started + seconds, declarations)
+    started = time.thread_time()
+    trials = TrialRunner(subject, options, monitor, started + seconds, Declarations(options))
     settings = settings_for(options.root or os.curdir)
-    intent = declarations.intent_of(subject.callee).merged(settings.intent_for(subject.name))
+    intent = trials.declarations.intent_of(subject.callee).merged(settings.intent_for(subject.name))
     if intent.no_replay:
         return Examination(reason="it is declared `no-replay`; remove that to have it checked")
     if intent.examples:
-        return _on_examples(bench, intent.examples, settings.root)
-    routes = EntryPoints(subject)
-    runner = Runner(subject, intent.domains, started + _FOLLOWING * seconds)
-    direct = _in_domains(CallSpec(routes.direct(), seed, Setting(device=device)), intent.domains)
-    through = (CallSpec(route, seed, direct.setting) for route in routes.through_callers())
-    searches = Searches(runner, through, direct, started + _SEARCHING * seconds)
-    investigator, leads = PreconditionSearch(bench, routes, runner), list[Candidate]()
+        examination = _on_examples(trials, intent.examples, settings.root)
+    else:
+        setting = Setting(device=device)
+        examination = _on_stored_calls(trials) or _on_invented(
+            trials, intent.domains, seed, setting
+        )
+    examination.results.internal_errors = trials.internal_errors
+    return examination
+
+
+def _on_invented(
+    trials: TrialRunner, domains: Declared, seed: int, setting: Setting
+) -> Examination:
+    now, entry_points = time.thread_time(), EntryPoints(trials.subject)
+    seconds = trials.deadline - now
+    runner = Runner(trials.subject, domains, now + _FOLLOWING * seconds)
+    direct = _in_domains(CallSpec(entry_points.direct(), seed, setting), domains)
+    through = (CallSpec(each, seed, setting) for each in entry_points.through_callers())
+    searches = Searches(runner, through, direct, now + _SEARCHING * seconds)
+    preconditions, found = PreconditionSearch(trials, entry_points, runner), list[Candidate]()
     for attempt in searches.attempts():
-        leads.append(lead := investigator.follow(plainest(runner, attempt)))
+        found.append(candidate := preconditions.follow(plainest(runner, attempt)))
         # A caller may yet show what a direct call lacked.
-        is_trusted = attempt.spec.route.caller is not None or not lead.mismatches
-        is_undecided = not (lead.is_settled or lead.mismatches)
-        if (lead.is_settled and is_trusted) or len(leads) + is_undecided >= _MOST_LEADS:
+        is_in_doubt = bool(candidate.mismatches or candidate.unrestricted)
+        is_trusted = attempt.spec.route.caller is not None or not is_in_doubt
+        is_undecided = not (candidate.is_settled or candidate.mismatches)
+        if (candidate.is_settled and is_trusted) or len(found) + is_undecided >= _MOST_CANDIDATES:
             break
-    if not leads:
+    if not found:
         return Examination(reason=searches.skip_reason())
-    return investigator.conclude(next((e for e in reversed(leads) if e.is_settled), leads[0]))
+    return conclude(next((each for each in reversed(found) if each.is_settled), found[0]), trials)
 
 
-def _on_examples(bench: TrialRunner, references: Sequence[str], root: str) -> Examination:
-    total, target = Results(), bench.subject.target
+def _on_stored_calls(trials: TrialRunner) -> Examination | None:
+    """None if there is none that the Function still accepts."""
+    total, subject, folder, used = Results(), trials.subject, trials.options.stored_calls, 0
+    calls = stored_calls(folder, trials.traced_name, subject.target) if folder else ()
+    for call in calls:
+        try:
+            trial = trials.trial(call, explore=trials.options.explore and not used)
+        except Exception as error:
+            if hasattr(error, IS_OWN_ERROR):
+                raise
+        else:
+            if trial.is_decided:
+                total.absorb(trial.results)
+                used += 1
+    return Examination(total, counted(used, "real call")) if used else None
+
+
+def _on_examples(trials: TrialRunner, references: Sequence[str], root: str) -> Examination:
+    total, target = Results(), trials.subject.target
     for reference in references:
         for args, kwargs in examples.calls_of(reference, root):
             try:
-                trial = bench.trial(Invocation(target, args, kwargs))
+                trial = trials.trial(Invocation(target, args, kwargs))
             except Exception as error:
                 raise ConfigError(
-                    f"`{bench.subject.name}` refuses the example `{reference}`: {summarise(error)}"
+                    f"`{trials.subject.name}` refuses the example `{reference}`: {summarise(error)}"
                 ) from error
             total.absorb(trial.results)
     names = ", ".join(f"`{display_path(each)}`" for each in references)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from gradlint.core.findings import Finding, Severity
@@ -46,22 +46,29 @@ class TrialRunner:
     monitor: Monitor
     deadline: float
     declarations: Declarations
+    internal_errors: collections.Counter[str] = field(default_factory=collections.Counter)
+    """Of all the trials, whichever of them gives the verdict."""
+
+    @property
+    def traced_name(self) -> str:
+        return qualified_names(self.subject.callee)[0]
 
     def trial(self, call: Invocation, **changes: Any) -> Trial:
         """`changes` are to the options."""
-        left = self.deadline - time.monotonic()
+        left = self.deadline - time.thread_time()
         limits = {
             "only": (self.subject.callee.name,),
             "time_budget": left,
             "deadline": self.deadline,
         }
         options = dataclasses.replace(self.options, **{**limits, **changes})
-        return Trial(self._own(trace_call(*call, options, self.monitor)))
+        results = trace_call(*call, options, self.monitor)
+        self.internal_errors.update(results.internal_errors)
+        return Trial(self._own(results))
 
     def _own(self, results: Results) -> Results:
         """A caller's other ops and Functions get their own turn, or are not the package's."""
-        callee = self.subject.callee
-        name = qualified_names(callee)[0]
+        callee, name = self.subject.callee, self.traced_name
         counts = +results.functions[name]
         nodes = collections.Counter(
             {key: n for key, n in results.nodes.items() if key[1].startswith(f"{callee.name}: ")}

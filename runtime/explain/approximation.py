@@ -60,9 +60,12 @@ def _closes_over_long_steps(judgement: Judgement) -> bool:
 
 
 def has_stopping_rule(replay: Replay) -> bool:
-    """Whether forward keeps testing a tensor's value."""
+    """Whether forward keeps comparing a tensor with a bound, and reading the answer."""
     operations = replay.run().operations
-    return max(operations[name] for name in ("__bool__", "item")) >= _LEAST_ITERATIONS
+    reads = max(operations[name] for name in ("__bool__", "item"))
+    # A loop that only looks for NaN in each row reads as often.
+    checks = sum(operations[name] for name in ("isnan", "isinf", "isfinite"))
+    return reads - checks >= _LEAST_ITERATIONS
 
 
 def _is_diffuse(call: Call, judgement: Judgement, limit: float) -> bool:

@@ -14,10 +14,12 @@ from gradlint.runtime.numerics.vectors import (
     as_real,
     shaped_like,
 )
+from gradlint.runtime.replay.replay import Replay
 
 
-def is_clamp(judgement: Judgement) -> bool:
-    return _is_elementwise_clamp(judgement) or _is_projection(judgement)
+def is_clamp(replay: Replay, judgement: Judgement) -> bool:
+    operands = sum(item.is_argument for item in replay.call.inputs)
+    return _is_elementwise_clamp(judgement, operands) or _is_projection(judgement)
 
 
 def _is_projection(judgement: Judgement) -> bool:
@@ -31,7 +33,7 @@ def _is_projection(judgement: Judgement) -> bool:
     return all(torch.allclose(function.values({index: x}), as_real(x), slack, 0) for x in fixed)
 
 
-def _is_elementwise_clamp(judgement: Judgement) -> bool:
+def _is_elementwise_clamp(judgement: Judgement, operands: int) -> bool:
     function, comparison, (index,) = judgement.function, judgement.comparison, judgement.indices
     assert comparison is not None
     measurement, gradient = comparison.measurement, comparison.vjps[0][index]
@@ -58,8 +60,12 @@ def _is_elementwise_clamp(judgement: Judgement) -> bool:
         is_varied = not _is_mostly(ratio, float(ratio.median()), share)
         is_smoothed = is_linear and is_varied and bool((ratio > 0).all())
         # With several inputs and a varying slope it is a fused op, which has forgotten its mask.
-        is_fused = not is_linear and len(function.points) > 1
-        if is_fused or not (_is_mostly(ratio, 1.0, share) or is_smoothed):
+        is_fused = not is_linear and operands > 1
+        if (
+            is_fused
+            or (is_linear and uphill < 0)
+            or not (_is_mostly(ratio, 1.0, share) or is_smoothed)
+        ):
             return False
     return _can_leave(function, index, is_flat)
 

@@ -70,9 +70,9 @@ def elements_of(
     drawn = probe.draw(generator)
     for position in (probe.bisect(), *drawn[:_FEW]):
         probe.measure(position)
-    deadline = time.monotonic() + _SECONDS
+    deadline = time.thread_time() + _SECONDS
     further = itertools.chain(drawn[_FEW:], probe.neighbours(generator)) if many else ()
-    for position in itertools.takewhile(lambda _: time.monotonic() < deadline, further):
+    for position in itertools.takewhile(lambda _: time.thread_time() < deadline, further):
         # The fault stands, even if one more point lies outside the forward's domain.
         with contextlib.suppress(Undefined):
             probe.measure(position)

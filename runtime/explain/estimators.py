@@ -50,6 +50,8 @@ def is_estimator(replay: Replay, judgement: Judgement) -> bool:
         return max((c for c in cosines if c is not None), default=1.0) >= tolerances.NEARLY_PARALLEL
     if _misses_what_moves(replay, judgement) or _is_scaled_up(replay, judgement):
         return False
+    if unrounded and _repeats_a_scale(replay, judgement):
+        return False
     if not unrounded and _alters_own_slope(judgement):
         return False
     found = [_alignment(replay, each, index, _SHORT) for each in unrounded]
@@ -224,6 +226,30 @@ def _is_scaled_up(replay: Replay, judgement: Judgement) -> bool:
     if not (size := norm(slope)):
         return False
     return inner(replay.vjp(slope / size)[index], direction) / size > tolerances.SCALED_UP
+
+
+def _repeats_a_scale(replay: Replay, judgement: Judgement) -> bool:
+    """Whether backward is the unrounded gradient times a factor that goes with the inputs' scale.
+
+    A deliberate factor is a constant, or none at all.
+    """
+    if passes_through(judgement):
+        return False
+    (index,) = judgement.indices
+    larger = replay.at({each: 4 * point for each, point in replay.points.items()})
+    here, there = (_factor_of(each, index) for each in (replay, larger))
+    is_steady = larger.claim(index).equal(replay.claim(index))
+    return bool(here and there and not is_steady and not 1 / 2 < here / there < 2)
+
+
+def _factor_of(replay: Replay, index: int) -> float | None:
+    """Of the claimed gradient over the unrounded one, if the two are parallel."""
+    unrounded = _without_rounding(replay)[0]
+    if (_cosine(replay, unrounded, index) or 0.0) < 1 - tolerances.SAME_SLOPE:
+        return None
+    direction = replay.direction(index, seed=13)
+    slope = _secant(unrounded, index, direction, 2**-12) / 2**-11
+    return inner(replay.vjp(slope.clone())[index], direction) / norm(slope) ** 2
 
 
 def passes_through(judgement: Judgement) -> bool:

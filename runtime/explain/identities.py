@@ -32,7 +32,9 @@ def sources_of(replay: Replay) -> list[int] | None:
 def is_misrouted(replay: Replay, sources: Sequence[int], index: int) -> bool:
     """Whether the input is sent another output's gradient, or its own in another order.
 
-    One that is not passed on may be sent any gradient: that is how one value stands in for another.
+    So it is if backward gives the same for an incoming gradient and its negative, and has no
+    other input to take one from. An input that is not passed on may be sent any gradient: that is
+    how one value stands in for another.
     """
     if index not in sources:
         return False
@@ -41,6 +43,10 @@ def is_misrouted(replay: Replay, sources: Sequence[int], index: int) -> bool:
     gradient = replay.vjp(cotangents.clone())[index]
     if gradient is None:
         return False
+    negated = replay.vjp(-cotangents)[index]
+    is_even = negated is not None and bool(gradient.any()) and torch.equal(gradient, negated)
+    if is_even and len(centre) > 1 and len(replay.call.inputs) == 1:
+        return True
     claim, slack = as_real(gradient), 2 * torch.finfo(replay.precision).eps
     pieces = [
         (source, piece)

@@ -84,7 +84,8 @@ def _of_mismatches(
         ):
             wrong[index] = closer
             continue
-        note = wording.surrogate_note(call, "solver", judgement) if is_solver else None
+        kind = "solver" if is_solver else "approximate"
+        note = wording.surrogate_note(call, kind, judgement) if call.callee.is_third_party else None
         is_declared = approximation.gap_of(judgement) <= (intent.rtol or 0.0)
         evidence.append(
             declared(APPROXIMATION, index) if is_declared else excused(APPROXIMATION, index, note)

@@ -44,10 +44,12 @@ def kinds_of(replay: Replay, judgements: Sequence[Judgement]) -> dict[int, str]:
             return {i: "identity" for i in wrong if not identities.is_misrouted(replay, sources, i)}
     if len(tangent := exact_in_tangent_space(replay, list(wrong))) == len(wrong):
         return dict.fromkeys(tangent, "tangent")
+    if _drops_its_mask(replay):
+        return {}
     kinds = _of_steps(replay, judgements, wrong)
     on_manifold = functools.cache(functools.partial(agreement_on_manifold, replay))
     tests: dict[str, Callable[[Judgement], bool]] = {
-        "clamp": lambda each: is_clamp(each) and jump_in(replay, each.indices[0]) is None,
+        "clamp": lambda each: is_clamp(replay, each) and jump_in(replay, each.indices[0]) is None,
         "epsilon": lambda judgement: _is_guarded(replay, judgement),
         "constrained": lambda judgement: on_manifold(judgement.indices[0]) is Agreement.AGREES,
         "factor": lambda judgement: is_exact_where_unique(replay, judgement.indices[0]),
@@ -61,6 +63,26 @@ def kinds_of(replay: Replay, judgements: Sequence[Judgement]) -> dict[int, str]:
         bounds = [i for i in wrong if i not in kinds and _is_left_behind(replay, wrong[i])]
         kinds |= dict.fromkeys(bounds, "clamp")
     return kinds
+
+
+def _drops_its_mask(replay: Replay) -> bool:
+    """Whether backward compares tensors, and yet returns the same for any input."""
+    if len(replay.points) != 1:
+        return False
+    ((index, point),) = replay.points.items()
+    with contextlib.suppress(ReplayError):
+        run = replay.run()
+        before = run.operations.copy()
+        run.vjp([torch.ones_like(output) for output in run.outputs])
+        in_backward = {name.strip("_") for name in run.operations - before}
+        # What is turned into a Python value is an assertion's, or chooses a branch.
+        if in_backward.isdisjoint({"gt", "ge", "lt", "le"}) or in_backward & {"bool", "item"}:
+            return False
+        claim, others = replay.claim(index), (1e-4 * point, 1e4 + point.abs(), -1e4 - point.abs())
+        return bool(claim.all()) and all(
+            claim.equal(replay.at({index: x}).claim(index)) for x in others
+        )
+    return False
 
 
 def _tried(test: Callable[[Judgement], bool], judgement: Judgement) -> bool:
@@ -128,6 +150,10 @@ def _is_guarded(replay: Replay, judgement: Judgement) -> bool:
     function, (index,) = judgement.function, judgement.indices
     unguarded = replay.at(function.points)
     unguarded.drops_guards = ("forward", "backward")
+    if judge(unguarded, index, thorough=False).result is Agreement.BOTH_ZERO:
+        return True  # As in normalising one element: the epsilon is all that gives it a slope.
+    if not 0 <= (judgement.factor or 0.0) < 1:
+        return False  # A guard only damps.
     if norm((flatten(unguarded.run().outputs) - function.centre()).nan_to_num()) > 0:
         unguarded.drops_guards = ("backward",)
     if not distance(unguarded.claim(index), function.claim(index)):

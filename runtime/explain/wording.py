@@ -183,8 +183,9 @@ def surrogate_note(call: Call, kind: str, judgement: Judgement) -> Fault:
     name, gap = call.input_name(index), comparison.relative_gap
     message = f"the gradient of `{name}` is a surrogate: {surrogate_gradient.KINDS[kind]}"
     evidence: dict[str, Any] = {"input": name, "kind": kind, "relative_gap": gap}
-    declaration = f"rtol={2 * gap:.1g}" if kind == "solver" else "surrogate"
-    if factor is None or kind == "solver":
+    is_inexact = kind in ("solver", "approximate")
+    declaration = f"rtol={2 * gap:.1g}" if is_inexact else "surrogate"
+    if factor is None or is_inexact:
         message += f" ({percent(gap)} from the true gradient)"
     else:
         message += f", here by a factor of {number(factor)}"

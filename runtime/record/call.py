@@ -54,6 +54,8 @@ class Input:
     written: bool = False
     is_weight: bool = False
     """Of a custom call or a collective: it is a leaf, or only casts and views of leaves."""
+    is_unbounded: bool = False
+    """Of a custom call: its caller could pass it at any scale, and leave the others as they are."""
     provenance: Provenance = NO_PROVENANCE
     name: str | None = None
     """Its path in its module, for a parameter that is passed among `*args`."""

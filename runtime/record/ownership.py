@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -16,6 +17,13 @@ _KEY = "gradlint"
 _PASSED_OVER = "gradlint passed over"
 _SCAFFOLDING = "gradlint scaffolding"
 _HIDDEN_INPUT = "it uses a tensor that is not among its arguments; pass that tensor to it"
+_NEAREST = 32
+_SCALING = tuple(
+    """Add Sub Mul Neg Mm Bmm Mv Linear Convolution Embedding Index Gather Select Slice Split Unbind
+    Sum Mean Relu LeakyRelu Gelu Silu NativeDropout NativeLayerNorm NativeBatchNorm
+    CudnnBatchNorm NativeGroupNorm""".split()
+)
+"""The nodes of ops whose result grows without bound as an operand does."""
 _REARRANGING = tuple(
     "ToCopy Clone View UnsafeView Reshape TBackward Transpose Permute Cat Stack Slice Split "
     "Squeeze Unsqueeze ConstantPad Alias".split()
@@ -95,6 +103,33 @@ def is_made_of_leaves(tensor: Tensor) -> bool:
         if not (internals.is_accumulator(node) or node.name().startswith(_REARRANGING)):
             return False
     return True
+
+
+def unbounded_among(tensors: Sequence[Tensor]) -> list[bool]:
+    """For each, whether scaling a leaf scales it, and no other of them is computed from it."""
+    feeding = {
+        _edge_to(source, position)
+        for tensor in tensors
+        for node in itertools.islice(walk([tensor.grad_fn]), _NEAREST)
+        for source, position in node.next_functions
+        if source is not None
+    }
+    return [
+        tensor.requires_grad
+        and edge_of(tensor) not in feeding
+        and (tensor.grad_fn is None or _scales(tensor.grad_fn))
+        for tensor in tensors
+    ]
+
+
+def _scales(node: Node) -> bool:
+    pending = [node]
+    for each in itertools.islice(pending, _NEAREST):
+        if internals.is_accumulator(each):
+            return True
+        if each.name().startswith((*_REARRANGING, *_SCALING)):
+            pending += [source for source, _ in each.next_functions if source is not None]
+    return False
 
 
 def _edge_to(node: Node, position: int) -> Edge:

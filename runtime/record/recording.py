@@ -29,6 +29,7 @@ from gradlint.runtime.record.skip_reasons import (
 )
 from gradlint.runtime.sites import NOWHERE, Site
 
+_MOST_VARIED = 16
 _MAX_CAPTURED = 4096
 _LARGEST_SHARED = 1 << 20
 
@@ -53,6 +54,10 @@ class Recording:
         self._edges: dict[ownership.Edge, int] = {}
         self._skip_reason: str | None = None
         args, kwargs = replace_leaves((tuple(args), dict(kwargs)), Tensor, self._slot)
+        if callee.is_third_party and len(self.tensors) <= _MOST_VARIED:
+            unbounded = ownership.unbounded_among(self.tensors)
+            for item, is_unbounded in zip(self._inputs, unbounded, strict=True):
+                item.is_unbounded = is_unbounded
         devices = {tensor.device for tensor in self.tensors if not tensor.is_meta}
         generators = [v for v in (*args, *kwargs.values()) if isinstance(v, torch.Generator)]
         objects = None

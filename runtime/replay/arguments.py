@@ -26,6 +26,8 @@ class Arguments:
     """With a `Slot` for each tensor."""
     tensors: Mapping[int, Tensor]
     """By the index of the call's input."""
+    trained: frozenset[int] = frozenset()
+    """The inputs that need a gradient now, and did not in the real call."""
 
     @classmethod
     def of(cls, call: Call) -> Arguments:
@@ -34,10 +36,13 @@ class Arguments:
         return cls(values, {i: item.snapshot.value() for i, item in inputs if item.is_argument})
 
     def with_values(self, values: Mapping[Key, Any]) -> Arguments:
-        return Arguments({**self.values, **values}, self.tensors)
+        return dataclasses.replace(self, values={**self.values, **values})
 
     def with_tensors(self, tensors: Mapping[int, Tensor]) -> Arguments:
-        return Arguments(self.values, {**self.tensors, **tensors})
+        return dataclasses.replace(self, tensors={**self.tensors, **tensors})
+
+    def with_gradient(self, index: int) -> Arguments:
+        return dataclasses.replace(self, trained=self.trained | {index})
 
     def passed(self) -> set[int]:
         """The tensors that are still among the values."""
@@ -59,7 +64,8 @@ def call_with(call: Call, arguments: Arguments, on_run: Callable[[], float]) -> 
             item,
             snapshot=Snapshot(tensor, None),
             is_argument=is_passed,
-            differentiable=item.differentiable and is_passed,
+            requires_grad=item.requires_grad or index in arguments.trained,
+            differentiable=(item.differentiable or index in arguments.trained) and is_passed,
             written=item.written and is_passed,
             is_leaf=False,
         )

@@ -18,6 +18,7 @@ from gradlint.runtime.record.call import Call, Slot
 from gradlint.runtime.record.memory import ValuesLost, address_of
 from gradlint.runtime.record.skip_reasons import ReplayRefused
 from gradlint.runtime.replay import conventions, layout
+from gradlint.runtime.replay.coverage import CoverageMeter
 from gradlint.runtime.replay.domain_constraint import DomainConstraint
 from gradlint.runtime.replay.isolation import guarding_operators
 from gradlint.runtime.replay.sandbox import NARROWING_CASTS, Sandbox, widened
@@ -73,6 +74,7 @@ class Replay(Differentiable):
         self.drops_guards: Collection[str] = ()
         """Where to ignore epsilon guards: in "forward", in "backward", or in both."""
         self.unrounding: Unrounding | None = None
+        self.meter: CoverageMeter | None = None
         self.filler = 0.0
         """What uninitialised memory holds."""
         self.random = call.random
@@ -192,7 +194,7 @@ class Run:
         self._call, self._on_run = call, replay.on_run
         self._drops_guards, self._wide = replay.drops_guards, replay.wide
         self._rewinds_random, self._unrounding = replay.rewinds_random, replay.unrounding
-        self._filler = replay.filler
+        self._filler, self._meter = replay.filler, replay.meter
         self.operations: Counter[str] = Counter()
         """How often foreign code has called each torch function in this run."""
         self._inputs = _PrivateInputs(replay, moved, frozen)
@@ -265,11 +267,12 @@ class Run:
             sandbox.drops_guards = phase in self._drops_guards
             sandbox.unrounding, sandbox.operations = self._unrounding, self.operations
             sandbox.filler, sandbox.real_dtype = self._filler, self._call.dtype
-            guard = sandbox.applied()
+            sandbox.meter, guard = self._meter, sandbox.applied()
         elif self._call.callee.short_name in NARROWING_CASTS and phase == "forward":
             guard = Sandbox(lambda tensor: tensor, self._wide, deadline).applied()
+        measuring = self._meter.following(phase) if self._meter else contextlib.nullcontext()
         try:
-            with guarding_operators(self._call), guard:
+            with guarding_operators(self._call), guard, measuring:
                 yield
         except (MemoryError, torch.OutOfMemoryError):
             raise

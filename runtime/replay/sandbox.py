@@ -18,6 +18,7 @@ from gradlint.runtime.internals.dtypes import is_inexact
 from gradlint.runtime.internals.trees import options_in, replace_leaves, tensors_in
 from gradlint.runtime.numerics import tolerances
 from gradlint.runtime.record.skip_reasons import ReplayRefused
+from gradlint.runtime.replay.coverage import CoverageMeter
 from gradlint.runtime.replay.unrounding import Unrounding
 
 NARROWING_CASTS = frozenset({"float", "half", "bfloat16", "cfloat", "chalf"})
@@ -52,6 +53,7 @@ class Sandbox(TorchFunctionMode):
         self.drops_guards = False
         """Treat the tiny constants that guard against zero as if they were zero."""
         self.unrounding: Unrounding | None = None
+        self.meter: CoverageMeter | None = None
         self.filler = 0.0
         """What memory that torch would leave uninitialised holds, so that runs repeat."""
         self.operations: Counter[str] = Counter()
@@ -80,12 +82,16 @@ class Sandbox(TorchFunctionMode):
         else:
             args, kwargs = replace_leaves((tuple(args), kwargs), Tensor, copy)
         op = name.rstrip("_") if name[:1] != "_" else name
+        if name == "to" and _casts_to_float8(args, kwargs):
+            op = "round"
         self.operations[op] += 1
+        if self.meter is not None:
+            self.meter.before_op(name, args, kwargs)
         if self.unrounding is not None and op in ops.STEPS and args:
             return self.unrounding.replace(
                 sum(self.operations[each] for each in ops.STEPS),
                 args[0],
-                lambda value: func(value, *args[1:], **kwargs),
+                lambda value: func(value, *args[1:], **kwargs).to(value.dtype),
                 in_place=name.endswith("_"),
             )
         if self.drops_guards and op in _GUARDING:
@@ -149,6 +155,12 @@ def _takes_default_dtype(result: object, arguments: tuple[Any, dict[str, Any]]) 
     return not (
         is_inherited or any(isinstance(each, torch.dtype) for each in options_in(arguments))
     )
+
+
+def _casts_to_float8(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """That is a quantiser's rounding, which no wider dtype takes away."""
+    dtypes = [each for each in (*args, *kwargs.values()) if isinstance(each, torch.dtype)]
+    return any(each.is_floating_point and each.itemsize == 1 for each in dtypes)
 
 
 def _is_integer(result: object) -> bool:

@@ -70,7 +70,7 @@ def _write(
 ) -> str:
     if not is_about(fault, call):
         raise ValuesLost("the fault is not in one call that can be run alone")
-    if not _is_plain(replace_leaves((call.args, call.kwargs), Slot, lambda slot: 0)):
+    if not is_plain(replace_leaves((call.args, call.kwargs), Slot, lambda slot: 0)):
         raise ValuesLost("an argument is neither a tensor nor a plain value")
     definition = definition_of(call.callee.definition) if call.callee.is_custom else None
     if definition is not None and definition.path.lower().endswith(".ipynb"):
@@ -104,11 +104,11 @@ def _in_one_step(path: Path) -> Iterator[Path]:
         draft.unlink(missing_ok=True)
 
 
-def _is_plain(value: object) -> bool:
+def is_plain(value: object) -> bool:
     if type(value) in (tuple, list, torch.Size):
-        return all(map(_is_plain, value))  # type: ignore[call-overload]
+        return all(map(is_plain, value))  # type: ignore[call-overload]
     if type(value) is dict:
-        return _is_plain(list(value.items()))
+        return is_plain(list(value.items()))
     return type(value) in _PLAIN or type(value) is bool
 
 

@@ -52,7 +52,7 @@ def example_of(
 
 
 def _shows(trials: Trials, fault: Fault, arguments: Arguments) -> bool:
-    if (trial := trials.run(arguments)) is None:
+    if (trial := trials.run(arguments)) is None or trial.verdict is None:
         return False
     if fault.rule is non_finite_gradient.RULE:
         return trial.verdict.reason == non_finite_gradient.RULE.name

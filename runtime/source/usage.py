@@ -6,7 +6,7 @@ import ast
 import collections
 import enum
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -159,6 +159,30 @@ class Usages:
         measured = re.fullmatch(r"(\w+)\.(?:shape|size\(\))", ast.unparse(value))
         if measured and isinstance(target, ast.Tuple):
             self._found[measured[1]].shapes.insert(0, ("n",) * len(target.elts))
+
+
+def speaks_of_axes(scopes: Sequence[ast.AST]) -> bool:
+    """Whether the code picks an axis, or leaves room for leading ones, as code for batches does."""
+    for node in (each for scope in scopes for each in ast.walk(scope)):
+        match node:
+            case ast.keyword("dim" | "axis") | ast.UnaryOp(ast.USub(), ast.Constant(1)):
+                return True
+            case ast.Call(ast.Attribute(attr="sum" | "mean"), [ast.Constant(int()), *_]):
+                return True
+            case ast.Tuple([ast.Constant(value), *_]) if value is Ellipsis:
+                return True
+    return False
+
+
+def kept_as_attributes(scope: ast.AST) -> Iterator[str]:
+    for node in ast.walk(scope):
+        match node:
+            case ast.Assign([ast.Attribute()], ast.Name(name)):
+                yield name
+            case ast.Assign([ast.Tuple(targets)], ast.Tuple(values)):
+                for target, value in zip(targets, values, strict=False):
+                    if isinstance(target, ast.Attribute) and isinstance(value, ast.Name):
+                        yield value.id
 
 
 def axes_of(words: Iterable[str]) -> tuple[int | str, ...]:

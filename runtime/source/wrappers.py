@@ -89,6 +89,18 @@ def _functions_in(path: str) -> list[ast.FunctionDef]:
     return [node for node in ast.walk(syntax_tree(path)) if isinstance(node, ast.FunctionDef)]
 
 
+def tests_for_none(name: str, tree: ast.AST) -> bool:
+    """Whether the code asks if the variable or attribute is None."""
+    for node in ast.walk(tree):
+        match node:
+            case ast.Compare(left, _, [ast.Constant(None)]) if last_name(left) == name:
+                return True
+            case ast.Match(subject, cases) if last_name(subject) == name:
+                if any(getattr(case.pattern, "value", True) is None for case in cases):
+                    return True
+    return False
+
+
 def names_in(node: ast.AST) -> set[str]:
     """Of variables and attributes."""
     return {name for each in ast.walk(node) if (name := last_name(each))}

@@ -32,6 +32,7 @@ from gradlint.runtime.evidence import REAL_STEP, Fault, Verdict, failed, not_ask
 from gradlint.runtime.record.backward_observer import BackwardObserver, ObservedGradients
 from gradlint.runtime.record.call import Call
 from gradlint.runtime.record.callee import Callee
+from gradlint.runtime.record.skip_reasons import ReplayRefused
 from gradlint.runtime.record.transform_rules import Use
 from gradlint.runtime.replay.sandbox import Sandbox
 from gradlint.runtime.reporting.counting import NodeCounter
@@ -194,21 +195,23 @@ class CallScheduler:
     def _replaying(self, call: Call, wait: float = 0.0) -> Iterator[Callable[[], float]]:
         """Tells the monitor, spends the budget, and books a crash as the tracer's own error."""
         patience = self._options.replay_timeout + _PATIENCE_PER_REAL_SECOND * call.seconds
-        line, started, spent = call.site.line, time.monotonic(), self._seconds_spent
+        line, started, spent = call.site.line, time.thread_time(), self._seconds_spent
         self._monitor.replaying(
             call.callee.name, *((line.path, line.number) if line else (None, None))
         )
 
         def on_run() -> float:
             self._monitor.expect_progress_within(patience + 2 * wait)
-            return min(time.monotonic() + patience, self._options.deadline or math.inf)
+            if time.thread_time() > (self._options.deadline or math.inf):
+                raise ReplayRefused("the time for it was spent; raise `--timeout`")
+            return time.monotonic() + patience
 
         try:
             yield on_run
         except Exception as error:
             self.internal_error(error)
         self._monitor.idle()
-        self._seconds_spent = spent + time.monotonic() - started
+        self._seconds_spent = spent + time.thread_time() - started
 
     def internal_error(self, error: Exception) -> None:
         if os.environ.get("GRADLINT_DEBUG"):
@@ -282,9 +285,6 @@ class CallScheduler:
                 kept[key] = f.also_at(kept.get(key))
         self._results.provisional = dict(collections.ChainMap(*self._provisional.values()))
 
-    def announce(self) -> None:
-        self._monitor.changed()
-
     def report(self, fault: Fault, call: Call, flow: ObservedGradients | None = None) -> None:
         finding, key = self._placed(fault, fault.variant or call, call)
         if fault.variant is not None:
@@ -300,7 +300,12 @@ class CallScheduler:
             self._results.add(key, finding)
             self._monitor.changed()
             # Afterwards, so that a crash while it is sought does not lose the finding.
-            if is_new and not self._options.is_training and is_about(fault, call):
+            if (
+                is_new
+                and self._options.varies_calls
+                and not self._options.is_training
+                and is_about(fault, call)
+            ):
                 self._results.findings[key] = self._with_witness(finding, fault, call)
                 self._monitor.changed()
 

@@ -27,6 +27,7 @@ from gradlint.runtime.hooks import (
     variables,
     waking,
 )
+from gradlint.runtime.hooks.usage import own_functions
 from gradlint.runtime.internals.patches import Patches
 from gradlint.runtime.leaks.checker import LeakChecker
 from gradlint.runtime.numerics import vectors
@@ -214,6 +215,8 @@ class Tracer:
             watch.on_done = functools.partial(self._review.early, Backlog())
         with recorder.bookkeeping():
             self._results.steps += 1
+            if self._options.steps is not None:
+                self._results.defined = own_functions()
             self._loop.tracker.sizes.before_pass()
             if not recorder.custom_only:
                 self._loop.tracker.before_pass()

@@ -7,7 +7,7 @@ import time
 from collections.abc import Sequence
 
 from gradlint.core.options import TraceOptions
-from gradlint.results.evidence import Answer, Entry, note_entry
+from gradlint.results.evidence import EXPLORE, Answer, Entry, note_entry
 from gradlint.results.process import Results
 from gradlint.results.status import Status
 from gradlint.runtime.evidence import REFERENCE, Evidence, Verdict, undecided
@@ -21,7 +21,7 @@ from gradlint.runtime.reporting.placing import place
 from gradlint.runtime.reporting.witness import with_witness
 from gradlint.runtime.search.smallest_example import example_of
 from gradlint.runtime.search.vary.budget import Budget
-from gradlint.runtime.search.vary.explorer import SECONDS, explore
+from gradlint.runtime.search.vary.explorer import SECONDS, Explorer, Reach
 from gradlint.runtime.search.vary.native import runs_native_code
 from gradlint.runtime.search.vary.trials import Judge, Trials
 from gradlint.runtime.source.declarations import Declarations, qualified_names
@@ -77,9 +77,9 @@ class WholeCall:
             raise ValueError(message) from error.__cause__
         evidence = list(verdict.evidence)
         if self._options.explore and verdict.status is Status.VERIFIED:
-            is_cautious = runs_native_code(call, self._on_run)
+            reach = Reach.SAME_MEMORY if runs_native_code(call, self._on_run) else Reach.EVERYTHING
             trials = Trials(call, judge, Budget(SECONDS, self._on_run))
-            varied = explore(trials, is_cautious=is_cautious)
+            varied = [e for e in Explorer(trials, reach).explore() if e.check == EXPLORE]
             evidence += [dataclasses.replace(e, check=f"{REFERENCE} on variants") for e in varied]
         entries = self._results.evidence.setdefault(qualified_names(call.callee)[0], {})
         for each in evidence:

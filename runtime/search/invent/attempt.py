@@ -99,10 +99,10 @@ class Runner:
     def run(self, spec: CallSpec) -> Attempt:
         attempt, lines = Attempt(spec), set[tuple[object, int]]()
         # A loop that never ends for these values must leave time for others.
-        limit = (time.monotonic() + self.deadline) / 2 + 0.1
+        limit = (time.thread_time() + self.deadline) / 2 + 0.1
 
         def on_line(frame: FrameType, event: str, result: object) -> Any:
-            if time.monotonic() > limit:
+            if time.thread_time() > limit:
                 raise _TooSlow("it did not return in time")
             attempt.cost += 1
             lines.add((frame.f_code, frame.f_lineno))

@@ -17,12 +17,11 @@ import torch
 from gradlint.runtime import internals
 from gradlint.runtime.search.invent.call_spec import EntryPoint
 from gradlint.runtime.search.invent.choices import Chooser, can_be_built, parameters_of
-from gradlint.runtime.search.invent.handling import Handling
 from gradlint.runtime.search.invent.subject import Subject
 from gradlint.runtime.search.invent.values import Code, Imported
 from gradlint.runtime.source.callers import Caller, callers_of
 from gradlint.runtime.source.definitions import syntax_tree
-from gradlint.runtime.source.usage import Usages
+from gradlint.runtime.source.usage import Usages, kept_as_attributes, speaks_of_axes
 
 _MOST_SUBCLASSES = 2
 
@@ -38,8 +37,13 @@ class EntryPoints:
         self._signatures = {name: [each.name for each in self._parameters] for name in names}
 
     @functools.cached_property
-    def handling(self) -> Handling:
-        return Handling(self._with_helpers(self._subject.module, self._own)[0])
+    def takes_batches(self) -> bool:
+        return speaks_of_axes(self._with_helpers(self._subject.module, self._own)[0])
+
+    @functools.cached_property
+    def kept_on_ctx(self) -> set[str]:
+        """The parameters that forward keeps as they are, as in `ctx.alpha = alpha`."""
+        return {name for scope in self._own for name in kept_as_attributes(scope)}
 
     def direct(self) -> EntryPoint:
         subject = self._subject

@@ -3,14 +3,37 @@
 from __future__ import annotations
 
 import dataclasses
+import enum
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from gradlint.runtime.search.invent.call_spec import CallSpec
-from gradlint.runtime.search.invent.handling import CONTENTS, Handling, is_weight
 from gradlint.runtime.search.invent.values import OMITTED, SQUARE, ArgumentSpec, Array, Axis, Code
 
+
+class RestrictionKind(enum.Enum):
+    MATRIX = enum.auto()
+    RANGE = enum.auto()
+    NORMALISED = enum.auto()
+    DISTINCT = enum.auto()
+    NUMBER_FOR_TENSOR = enum.auto()
+    OTHER = enum.auto()
+
+
+_KINDS = {
+    **dict.fromkeys(SQUARE[:-1], RestrictionKind.MATRIX),
+    **dict.fromkeys(("positive", "between 0 and 1", "negative", "labels"), RestrictionKind.RANGE),
+    **dict.fromkeys(
+        ("of unit norm", "probabilities", "log-probabilities", "sorted"), RestrictionKind.NORMALISED
+    ),
+    "orthogonal": RestrictionKind.MATRIX,
+    "zero or one": RestrictionKind.OTHER,
+    "distinct indices": RestrictionKind.DISTINCT,
+    "sorted indices": RestrictionKind.OTHER,
+}
+"""By the contents of an array, in the order in which they are tried."""
+_OF_INTEGERS = ("labels", "distinct indices", "sorted indices")
 _DOMAINS = {
     "symmetric": "symmetric",
     "positive definite": "positive-definite",
@@ -20,74 +43,82 @@ _DOMAINS = {
     "of unit norm": "unit-norm",
 }
 """Contents that also restrict the directions in which an input can move."""
-_TRIANGULAR = re.compile(r"tril|chol|^L$")
-_TAKES_BATCHES = r"dim=|axis=|\.\.\.|-1\b|(sum|mean)\(\d|batch"
-_OF_INTEGERS = ("distinct indices", "sorted indices", "labels", "lengths", "all true")
+_ASSERTIONS = {
+    "positive": "({0} > 0).all()",
+    "between 0 and 1": "(({0} >= 0) & ({0} <= 1)).all()",
+    "negative": "({0} < 0).all()",
+}
 
 
 @dataclass(frozen=True)
 class Restriction:
     spec: CallSpec
     words: str
+    kind: RestrictionKind = RestrictionKind.OTHER
+    changed: tuple[ArgumentSpec, ...] = ()
     domain: str | None = None
+    assertion: str | None = None
+    """What forward could assert, where no domain can be declared."""
     may_be_screened: bool = True
     """False where a mismatch may remain that only a trace can excuse."""
 
+    def with_fewer_indices(self) -> CallSpec:
+        arrays = {hole: self.spec.arrays[hole] for hole in self.changed}
+        return self.spec.given(
+            {h: dataclasses.replace(e, axes=(*e.axes[:-1], "n/2")) for h, e in arrays.items()}
+        )
 
-def constants_of(spec: CallSpec) -> Iterator[Restriction]:
+
+def constants_of(spec: CallSpec, kept_on_ctx: set[str]) -> Iterator[Restriction]:
     """For a backward that gives some input no gradient: each alone, then all after the data."""
     variables = {hole: each for hole, each in spec.arrays.items() if each.requires_grad}
-    groups = [[hole] for hole in variables] + [list(variables)[1:]] * (len(variables) > 2)
-    for group in groups if len(variables) > 1 else ():
-        if not any(map(is_weight, group)):
-            arrays = {hole: variables[hole] for hole in group}
-            yield _changed(
-                spec, arrays, "constant" if group[1:] else "a constant", is_constant=True
-            )
+    if len(variables) < 2:
+        return
+    for hole in variables:
+        yield from _numbers_for(spec, hole, 1) if hole.name in kept_on_ctx else ()
+    for group in [[hole] for hole in variables] + [list(variables)[1:]] * (len(variables) > 2):
+        arrays = {hole: variables[hole] for hole in group}
+        what = "constant" if group[1:] else "a constant"
+        assertion = _assertion("not {0}.requires_grad", arrays)
+        yield dataclasses.replace(
+            _changed(spec, arrays, what, is_constant=True), assertion=assertion
+        )
 
 
-def named_in(spec: CallSpec) -> Restriction | None:
-    """What the parameters' own names say of their contents."""
-    contents = "lower triangular"
-    named = {
-        hole: each
-        for hole, each in spec.arrays.items()
-        if _TRIANGULAR.search(hole.name) and each.is_float and _can_hold(each, contents)
-    }
-    restriction = _changed(spec, named, contents, contents=contents)
-    return dataclasses.replace(restriction, domain=_DOMAINS[contents]) if named else None
-
-
-def restrictions_of(spec: CallSpec, handling: Handling) -> Iterator[Restriction]:
-    """The likeliest first."""
+def restrictions_of(spec: CallSpec, *, takes_batches: bool) -> Iterator[Restriction]:
     floats = {hole: each for hole, each in spec.arrays.items() if each.is_float}
-    groups = [{hole: each} for hole, each in floats.items()] + [floats] * (len(floats) > 1)
-    for contents in CONTENTS:
-        able = {
-            h
-            for h, e in floats.items()
-            if _can_hold(e, contents) and handling.may_require(h, contents)
-        }
+    groups = [{hole: each} for hole, each in spec.arrays.items()] + [floats] * (len(floats) > 1)
+    for contents in _KINDS:
         for group in groups:
-            if group.keys() <= able:
-                restriction = _changed(spec, group, contents, contents=contents)
-                is_flat = contents != "log-probabilities"
-                domain = _DOMAINS.get(contents)
-                yield dataclasses.replace(restriction, domain=domain, may_be_screened=is_flat)
+            if all(_can_hold(each, contents) for each in group.values()):
+                yield (restriction := with_contents(spec, group, contents))
                 if contents == "positive definite":  # Solvers need both to converge.
-                    precise = restriction.spec.set_to(dtype="float64")
-                    yield Restriction(precise, f"{restriction.words}, in float64", domain)
+                    precise, words = restriction.spec.set_to(dtype="float64"), restriction.words
+                    yield dataclasses.replace(
+                        restriction, spec=precise, words=f"{words}, in float64"
+                    )
     for hole, each in spec.arrays.items():
-        for contents in () if each.is_float else _OF_INTEGERS:
-            yield _changed(spec, {hole: each}, contents, contents=contents)
         if floats and not each.is_float:  # Labels that merely broadcast may be meant to be soft.
             axes = max((other.axes for other in floats.values()), key=len)
             soft = Array(axes, "probabilities", is_constant=True)
             yield Restriction(spec.given({hole: soft}), f"`{hole.name}` is probabilities")
     yield from _ordered_pairs(spec, floats)
-    yield from _other_shapes(spec, takes_batches=bool(re.search(_TAKES_BATCHES, handling.source)))
-    yield from _other_values(spec)
+    yield from _other_shapes(spec, takes_batches=takes_batches)
+    for hole in spec.holes:
+        yield from _numbers_for(spec, hole, 3)
     yield Restriction(spec.set_to(dtype="float64"), "its inputs are float64")
+
+
+def with_contents(
+    spec: CallSpec, arrays: Mapping[ArgumentSpec, Array], contents: str
+) -> Restriction:
+    return dataclasses.replace(
+        _changed(spec, arrays, contents, contents=contents),
+        kind=_KINDS[contents],
+        domain=_DOMAINS.get(contents),
+        assertion=_assertion(_ASSERTIONS.get(contents), arrays),
+        may_be_screened=contents != "log-probabilities",
+    )
 
 
 def _changed(
@@ -95,12 +126,21 @@ def _changed(
 ) -> Restriction:
     changed = {hole: dataclasses.replace(each, **changes) for hole, each in arrays.items()}  # type: ignore[arg-type]
     names = " and ".join(f"`{hole.name}`" for hole in arrays)
-    return Restriction(spec.given(changed), f"{names} {'are' if len(arrays) > 1 else 'is'} {what}")
+    words = f"{names} {'are' if len(arrays) > 1 else 'is'} {what}"
+    return Restriction(spec.given(changed), words, changed=tuple(arrays))
+
+
+def _assertion(condition: str | None, arrays: Mapping[ArgumentSpec, Array]) -> str | None:
+    return condition and "assert " + " and ".join(condition.format(hole.name) for hole in arrays)
 
 
 def _can_hold(array: Array, contents: str) -> bool:
+    if not array.is_float or contents in _OF_INTEGERS:
+        return not array.is_float and contents in _OF_INTEGERS
     if array.contents == "complex" or not array.axes:
         return contents in ("positive", "negative") and array.contents != "complex"
+    if contents == "zero or one":  # There `x * x` is `x`, so a variable could hide any mistake.
+        return array.is_constant
     return contents not in SQUARE or (len(array.axes) > 1 and array.axes[-1] == array.axes[-2])
 
 
@@ -136,17 +176,17 @@ def _reshaped(
     return _changed(spec, arrays, f"of a shape like {shape}", axes=axes)
 
 
-def _other_values(spec: CallSpec) -> Iterator[Restriction]:
-    """For the numbers that were invented, and the tensors that might have been numbers."""
-    for hole in spec.holes:
-        is_number = isinstance(value := spec[hole], Code) and _is_number(value)
-        if value is OMITTED or is_weight(hole) or not (is_number or hole in spec.arrays):
-            continue
-        # 0 and 1 would hide a forgotten term or factor.
-        numbers = [each for each in hole.choices if isinstance(each, Code) and _is_number(each)]
-        for other in [each for each in numbers if each.template not in ("0", "1", "1.0")][:3]:
-            text = other.text(spec.setting)
-            yield Restriction(spec.given({hole: other}), f"`{hole.name}` is a number like {text}")
+def _numbers_for(spec: CallSpec, hole: ArgumentSpec, most: int) -> Iterator[Restriction]:
+    """In place of a number that was invented, or of a tensor that might have been one."""
+    value, is_array = spec[hole], hole in spec.arrays
+    if value is OMITTED or not (is_array or (isinstance(value, Code) and _is_number(value))):
+        return
+    kind = RestrictionKind.NUMBER_FOR_TENSOR if is_array else RestrictionKind.OTHER
+    numbers = [each for each in hole.choices if isinstance(each, Code) and _is_number(each)]
+    # 0 and 1 would hide a forgotten term or factor.
+    for other in [each for each in numbers if each.template not in ("0", "1", "1.0")][:most]:
+        words = f"`{hole.name}` is a number like {other.text(spec.setting)}"
+        yield Restriction(spec.given({hole: other}), words, kind, (hole,))
 
 
 def _is_number(code: Code) -> bool:

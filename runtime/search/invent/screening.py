@@ -1,22 +1,28 @@
-"""A rough test that spares most restrictions a trace, which takes a hundred times as long."""
+"""Rough measurements of an invented call, which take a hundredth of the time of a trace."""
 
 from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
 from torch.nn import Module
 
+from gradlint.runtime import internals
 from gradlint.runtime.domains import resolve, restrict
 from gradlint.runtime.internals.trees import replace_leaves, tensors_in
+from gradlint.runtime.record import ownership
+from gradlint.runtime.replay.coverage import Coverage, CoverageMeter, is_guard
+from gradlint.runtime.replay.sandbox import Sandbox
 from gradlint.runtime.search.invent.attempt import writable
 from gradlint.runtime.search.invent.call_spec import CallSpec
+from gradlint.runtime.search.invent.values import ArgumentSpec
 
 _DIRECTIONS = 5
 _STEPS = (2**-7, 2**-9)
+_PLAIN_GAP = 0.1
 _NUDGE = 2**-16
 _CLEAR = 5
 """How many times the error of its measurement a gap must be."""
@@ -26,10 +32,7 @@ def plain_gap(spec: CallSpec, domains: Sequence[str] = ()) -> float:
     """As a share of the slope. It is 0 wherever there is doubt, so 0 does not mean right."""
     generator = torch.Generator().manual_seed(spec.seed)
     with contextlib.suppress(Exception), torch.enable_grad():
-        gaps, slopes = zip(
-            *(_along(spec, domains, generator) for _ in range(_DIRECTIONS)), strict=True
-        )
-        return math.hypot(*gaps) / math.hypot(*slopes)
+        return _gap(_along(spec, domains, generator) for _ in range(_DIRECTIONS))
     return 0.0
 
 
@@ -45,14 +48,102 @@ def singles_out_zeros(spec: CallSpec) -> bool:
     return False
 
 
+def gap_of_captured_weights(spec: CallSpec) -> float:
+    """As `plain_gap`, for the weights that backward fills in without having them as inputs."""
+    generator = torch.Generator().manual_seed(spec.seed)
+    with contextlib.suppress(Exception), torch.enable_grad():
+        variables, output = _run(spec, [], 0)
+        nodes = ownership.walk([output.grad_fn])
+        linked = {id(internals.accumulated_leaf(n)) for n in nodes if internals.is_accumulator(n)}
+        output.sum().backward()
+        chosen = [id(each) not in linked and each.grad is not None for each in variables]
+        return _gap(_along(spec, (), generator, chosen) for _ in range(_DIRECTIONS * any(chosen)))
+    return 0.0
+
+
+def coverage_of(spec: CallSpec, module: str) -> Coverage:
+    """Of its forward."""
+    sandbox = Sandbox(lambda tensor: tensor, None, math.inf)
+    sandbox.meter = meter = CoverageMeter(module)
+    function, args, kwargs = spec.invocation()
+    args, kwargs = replace_leaves((args, kwargs), Tensor, writable)
+    with contextlib.suppress(Exception), sandbox.applied(), meter.following("forward"):
+        function(*args, **kwargs)
+    return meter.coverage
+
+
+def hides_a_branch(free: CallSpec, restricted: CallSpec, module: str) -> bool:
+    """Whether forward has a branch, other than a guard, that the restricted inputs do not take."""
+    wide, narrow = coverage_of(free, module), coverage_of(restricted, module)
+    lost = (wide.thresholds.get(test, 0.0) for test, _ in wide.sides - narrow.sides)
+    return not all(map(is_guard, lost))
+
+
+def ignores_a_triangle(spec: CallSpec, hole: ArgumentSpec) -> bool:
+    """Whether forward reads only one triangle of this matrix."""
+    with contextlib.suppress(Exception):
+        variables, centre = _run(spec, [], 0)
+        shape = spec.arrays[hole].shape(spec.setting.n)
+        for at in [n for n, each in enumerate(variables) if each.shape == shape]:
+            matrix = variables[at].detach()
+            ones = torch.ones(shape).to(matrix.device, matrix.dtype)
+            is_read = []
+            for part in (ones.triu(1), ones.tril(-1)):
+                moves = [0 * each.detach() for each in variables]
+                moves[at] = part if matrix.layout == torch.strided else part.sparse_mask(matrix)
+                is_read.append(any(not _run(spec, moves, h)[1].equal(centre) for h in (2**-4, 8)))
+            if is_read[0] != is_read[1]:
+                return True
+    return False
+
+
+def triangular_gradients(spec: CallSpec) -> dict[ArgumentSpec, str]:
+    """The full matrices to which backward gives a triangular gradient, with which triangle."""
+    found = {}
+    with contextlib.suppress(Exception), torch.enable_grad():
+        variables, output = _run(spec, [], 0)
+        output.backward(torch.linspace(1, 2, len(output)).to(output))
+        holes = [hole for hole, each in spec.arrays.items() if each.requires_grad]
+        for hole, variable in zip(holes, variables, strict=True):
+            gradient = variable.grad
+            if gradient is not None and gradient.dim() > 1 and min(gradient.shape[-2:]) > 2:
+                ones = torch.ones_like(gradient)
+                for contents, part in (
+                    ("lower triangular", ones.tril()),
+                    ("upper triangular", ones.triu()),
+                ):
+                    if (gradient != 0).equal(part != 0):
+                        found[hole] = contents
+    return found
+
+
+def are_alike(first: Sequence[Tensor], second: Sequence[Tensor]) -> bool:
+    pairs = zip(first, second, strict=False)
+    return all(
+        a.shape == b.shape and a.to_dense().allclose(b.to_dense(), 1e-3, 1e-5) for a, b in pairs
+    )
+
+
+def _gap(measurements: Iterable[tuple[float, float]]) -> float:
+    """Two directions are enough where both show a plain gap."""
+    gaps, slopes = [], []
+    for gap, slope in measurements:
+        gaps.append(gap)
+        slopes.append(slope)
+        if len(gaps) == 2 and all(g > _PLAIN_GAP * s for g, s in zip(gaps, slopes, strict=True)):
+            break
+    return math.hypot(*gaps) / math.hypot(*slopes)
+
+
 def _along(
-    spec: CallSpec, domains: Sequence[str], generator: torch.Generator
+    spec: CallSpec, domains: Sequence[str], generator: torch.Generator, chosen: Sequence[bool] = ()
 ) -> tuple[float, float]:
-    """The gap and the slope, in one random direction."""
+    """The gap and the slope, in one random direction: of the chosen variables, or else of all."""
     variables, output = _run(spec, [], 0)
     incoming = torch.randn(output.shape, generator=generator).to(output)
     output.backward(incoming)
     directions = [_direction(each.detach(), domains, generator) for each in variables]
+    directions = [u * is_on for u, is_on in zip(directions, chosen, strict=False)] or directions
     pairs = zip(variables, directions, strict=True)
     terms = [(x.grad.conj() * u).to_dense().real for x, u in pairs if x.grad is not None]
     claimed = sum(float(each.sum()) for each in terms)

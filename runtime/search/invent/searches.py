@@ -34,7 +34,7 @@ class Searches:
     def attempts(self) -> Iterator[Attempt]:
         """Those that got a gradient out of the Function, and then the best of the rest."""
         work = 0
-        while work < _MOST_WORK and time.monotonic() < self._deadline:
+        while work < _MOST_WORK and time.thread_time() < self._deadline:
             # Each further caller may need an import, so it waits until the nearer ones have failed.
             is_due = work >= (len(self._all) - 1) * _HEAD_START // 8
             is_idle = all(each is self._direct and each.is_done for each in self._open)

@@ -16,9 +16,9 @@ class Budget:
     def __init__(
         self, seconds: float, on_run: Callable[[], float], at_most: float = math.inf
     ) -> None:
-        """`at_most` is in seconds by the clock, and is never overdrawn."""
+        """`at_most` is never overdrawn."""
         self._seconds, self._on_run = seconds, on_run
-        self._began, self._latest = time.thread_time(), time.monotonic() + at_most
+        self._began, self._latest = time.thread_time(), time.thread_time() + at_most
 
     def renew(self) -> None:
         self._began = time.thread_time()
@@ -35,7 +35,7 @@ class Budget:
         """For replays, which it ends once it is overdrawn."""
         if self.is_overdrawn:
             raise ReplayRefused("the time for it was spent")
-        return min(self._on_run(), self._latest)
+        return self._on_run()
 
     def _is_within(self, seconds: float) -> bool:
-        return time.thread_time() - self._began < seconds and time.monotonic() < self._latest
+        return time.thread_time() - self._began < seconds and time.thread_time() < self._latest

@@ -1,147 +1,205 @@
-"""Tries the variants of one call until one fails, or the time is spent."""
+"""The search around one call: tries its variants until one fails, or the budget is spent.
+
+A variant that holds is varied in its turn if it has another option, or ran something new. That is
+how two options meet, and how an option meets a size or a threshold.
+"""
 
 from __future__ import annotations
 
 import collections
 import dataclasses
-import itertools
-from collections.abc import Iterator
+import enum
+import functools
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from gradlint.core.findings import Severity
+from gradlint.core.names import listed
+from gradlint.output.text import counted
+from gradlint.results.evidence import COVERAGE, EXPLORE
 from gradlint.runtime.evidence import Evidence, Fault, failed, held, not_asked
-from gradlint.runtime.replay.arguments import Arguments
-from gradlint.runtime.search.vary import layouts, options, sizes
+from gradlint.runtime.replay.coverage import Coverage
+from gradlint.runtime.search.vary import layouts, options, sizes, values
+from gradlint.runtime.search.vary.guards import guard_against
+from gradlint.runtime.search.vary.native import runs_native_code
 from gradlint.runtime.search.vary.restrictions import restriction_of
-from gradlint.runtime.search.vary.shrinking import shrunk
+from gradlint.runtime.search.vary.shrinking import smallest
 from gradlint.runtime.search.vary.trials import Trials, VariantTrial
-from gradlint.runtime.search.vary.variant import Group, OfLayout, OfOption, OfSize, Variant
+from gradlint.runtime.search.vary.variant import OfOption, OfValues, Variant
 
-EXPLORE = "explore"
 SECONDS = 5.0
-"""For the variants of one call. Shrinking one that fails may take as long again."""
-_MOST_VARIANTS = 80
-_ODD_SIZES = (5, 17, 65)
+"""Of processor time, for the variants of one call. Shrinking may take as long again."""
+_MOST_VARIANTS = 160
+_DEEPEST = 3
 _NATIVE = (
     "; it runs native code, which other sizes could drive out of bounds, so only flags and dense "
     "layouts were varied"
 )
 
 
-def explore(trials: Trials, *, is_cautious: bool) -> list[Evidence]:
-    """`is_cautious` keeps to variants that need no more memory than the real call touched."""
-    counts: collections.Counter[str] = collections.Counter()
-    found: Fault | None = None
-    for variant in itertools.islice(_variants(trials, is_cautious), _MOST_VARIANTS):
-        if not trials.budget.has_time:
-            break
-        trial = trials.run(variant.arguments)
-        restriction = restriction_of(trials, variant, trial) if trial and trial.fault else None
-        if trials.budget.is_overdrawn:
-            counts["undecided"] += 1
-        elif trial is None:
-            counts["refused"] += 1
-        elif trial.fault is None:
-            counts["held" if trial.holds else "undecided"] += 1
-        elif restriction is None:
-            counts["failed"] += 1
+class Reach(enum.Enum):
+    NEARBY = enum.auto()
+    """Only values near the real ones."""
+    SAME_MEMORY = enum.auto()
+    """Also flags and dense layouts, which cannot drive native code out of bounds."""
+    EVERYTHING = enum.auto()
+
+
+class _Series(NamedTuple):
+    trials: Trials
+    """Around the real call, or a variant of it."""
+    earlier: tuple[Variant, ...]
+    """The changes that led there."""
+    variants: Iterator[Variant]
+
+
+class Explorer:
+    def __init__(self, trials: Trials, reach: Reach) -> None:
+        self._trials, self._reach = trials, reach
+        self._covered = Coverage()
+        self._covered.add(trials.coverage)
+        self._counts: collections.Counter[str] = collections.Counter()
+        self._found: Fault | None = None
+        self._pending: collections.deque[_Series] = collections.deque()
+        self._waiting: collections.deque[_Series] = collections.deque()
+        """Variants of variants, which get one turn in two."""
+
+    def explore(self, *, has_gap: bool = False) -> list[Evidence]:
+        """`has_gap`: the real call's gradient is slightly off, perhaps by a term that is small."""
+        trials = self._trials
+        first: list[Iterator[Variant]] = [options.amplified(trials)] if has_gap else []
+        first.append(
+            values.generic(trials.call, trials.real, may_grow=functools.cache(self._may_grow))
+        )
+        self._pending += [_Series(trials, (), each) for each in (*first, *self._series(trials, ()))]
+        for series, variant in self._in_turns():
+            if self._counts.total() >= _MOST_VARIANTS or not trials.budget.has_time:
+                break
+            if (outcome := self._try(series, variant)) is not None:
+                self._counts[outcome] += 1
+            if outcome == "failed":
+                break
+        return self._evidence()
+
+    def _may_grow(self) -> bool:
+        """Larger values may keep a solver from converging, or lead a kernel out of bounds."""
+        trials = self._trials
+        if self._reach is Reach.SAME_MEMORY or trials.coverage.iterates:
+            return False
+        return self._reach is Reach.EVERYTHING or not runs_native_code(
+            trials.call, trials.budget.on_run
+        )
+
+    def _in_turns(self) -> Iterator[tuple[_Series, Variant]]:
+        """One of each series in turn, so that a small budget still touches on everything."""
+        while self._pending or self._waiting:
+            for queue in (self._pending, self._waiting):
+                if queue and (variant := next(queue[0].variants, None)) is not None:
+                    queue.rotate(-1)
+                    yield queue[-1], variant
+                elif queue:
+                    queue.popleft()
+
+    def _series(self, trials: Trials, earlier: tuple[Variant, ...]) -> Iterator[Iterator[Variant]]:
+        if self._reach is Reach.NEARBY:
+            return
+        call, real, is_cautious = trials.call, trials.real, self._reach is Reach.SAME_MEMORY
+        # A flag may tell a kernel to read a tensor that is absent.
+        is_complete = all(value is not None for value in real.values.values())
+        if not is_cautious or (is_complete and all(t.numel() for t in real.tensors.values())):
+            keys = list(options.options_of(trials))
+            last = max((keys.index(v.key) for v in earlier if isinstance(v, OfOption)), default=-1)
+            for each in options.series(trials, only_flags=is_cautious):
+                yield (variant for variant in each if keys.index(variant.key) > last)
+        if not is_cautious:
+            yield from values.series(call, real, trials.coverage)
+            yield from sizes.series(call, real, trials.accepts, is_brief=bool(earlier))
+            yield values.gradients(call, real)
+        if len(earlier) < 2:
+            yield from layouts.series(call, real, allows_gaps=not is_cautious)
+
+    def _try(self, series: _Series, variant: Variant) -> str | None:
+        """What came of it. None if it was not worth a check."""
+        trials = series.trials
+        if (trial := trials.run_once(variant.arguments)) is None:
+            return "refused"
+        reached = trial.coverage.reached - self._covered.reached
+        if isinstance(variant, OfValues) and not self._is_wanted(variant, trial, trials):
+            return None
+        if (judged := trials.judged(trial)) is None:
+            return "refused"
+        restriction = restriction_of(trials, variant, judged) if judged.fault else None
+        if trials.budget.is_overdrawn or not (judged.fault or judged.holds):
+            return "undecided"
+        if judged.fault is None:
+            self._covered.add(judged.coverage)
+            changes = (*series.earlier, variant)
+            is_fruitful = isinstance(variant, OfOption) or (
+                reached and isinstance(variant, OfValues)
+            )
+            if is_fruitful and len(changes) < _DEEPEST and not guard_against(trials.call, variant):
+                around = trials.around(judged)
+                self._waiting += [
+                    _Series(around, changes, e) for e in self._series(around, changes)
+                ]
+            return "held"
+        if restriction is None:
             trials.budget.renew()
-            if not is_cautious:
-                variant, trial = _smallest(trials, variant, trial)
-            found = _fault(variant, trial)
-            break
-        else:
-            counts["excused"] += 1
-            if found is None and restriction.is_worth_a_note:
-                fault = _fault(variant, trial)
-                message = f"{fault.message}; but {restriction.reason}"
-                cure = "if such a call is not allowed, let forward refuse it"
-                found = dataclasses.replace(
-                    fault, message=message, help=cure, severity=Severity.NOTE
-                )
-    tried = counts.total() - counts["refused"]
-    account = f"tried {tried} variant{'s' * (tried != 1)}"
-    account += f" ({', '.join(f'{n} {name}' for name, n in counts.items())})" * bool(counts)
-    account += "" if trials.budget.has_time else ", until the time was spent"
-    account += _NATIVE * is_cautious
-    evidence = [
-        dataclasses.replace(held(), reason=account) if counts["held"] else not_asked(account)
-    ]
-    if found is not None:
-        found = dataclasses.replace(found, evidence={**found.evidence, "variants_tried": tried})
-        index = trials.call.differentiable[0] if found.input_index is None else found.input_index
-        evidence.append(dataclasses.replace(failed(found), index=index))
-    return [dataclasses.replace(each, check=EXPLORE) for each in evidence]
+            if self._reach is Reach.EVERYTHING:
+                variant, judged = smallest(trials, variant, judged)
+            self._found = _fault([*series.earlier, variant], judged)
+            return "failed"
+        if self._found is None and restriction.is_worth_a_note:
+            fault = _fault([*series.earlier, variant], judged)
+            self._found = dataclasses.replace(
+                fault,
+                message=f"{fault.message}; but {restriction.reason}",
+                help="if such a call is not allowed, let forward refuse it",
+                severity=Severity.NOTE,
+            )
+        return "excused"
+
+    def _is_wanted(self, variant: OfValues, trial: VariantTrial, trials: Trials) -> bool:
+        if self._reach is not Reach.EVERYTHING:
+            # The caller may rely on its values staying short of a clamp that backward ignores.
+            crossed = trial.coverage.sides - trials.coverage.sides
+            return not any(test.is_bound for test, _ in crossed)
+        return not variant.must_reach_more or bool(trial.coverage.reached - self._covered.reached)
+
+    def _evidence(self) -> list[Evidence]:
+        counts, found = self._counts, self._found
+        tried = counts.total() - counts["refused"]
+        account = f"tried {counted(tried, 'variant')}"
+        if counts:
+            account += f" ({', '.join(f'{number} {name}' for name, number in counts.items())})"
+        if not self._trials.budget.has_time:
+            account += ", until the time was spent"
+        if self._reach is Reach.SAME_MEMORY:
+            account += _NATIVE
+        evidence = [held(reason=account) if counts["held"] else not_asked(account)]
+        if found is not None:
+            found = dataclasses.replace(found, evidence={**found.evidence, "variants_tried": tried})
+            first = self._trials.call.differentiable[0]
+            index = first if found.input_index is None else found.input_index
+            evidence.append(dataclasses.replace(failed(found), index=index))
+        named = [dataclasses.replace(each, check=EXPLORE) for each in evidence]
+        return [*named, dataclasses.replace(_of_coverage(self._covered), check=COVERAGE)]
 
 
-def _variants(trials: Trials, is_cautious: bool) -> Iterator[Variant]:
-    """One of each series in turn, so that a short time still touches on everything."""
-    call, real = trials.call, trials.real
-    series: list[Iterator[Variant]] = []
-    # A flag may tell a kernel to read a tensor that is absent.
-    is_complete = all(value is not None for value in real.values.values())
-    if not is_cautious or (is_complete and all(t.numel() for t in real.tensors.values())):
-        series += options.series(call, real, only_flags=is_cautious)
-    if not is_cautious:
-        series += sizes.series(call, real, trials.accepts)
-    series += layouts.series(call, real, allows_gaps=not is_cautious)
-    pending = collections.deque(series)
-    while pending:
-        if (variant := next(pending[0], None)) is None:
-            pending.popleft()
-        else:
-            pending.rotate(-1)
-            yield variant
+def _of_coverage(coverage: Coverage) -> Evidence:
+    if lines := coverage.never_ran_in_backward():
+        where = f"line{'s' * (len(lines) > 1)} {listed([str(line) for line in lines])}"
+        return not_asked(f"a branch of backward never ran, on {where}")
+    branches = coverage.branches()
+    return held(reason=f"all of backward ran, with {branches} branch{'es' * (branches != 1)} taken")
 
 
-def _smallest(
-    trials: Trials, variant: Variant, trial: VariantTrial
-) -> tuple[Variant, VariantTrial]:
-    """The other axes shrink only as far as the real call, shrunk alike, still holds."""
-    control: Arguments | None = trials.real
-
-    def still_fails(smaller: Arguments, group: Group, size: int) -> bool:
-        nonlocal control, trial
-        if isinstance(variant, OfLayout):
-            laid_out = layouts.LAYOUTS[variant.layout](smaller.tensors[variant.index].contiguous())
-            smaller = smaller.with_tensors({variant.index: laid_out})
-        again = trials.run(smaller) if trials.budget.has_time else None
-        if again is None or again.rule is not trial.rule:
-            return False
-        if not trials.holds(shrunk_control := sizes.with_size(control, group, size)):
-            return False
-        control, trial = shrunk_control, again
-        return True
-
-    groups = sizes.groups_of(trials.call, trials.real)
-    if isinstance(variant, OfSize):
-        variant, trial = _at_smallest_size(trials, variant, trial)
-        groups = [each for each in groups if set(each.axes).isdisjoint(variant.group.axes)]
-        groups = [each for each in groups if each.size != variant.size]
-    elif isinstance(variant, OfOption):
-        groups = [each for each in groups if variant.key not in each.options]
-    shrunk(variant.arguments, groups, still_fails)
-    return variant, trial
-
-
-def _at_smallest_size(
-    trials: Trials, variant: OfSize, trial: VariantTrial
-) -> tuple[OfSize, VariantTrial]:
-    """For a long axis: a fault in its last block shows as well in a short one."""
-    for size in _ODD_SIZES:
-        if variant.whole is None and 2 * size < variant.size and trials.budget.has_time:
-            other = sizes.of_size(trials.call, trials.real, variant.group, size)
-            again = trials.run(other.arguments) if other else None
-            if other and again and again.rule is trial.rule:
-                return other, again
-    return variant, trial
-
-
-def _fault(variant: Variant, trial: VariantTrial) -> Fault:
-    fault = trial.fault
+def _fault(changes: Iterable[Variant], trial: VariantTrial) -> Fault:
+    fault, varied = trial.fault, " and ".join(each.change for each in changes)
     assert fault is not None
     return dataclasses.replace(
         fault,
-        message=f"with {variant.change}, {fault.message}",
-        evidence={**fault.evidence, "varied": variant.change},
+        message=f"with {varied}, {fault.message}",
+        evidence={**fault.evidence, "varied": varied},
         variant=trial.call,
     )

@@ -6,12 +6,12 @@ import ast
 import re
 from collections.abc import Iterator
 
+from gradlint.core.conventions import LAYOUT_FUNCTIONS, PADDING_FUNCTIONS
 from gradlint.runtime.record.call import Call, Slot
 from gradlint.runtime.replay.arguments import name_of
-from gradlint.runtime.search.vary.variant import OfLayout, OfOption, OfSize, Variant
+from gradlint.runtime.search.vary.variant import OfLayout, OfOption, OfSize, OfValues, Variant
 from gradlint.runtime.source.wrappers import names_in, own_source, wrappers_of
 
-_LAYS_OUT = re.compile("contiguous|stride|channels_last")
 _SIZES = frozenset({"shape", "size", "numel"})
 _DOCUMENTED = {
     OfLayout: re.compile(r"(must|should|expect|assum|requir)[^.]*contiguous", re.IGNORECASE),
@@ -32,6 +32,8 @@ def guard_against(call: Call, variant: Variant) -> str | None:
             return f"`{wrapper.name}` checks or pads the sizes before it calls it"
         if isinstance(variant, OfOption) and _limits_option(call, variant, wrapper, applied):
             return f"`{wrapper.name}` looks at that option before it calls it"
+        if isinstance(variant, OfValues) and _limits_values(call, variant, wrapper, applied):
+            return f"`{wrapper.name}` computes or checks those values before it calls it"
     if pattern := _DOCUMENTED.get(type(variant)):
         for node in (each for tree in own_source(call.callee) for each in ast.walk(tree)):
             has_docstring = isinstance(node, (ast.ClassDef, ast.FunctionDef))
@@ -51,7 +53,7 @@ def _passed(call: Call, position: object, applied: ast.Call) -> ast.expr | None:
 def _sets_layout(
     call: Call, variant: OfLayout, wrapper: ast.FunctionDef, applied: ast.Call
 ) -> bool:
-    if any(_LAYS_OUT.search(ast.unparse(each)) for each in wrapper.decorator_list):
+    if any(name in LAYOUT_FUNCTIONS for each in wrapper.decorator_list for name in names_in(each)):
         return True
     positions = [n for n, value in enumerate(call.args) if value == Slot(variant.index)]
     passed = _passed(call, positions[0] if positions else None, applied)
@@ -61,13 +63,13 @@ def _sets_layout(
     else:
         places = [wrapper]
     names = {name for place in places for name in names_in(place)}
-    return any(_LAYS_OUT.search(name) for name in names - {"stride", "strides"}) or (
+    return any(name in LAYOUT_FUNCTIONS or name == "channels_last" for name in names) or (
         any("stride" in names_in(test) for test in _tests(wrapper))
     )
 
 
 def _limits_size(variant: OfSize, wrapper: ast.FunctionDef) -> bool:
-    if any(re.search(r"(^|_)pad", name) for name in _called(wrapper)):
+    if any(name in PADDING_FUNCTIONS for name in _called(wrapper)):
         return True
     sizes = set(_SIZES | {"len"})
     for node in ast.walk(wrapper):
@@ -94,6 +96,24 @@ def _limits_option(
         return not isinstance(passed, ast.UnaryOp)  # It is computed, perhaps from the tensors.
     names = {name_of(call, variant.key), *(names_in(passed) if passed else ())} - {"self"}
     return bool(names & _assigned(wrapper).union(*map(names_in, _tests(wrapper))))
+
+
+def _limits_values(
+    call: Call, variant: OfValues, wrapper: ast.FunctionDef, applied: ast.Call
+) -> bool:
+    """The graph has told how a floating-point input was computed, but not what was asserted."""
+    for position, value in enumerate(call.args):
+        passed = _passed(call, position, applied)
+        if isinstance(value, Slot) and value.index in variant.indices and passed is not None:
+            is_computed = not isinstance(passed, ast.Name) or passed.id in _assigned(wrapper)
+            if is_computed and not call.inputs[value.index].requires_grad:
+                return True
+            checks = [
+                each for each in _tests(wrapper) if names_in(each) & {"all", "any", "min", "max"}
+            ]
+            if any(names_in(passed) & names_in(check) for check in checks):
+                return True
+    return False
 
 
 def _tests(function: ast.FunctionDef) -> Iterator[ast.expr]:

@@ -1,64 +1,98 @@
-"""Variants in an option: each value that its type, its annotation or the source speaks of."""
+"""Variants in an option: each value that its type or the code speaks of, and numbers near it."""
 
 from __future__ import annotations
 
-import ast
 import contextlib
 import enum
 import inspect
-import re
 import typing
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
+from gradlint.runtime.numerics import tolerances
 from gradlint.runtime.record.call import Call, Slot
-from gradlint.runtime.replay.arguments import Arguments, Key, name_of
+from gradlint.runtime.replay.arguments import Key, name_of
+from gradlint.runtime.search.vary.spies import compared_with
+from gradlint.runtime.search.vary.trials import Trials, have_same_outputs
 from gradlint.runtime.search.vary.variant import OfOption
-from gradlint.runtime.source.wrappers import forward_of, last_name, own_source
+from gradlint.runtime.source.wrappers import forward_of, own_source, tests_for_none
 
-_AXIS = re.compile(r"(\w+_)?(dims?|ax[ie]s)\d?")
-_SIZE = re.compile(r"(head|hidden|embed|embedding|model|feature|in|out|input|output|n|num)_dims?")
-_ACCURACY = re.compile(r"iter|steps|rounds|tol|eps")
-"""A solver's gradient is only as right as these let its forward be."""
 _REDUCTIONS = ("mean", "sum")
-_SOME = 0.25
-"""For a rate that is zero, and that the source treats apart once it is not."""
+_COEFFICIENT = 0.05
+"""What a tiny weight of a term is raised to, so that a backward without the term shows."""
 
 
-def names_an_axis(name: str) -> bool:
-    return bool(_AXIS.fullmatch(name)) and not _SIZE.fullmatch(name)
-
-
-def series(call: Call, arguments: Arguments, *, only_flags: bool) -> Iterator[Iterator[OfOption]]:
-    source, parameters = own_source(call.callee), _parameters(call)
-    given: dict[Key, Any] = dict(arguments.values)
-    if call.callee.definition is None:
+def options_of(trials: Trials) -> dict[Key, Any]:
+    """With the defaults that could be passed."""
+    call, given = trials.call, dict(trials.real.values)
+    parameters = _parameters(call)
+    if call.callee.definition is None or call.callee.definition is call.callee.run:
         names = {name_of(call, key) for key in given}
         defaults = {name: each.default for name, each in parameters.items() if name not in names}
-        given |= {n: value for n, value in defaults.items() if value is not inspect.Parameter.empty}
-    else:
-        # `apply` takes no keywords, so only the first default can be passed by itself.
-        following = parameters.get(name_of(call, len(call.args)))
-        if following and following.default is not following.empty and not call.kwargs:
-            given[len(call.args)] = following.default
-    for key, value in given.items():
-        name = name_of(call, key)
+        return given | {n: v for n, v in defaults.items() if v is not inspect.Parameter.empty}
+    # `apply` takes no keywords, so a later default can be passed only after the earlier ones.
+    while not call.kwargs and (following := parameters.get(name_of(call, len(given)))):
+        if following.default is following.empty:
+            break
+        given[len(given)] = following.default
+    return given
+
+
+def series(trials: Trials, *, only_flags: bool) -> Iterator[Iterator[OfOption]]:
+    for key, value in options_of(trials).items():
         if not only_flags or type(value) is bool:
-            others = _others(name, value, parameters.get(name), source, arguments)
-            yield _of_option(arguments, key, name, value, others)
+            yield _of_option(trials, key, value)
 
 
-def _of_option(
-    arguments: Arguments, key: Key, name: str, value: object, others: Iterator[object]
-) -> Iterator[OfOption]:
+def amplified(trials: Trials) -> Iterator[OfOption]:
+    """Tiny options that weigh a term, as a z-loss's does, at a size at which the term matters."""
+    for key, value in options_of(trials).items():
+        if _is_tiny(value) and _is_coefficient(trials, key):
+            yield variant_of(trials, key, _COEFFICIENT)
+
+
+def variant_of(trials: Trials, key: Key, value: object, *, is_guess: bool = False) -> OfOption:
+    keys = list(given := options_of(trials))
+    earlier: dict[Key, Any] = {
+        each: given[each] for each in keys[: keys.index(key)] if isinstance(each, int)
+    }
+    shown = value if isinstance(value, enum.Enum) else repr(value)
+    change = f"`{name_of(trials.call, key)}={shown}`"
+    return OfOption(trials.real.with_values(earlier | {key: value}), change, key, is_guess)
+
+
+def numbers_near(value: float) -> list[float]:
+    """Never across zero or one, which often bound what is allowed."""
+    if type(value) is int:
+        return [value + 1] if value >= 0 else []
+    if value in (0, 1):
+        return [0.25, 0.1] if value == 0 else [0.6, 1.5]
+    bound = 1 if value > 0.5 else 0
+    return [float(f"{bound + (value - bound) * factor:.3g}") for factor in (0.7, 1.3)]
+
+
+def is_axis(trials: Trials, key: Key, value: object) -> bool:
+    """Whether counting from the other end makes no difference, and another axis does."""
+    rank = _rank(trials)
+    if type(value) is not int or not -rank <= value < rank:
+        return False
+    mirrored = value + rank if value < 0 else value - rank
+    other = trials.forward(variant_of(trials, key, mirrored).arguments)
+    return other is not None and have_same_outputs(trials.call, other)
+
+
+def _rank(trials: Trials) -> int:
+    return max((tensor.dim() for tensor in trials.real.tensors.values()), default=0)
+
+
+def _of_option(trials: Trials, key: Key, value: object) -> Iterator[OfOption]:
     seen = [value]
-    for other in others:
+    for other, is_guess in _others(trials, key, value):
         if other not in seen:
             seen.append(other)
-            shown = other if isinstance(other, enum.Enum) else repr(other)
-            yield OfOption(arguments.with_values({key: other}), f"`{name}={shown}`", key)
+            yield variant_of(trials, key, other, is_guess=is_guess)
 
 
 def _parameters(call: Call) -> dict[str, inspect.Parameter]:
@@ -68,45 +102,59 @@ def _parameters(call: Call) -> dict[str, inspect.Parameter]:
     return {}
 
 
-def _others(
-    name: str,
-    value: object,
-    parameter: inspect.Parameter | None,
-    source: Sequence[ast.AST],
-    arguments: Arguments,
-) -> Iterator[object]:
+def _others(trials: Trials, key: Key, value: object) -> Iterator[tuple[object, bool]]:
+    """Each with whether it is only a guess."""
+    name = name_of(trials.call, key)
+    parameter = _parameters(trials.call).get(name)
     stated: list[Any] = [*_annotated(parameter.annotation), parameter.default] if parameter else []
-    stated += [each for tree in source for each in _compared_with(name, tree)]
-    if isinstance(value, bool):
-        yield not value
-    elif isinstance(value, enum.Enum):
-        yield from type(value)
+    if isinstance(value, (bool, enum.Enum)):
+        others = [not value] if isinstance(value, bool) else list(type(value))
+        yield from ((each, False) for each in others)
     elif isinstance(value, Slot):
-        yield from [None] * any(each is None for each in stated)
-    elif isinstance(value, int) and names_an_axis(name):
-        yield from _axes(value, arguments)
-    elif isinstance(value, (int, float)) and _ACCURACY.search(name):
+        is_tested = any(tests_for_none(name, tree) for tree in own_source(trials.call.callee))
+        yield from [(None, False)] * (is_tested or any(each is None for each in stated))
+    elif is_axis(trials, key, value):
+        rank = _rank(trials)
+        yield from ((axis, False) for axis in (*range(rank), *range(-rank, 0)))
+    elif isinstance(value, str) or value is None:
+        stated += compared_with(trials, lambda each: variant_of(trials, key, each).arguments, value)
+        stated += _REDUCTIONS * (value in _REDUCTIONS)
+        yield from ((each, False) for each in stated if isinstance(each, (str, enum.Enum)))
+    elif isinstance(value, (int, float)):
+        yield from _numbers(trials, key, value, stated)
+
+
+def _numbers(
+    trials: Trials, key: Key, value: float, stated: list[Any]
+) -> Iterator[tuple[float, bool]]:
+    if _is_tiny(value):  # Unless it weighs a term, it is a tolerance or a guard.
+        yield from [(_COEFFICIENT, False)] * _is_coefficient(trials, key)
         return
-    elif isinstance(value, (int, float, str)) or value is None:
-        kinds = (int, float) if isinstance(value, float) else (type(value),)
-        for each in stated:
-            if type(each) in kinds:
-                yield float(each) if isinstance(value, float) else each
-            elif value is None and isinstance(each, (str, enum.Enum)):
-                yield each
-        if value in _REDUCTIONS and name == "reduction":
-            yield from _REDUCTIONS
-        if value == 0 and isinstance(value, float) and any(_tests_zero(name, t) for t in source):
-            yield _SOME
+    stated += compared_with(trials, lambda each: variant_of(trials, key, each).arguments, value)
+    kinds = (int, float) if isinstance(value, float) else (int,)
+    named = [type(value)(each) for each in stated if type(each) in kinds]
+    # A solver that is given fewer iterations is not expected to be right.
+    yield from ((each, False) for each in named if each > value or not trials.coverage.loops)
+    sizes = {size for each in trials.real.tensors.values() for size in (*each.shape, each.numel())}
+    if isinstance(value, float) or value not in sizes - {1}:
+        yield from ((each, True) for each in numbers_near(value)[:1])
 
 
-def _axes(value: int, arguments: Arguments) -> Iterator[int]:
-    tensors = arguments.tensors.values()
-    # An index that is out of range for another axis ends a GPU's context.
-    if not any(t.dtype in (torch.int64, torch.int32) and not t.is_cpu for t in tensors):
-        rank = max((tensor.dim() for tensor in tensors), default=0)
-        yield from range(-rank, 0) if value < 0 else range(rank)
-        yield value + rank if value < 0 else value - rank
+def _is_tiny(value: object) -> bool:
+    return type(value) is float and 0 < value <= tolerances.LARGEST_GUARD
+
+
+def _is_coefficient(trials: Trials, key: Key) -> bool:
+    """Whether the output is linear in the option, far beyond its real value."""
+    calls = [trials.forward(variant_of(trials, key, each).arguments) for each in (0.05, 0.5, 0.95)]
+    if not all(calls):
+        return False
+    low, middle, high = (
+        torch.cat([each.value().to_dense().flatten() for each in call.outputs]).to(torch.complex128)
+        for call in filter(None, calls)
+    )
+    is_alike = low.shape == middle.shape == high.shape
+    return is_alike and bool((low + high - 2 * middle).norm() < 1e-2 * (high - low).norm())
 
 
 def _annotated(annotation: Any) -> Iterator[object]:
@@ -117,32 +165,3 @@ def _annotated(annotation: Any) -> Iterator[object]:
     elif type(None) in typing.get_args(annotation):
         for each in typing.get_args(annotation):
             yield from _annotated(each)
-
-
-def _compared_with(name: str, tree: ast.AST) -> Iterator[Any]:
-    for node in ast.walk(tree):
-        operands: Sequence[ast.AST] = ()
-        if isinstance(node, ast.Compare):
-            sides = [node.left, *node.comparators]
-            is_ordering = isinstance(node.ops[0], (ast.Lt, ast.LtE, ast.Gt, ast.GtE))
-            operands = sides if name in map(last_name, sides) and not is_ordering else ()
-        elif isinstance(node, ast.Match) and last_name(node.subject) == name:
-            patterns = [each for case in node.cases for each in ast.walk(case.pattern)]
-            yield from (each.value for each in patterns if isinstance(each, ast.MatchSingleton))
-            operands = [each.value for each in patterns if isinstance(each, ast.MatchValue)]
-        for operand in operands:
-            with contextlib.suppress(ValueError, TypeError):
-                literal = ast.literal_eval(operand)
-                is_many = isinstance(literal, (tuple, list, set))
-                yield from sorted(literal, key=repr) if is_many else [literal]
-
-
-def _tests_zero(name: str, tree: ast.AST) -> bool:
-    for node in ast.walk(tree):
-        if isinstance(node, (ast.If, ast.IfExp)):
-            test = node.test
-            if isinstance(test, ast.Compare) and getattr(test.comparators[0], "value", None) == 0:
-                test = test.left
-            if last_name(test) == name:
-                return True
-    return False

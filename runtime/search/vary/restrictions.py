@@ -2,27 +2,19 @@
 
 from __future__ import annotations
 
-import re
 from typing import NamedTuple
 
+import torch
+
+from gradlint.core import conventions
 from gradlint.runtime.codes import backward_raises
 from gradlint.runtime.domains import DOMAINS, move_into
 from gradlint.runtime.numerics import tolerances
-from gradlint.runtime.numerics.closeness import distance, magnitude
-from gradlint.runtime.record.call import Call
 from gradlint.runtime.replay.arguments import name_of
-from gradlint.runtime.replay.rounding import rounding_tolerance
-from gradlint.runtime.search.vary import sizes, structure
+from gradlint.runtime.search.vary import options, sizes, structure
 from gradlint.runtime.search.vary.guards import guard_against
-from gradlint.runtime.search.vary.options import names_an_axis
-from gradlint.runtime.search.vary.trials import Trials, VariantTrial
-from gradlint.runtime.search.vary.variant import OfOption, OfSize, Variant
-
-_CHOOSES_GRADIENT = re.compile(
-    r"grad|backward|bwd|train|detach|diff|approx|exact|surrogate|straight|fast|clip|clamp|scale"
-    r"|(^|_)(ste|hard|stop|freeze|frozen)($|_)"
-)
-_DESCRIBES_INPUT = re.compile(r"log|prob|normali[sz]ed|softmax|unit|assume|sym|herm|upper|lower")
+from gradlint.runtime.search.vary.trials import Trials, VariantTrial, have_same_outputs
+from gradlint.runtime.search.vary.variant import OfGradients, OfOption, OfSize, OfValues, Variant
 
 
 class VariantRestriction(NamedTuple):
@@ -43,7 +35,12 @@ def restriction_of(
         found = _of_size(trials, variant, trial)
     elif isinstance(variant, OfOption):
         found = _of_option(trials, variant, trial)
-    elif not _is_of_forward(trial) and not _has_same_outputs(trials.call, trial.call):
+    elif isinstance(variant, OfValues):
+        found = _of_values(trials, variant, trial)
+    elif isinstance(variant, OfGradients):
+        is_constant = _drops_gradient(trial) or _raises(trial)
+        found = VariantRestriction("it may be meant as a constant", not is_constant)
+    elif not _is_of_forward(trial) and not have_same_outputs(trials.call, trial.call):
         found = VariantRestriction("forward misreads it too, so the layout may be ruled out")
     if found is None and (guard := guard_against(trials.call, variant)):
         return VariantRestriction(guard, not _raises(trial))
@@ -101,43 +98,120 @@ def _bound_crossed(trials: Trials, variant: OfSize) -> int | None:
     return None
 
 
+def _drops_gradient(trial: VariantTrial) -> bool:
+    return trial.fault is not None and trial.fault.evidence.get("pattern") in ("none", "zero")
+
+
 def _of_option(trials: Trials, variant: OfOption, trial: VariantTrial) -> VariantRestriction | None:
-    name, value = name_of(trials.call, variant.key).lower(), variant.arguments.values[variant.key]
+    name, value = name_of(trials.call, variant.key), variant.arguments.values[variant.key]
+    real = options.options_of(trials)[variant.key]
     if trial.fault is None or _is_of_forward(trial):
         return None
-    if value is False and "train" in name:
-        return VariantRestriction("backward may be meant for training only", not _raises(trial))
-    is_unseen = _has_same_outputs(trials.call, trial.call) and not _is_axis(name, value)
-    if is_unseen:
-        is_dropped = trial.fault.evidence.get("pattern") in ("none", "zero") or _raises(trial)
-        if is_dropped or type(value) is not bool or _CHOOSES_GRADIENT.search(name):
-            reason = "forward is the same, so the option may choose another gradient on purpose"
-            return VariantRestriction(reason, not is_dropped)
-    if is_unseen or _DESCRIBES_INPUT.search(name):
-        if not is_unseen and any(map(structure.is_normalised, trials.real.tensors.values())):
-            return VariantRestriction("the option may say what its inputs are")
+    if value is False and name in conventions.TRAINING_FLAGS:
+        reason = f"the name `{name}` suggests that backward is meant for training only"
+        return VariantRestriction(reason, not _raises(trial))
+    is_axis = options.is_axis(trials, variant.key, real)
+    if have_same_outputs(trials.call, trial.call) and not (is_axis and _matters(trials, variant)):
+        is_dropped = _drops_gradient(trial) or _raises(trial)
+        if is_dropped or type(value) is not bool or name in conventions.CHOOSES_GRADIENT:
+            reason = f"forward is the same, so `{name}` may choose another gradient on purpose"
+            return VariantRestriction(reason, not (is_dropped or variant.is_guess))
         return _domain_that_mends(trials, variant)
-    if _is_axis(name, value) and any(map(structure.is_normalised, trials.real.tensors.values())):
+    is_normalised = any(map(structure.is_normalised, trials.real.tensors.values()))
+    if name in conventions.DESCRIBES_INPUT:
+        reason = f"the name `{name}` suggests that it says what the inputs are"
+        is_structured = is_normalised or any(
+            map(structure.is_special_matrix, trials.real.tensors.values())
+        )
+        return VariantRestriction(reason) if is_structured else _domain_that_mends(trials, variant)
+    if is_axis and is_normalised:
         return _UNKEPT
-    return None
+    return _of_guess(trials, variant, trial) if variant.is_guess else None
 
 
-def _is_axis(name: str, value: object) -> bool:
-    return type(value) is int and names_an_axis(name)
+def _matters(trials: Trials, variant: OfOption) -> bool:
+    """Whether forward reads an option that passes for an axis, as an unread one does too."""
+    others = (trials.forward(options.variant_of(trials, variant.key, n).arguments) for n in (0, -1))
+    return any(each is None or not have_same_outputs(trials.call, each) for each in others)
 
 
-def _has_same_outputs(first: Call, second: Call) -> bool:
-    tolerance = tolerances.BETWEEN_RUNS * rounding_tolerance(first)
-    return len(first.outputs) == len(second.outputs) and all(
-        one.like.shape == other.like.shape
-        and distance(one.value(), other.value()) <= tolerance * magnitude(one.value())
-        for one, other in zip(first.outputs, second.outputs, strict=True)
+def _of_guess(trials: Trials, variant: OfOption, trial: VariantTrial) -> VariantRestriction | None:
+    """A backward that forgets a number is wrong at any other, and not only on one side."""
+    real = options.options_of(trials)[variant.key]
+    other = options.variant_of(trials, variant.key, options.numbers_near(real)[-1])
+    if _raises(trial) or (isinstance(real, float) and trials.holds(other.arguments)):
+        return VariantRestriction("that value may be out of its range", is_worth_a_note=False)
+    return _of_solver(trials) if isinstance(real, float) else None
+
+
+def _of_solver(trials: Trials) -> VariantRestriction | None:
+    reason = "forward iterates, and may not have converged there"
+    return VariantRestriction(reason) if trials.coverage.iterates else None
+
+
+def _of_values(trials: Trials, variant: OfValues, trial: VariantTrial) -> VariantRestriction | None:
+    call, real = trials.call, trials.real
+    assert trial.fault is not None
+    if trial.fault.evidence.get("relative_gap", 1.0) < tolerances.SOLVER or _is_of_forward(trial):
+        return VariantRestriction("the gap is small", is_worth_a_note=False)
+    moved = [variant.arguments.tensors[index] for index in variant.indices]
+    is_tiny = all(
+        each.is_floating_point() and each.abs().max() < tolerances.LARGEST_GUARD for each in moved
+    )
+    if (is_tiny and _drops_gradient(trial)) or (_raises(trial) and moved[0].is_complex()):
+        return VariantRestriction("it guards against such values", is_worth_a_note=False)
+    if _repeats_a_permutation(trials, variant):
+        return VariantRestriction("it takes only permutations", is_worth_a_note=False)
+    for index in sorted(real.passed() - set(variant.indices)):
+        if _is_unread(trials, variant, trial, index):
+            reason = (
+                f"forward does not read `{call.input_name(index)}`, which may be computed from it"
+            )
+            return VariantRestriction(reason, is_worth_a_note=False)
+    for index in variant.indices:
+        # An optimiser may keep a weight normalised, but nothing keeps it symmetric.
+        names = structure.NORMALISED if call.inputs[index].is_weight else tuple(DOMAINS)
+        kept = [name for name in names if DOMAINS[name].contains(real.tensors[index])]
+        for name in [name for name in kept if name != "positive"]:
+            inside = move_into([name], variant.arguments.tensors[index])
+            if inside is not None and trials.holds(variant.arguments.with_tensors({index: inside})):
+                return VariantRestriction(f"it holds where `{call.input_name(index)}` is {name}")
+    return _of_solver(trials) if moved[0].is_floating_point() else None
+
+
+def _repeats_a_permutation(trials: Trials, variant: OfValues) -> bool:
+    """Whether an index was repeated where fewer indices do not work either."""
+    index = variant.indices[0]
+    real, changed = trials.real.tensors[index], variant.arguments.tensors[index]
+    if real.dtype not in (torch.int64, torch.int32) or len(changed.unique()) == real.numel():
+        return False
+    is_permutation = real.flatten().sort().values.equal(torch.arange(real.numel()).to(real))
+    return is_permutation and not trials.holds(trials.real.with_tensors({index: real[..., :-1]}))
+
+
+def _is_unread(trials: Trials, variant: Variant, trial: VariantTrial, index: int) -> bool:
+    tensor = variant.arguments.tensors[index]
+    if tensor.layout != torch.strided or not tensor.numel():
+        return False
+    if tensor.is_floating_point() or tensor.is_complex():
+        changed = 0.75 * tensor + 0.125
+    else:
+        changed = (
+            ~tensor if tensor.dtype is torch.bool else tensor // 2 - (tensor == 0).to(tensor.dtype)
+        )
+    other = trials.forward(variant.arguments.with_tensors({index: changed}))
+    pairs = zip(trial.call.outputs, other.outputs, strict=False) if other else ()
+    return other is not None and all(
+        a.value().to_dense().equal(b.value().to_dense()) for a, b in pairs
     )
 
 
 def _domain_that_mends(trials: Trials, variant: Variant) -> VariantRestriction | None:
     for index, tensor in variant.arguments.tensors.items():
-        for name in DOMAINS if tensor.is_floating_point() and tensor.numel() > 1 else ():
+        is_movable = (
+            tensor.is_floating_point() and tensor.layout == torch.strided and tensor.numel() > 1
+        )
+        for name in DOMAINS if is_movable else ():
             moved = None if DOMAINS[name].contains(tensor) else move_into([name], tensor)
             if moved is not None and trials.holds(variant.arguments.with_tensors({index: moved})):
                 return VariantRestriction(

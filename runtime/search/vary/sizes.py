@@ -8,15 +8,16 @@ from collections.abc import Callable, Iterator
 
 import torch
 
+from gradlint.core.conventions import AXIS_OPTIONS
 from gradlint.runtime.internals.trees import options_in, replace_leaves
 from gradlint.runtime.record.call import Call
 from gradlint.runtime.replay.arguments import Arguments, name_of
 from gradlint.runtime.search.vary import structure
-from gradlint.runtime.search.vary.options import names_an_axis
 from gradlint.runtime.search.vary.variant import Group, OfSize
 
 Accepts = Callable[[Arguments | None], bool]
 _MOST_SPLITS = 64
+_MOST_AXES = 5
 _LARGEST = 1 << 16
 """The elements to which a small call may grow."""
 _PAST_BLOCKS = (33, 129)
@@ -32,7 +33,7 @@ def groups_of(call: Call, arguments: Arguments) -> list[Group]:
     options = {
         key: [each for each in options_in(value) if type(each) is int]
         for key, value in arguments.values.items()
-        if not names_an_axis(name_of(call, key))
+        if name_of(call, key) not in AXIS_OPTIONS or (type(value) is int and value > _MOST_AXES)
     }
     return [
         Group(
@@ -49,7 +50,7 @@ def with_size(arguments: Arguments | None, group: Group, size: int) -> Arguments
     old, tensors = arguments.tensors[first].shape[first_axis], {}
     for index, tensor in arguments.tensors.items():
         axes = [axis for owner, axis in group.axes if owner == index]
-        if tensor.layout != torch.strided or (size < old and _may_fault_device(tensor, old)):
+        if tensor.layout != torch.strided:
             return None
         if (resized := structure.resized(tensor, axes, old, size)) is None:
             return None
@@ -62,12 +63,6 @@ def with_size(arguments: Arguments | None, group: Group, size: int) -> Arguments
     return arguments.with_tensors(tensors).with_values(options)
 
 
-def _may_fault_device(tensor: torch.Tensor, size: int) -> bool:
-    """An index into several axes at once cannot be kept in range, and a GPU does not recover."""
-    is_index = tensor.dtype in (torch.int64, torch.int32) and tensor.numel() > 0
-    return is_index and not tensor.is_cpu and int(tensor.max()) > size
-
-
 def sizes_near(size: int, elements: int) -> list[int]:
     """The most telling first. `elements` is the size of the whole call."""
     power = 1 << max(size - 1, 1).bit_length()
@@ -77,11 +72,15 @@ def sizes_near(size: int, elements: int) -> list[int]:
     return [each for each in dict.fromkeys(sizes) if 0 < each <= most and each != size]
 
 
-def series(call: Call, arguments: Arguments, accepts: Accepts) -> Iterator[Iterator[OfSize]]:
+def series(
+    call: Call, arguments: Arguments, accepts: Accepts, *, is_brief: bool
+) -> Iterator[Iterator[OfSize]]:
     """For each size, the variants that keep its axes equal, and those that part them."""
     groups = groups_of(call, arguments)
     for group in groups:
-        yield _together(call, arguments, group, accepts)
+        together = _together(call, arguments, group, accepts)
+        telling = (1, group.size + 1, _PAST_BLOCKS[0])
+        yield (each for each in together if each.size in telling) if is_brief else together
         if group.size > 1:
             yield _apart(call, arguments, group, accepts)
     yield _made_equal(call, arguments, groups)

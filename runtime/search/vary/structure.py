@@ -47,6 +47,11 @@ def is_normalised(tensor: Tensor) -> bool:
     return any(_norms_along(tensor, axis) or _is_log_normalised(tensor, axis) for axis in axes)
 
 
+def is_special_matrix(tensor: Tensor) -> bool:
+    is_matrix = tensor.dim() >= 2 and min(tensor.shape[-2:]) > 1
+    return is_matrix and any(DOMAINS[name].contains(tensor) for name in OF_MATRICES)
+
+
 def _in_order_of(like: Tensor, values: Tensor) -> Tensor:
     """A dense tensor whose axes lie in memory as those of `like` do."""
     is_plain = like.is_contiguous() or 0 in like.stride()

@@ -41,3 +41,18 @@ class OfLayout(Variant):
 @dataclass(frozen=True, eq=False)
 class OfOption(Variant):
     key: Key
+    is_guess: bool = False
+    """A number near the real one, which the code does not name."""
+
+
+@dataclass(frozen=True, eq=False)
+class OfValues(Variant):
+    indices: tuple[int, ...]
+    """The tensors whose elements changed."""
+    must_reach_more: bool = False
+    """It is worth a check only if it runs something that has not run yet."""
+
+
+@dataclass(frozen=True, eq=False)
+class OfGradients(Variant):
+    """Other inputs need a gradient."""

@@ -21,7 +21,6 @@ from gradlint.runtime.replay.precision import keeps_precision, reproduces
 from gradlint.runtime.replay.replay import Replay, ReplayError
 from gradlint.runtime.verify.checks.context import Check, CheckContext
 
-_TRAINING_DRIFT = 2**-2
 _ILL_CONDITIONED = "its formula is right, but float32 is too coarse at these values; use float64"
 _EMPTY = "its tensors are empty, so there is nothing to compare; trace a step that gives it data"
 
@@ -72,40 +71,8 @@ def evidence_at(context: CheckContext, replay: Replay) -> Sequence[Evidence]:
     if thorough and not call.callee.is_from_torch and not any(each.fails for each in evidence):
         dead = {i: fault for i in zero if (fault := dead_estimator(replay, i))}
         evidence = [failed(dead[e.index]) if e.index in dead else e for e in evidence]
-    if any(each.answer is not Answer.HELD for each in evidence):
-        return evidence
-    if len(zero) == len(judgements):
-        return [held()]
-    return (thorough and _once_trained(context, replay)) or evidence
-
-
-def _once_trained(context: CheckContext, replay: Replay) -> list[Evidence] | None:
-    """A gain of all ones, or a bias of all zeros, hides a backward that forgets it."""
-    uniform = {
-        index: replay.constrain(index, replay.direction(index, seed=11).abs().to(point.dtype))
-        for index, point in replay.points.items()
-        if point.numel() and (bool((point == 1).all()) or not point.any())
-    }
-    if not uniform:
-        return None
-    trained = replay.at(replay.moved(uniform, _TRAINING_DRIFT))
-    try:
-        evidence = mismatch.interpret(
-            trained, check_formula(trained, thorough=False), context.intent
-        )
-    except ReplayError:
-        return None
-    if not any(each.fault for each in evidence):
-        return None
-    names = " and ".join(f"`{context.call.input_name(index)}`" for index in uniform)
-    return [_reworded(each, f"once training moves {names}, ") for each in evidence]
-
-
-def _reworded(evidence: Evidence, prefix: str) -> Evidence:
-    if (fault := evidence.fault) is None:
-        return evidence
-    fault = dataclasses.replace(fault, message=prefix + fault.message)
-    return dataclasses.replace(evidence, fault=fault)
+    is_held = all(each.answer is Answer.HELD for each in evidence)
+    return [held()] if is_held and len(zero) == len(judgements) else evidence
 
 
 CHECK = Check(FORMULA, _ask, lambda context: context.call.callee.kind is not Kind.REGION)

@@ -10,7 +10,7 @@ from gradlint.catalog import all_rules
 EXAMPLES = {
     code: re.findall(r"```python\n(.*?)```", rule.doc, re.DOTALL)
     for code, rule in all_rules().items()
-    if code.startswith(("GL5", "GL60")) and "```python" in rule.doc
+    if code.startswith(("GL5", "GL60", "GL63")) and "```python" in rule.doc
 }
 BAD_EXAMPLE_RAISES = {"GL504": ValueError, "GL512": RuntimeError}
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from gradlint.runtime.examine import leads
+from gradlint.runtime.examine import preconditions
 from gradlint.runtime.search.invent import searches
 
 # The parameters, forward, a backward that is right within the restriction, and words for that.
@@ -32,7 +32,7 @@ RESTRICTED = {
         "return FACTOR * 3 * x * x * grad",
         "`x` is positive",
     ),
-    "constant": ("x, y", "return x * y", "return FACTOR * grad * y, None", "`y` is a constant"),
+    "constant": ("x, y", "return x * y", "return FACTOR * grad * y, None", "`y` is a"),
     "constants": (
         "x, a, b",
         "return x * a + b",
@@ -43,10 +43,10 @@ RESTRICTED = {
 
 
 @pytest.mark.parametrize("case", RESTRICTED)
-def test_a_precondition_is_a_note(project, case):
+def test_a_guessed_precondition_is_inconclusive(project, case):
     parameters, forward, backward, words = RESTRICTED[case]
     outcome = project.write(parameters, forward, backward.replace("FACTOR", "1")).examine()
-    assert (outcome.verdicts, outcome.codes) == ({"verified"}, ["GL530"])
+    assert (outcome.verdicts, outcome.codes) == ({"inconclusive"}, ["GL530"])
     assert words in outcome.origin
     assert words in outcome.findings[0].message
 
@@ -63,10 +63,6 @@ def test_a_fault_within_the_precondition_fails(project, case):
     [
         pytest.param("x", "return x.abs() * x", "return 2 * x * grad", id="positive, under abs"),
         pytest.param("x", "return x.clamp(min=0) * x", "return 2 * x * grad", id="a lost mask"),
-        pytest.param(
-            "x, weight", "return x @ weight", "return grad @ weight, x.mT @ grad", id="a transpose"
-        ),
-        pytest.param("x, bias", "return x + bias", "return grad, None", id="a constant bias"),
         pytest.param(
             "x",
             "return x / x.norm(dim=-1, keepdim=True)",
@@ -119,7 +115,9 @@ def test_arguments_that_a_caller_computes_together_leave_it_undecided(
     """Backward is right only where `y` is `exp(x)`, and the caller cannot be run."""
     monkeypatch.setattr(searches, "_HEAD_START", 1)
     monkeypatch.setattr(searches, "_MOST_WORK", 20_000)
-    monkeypatch.setattr(leads, "restrictions_of", lambda *_: ())  # None helps, and they take long.
+    monkeypatch.setattr(
+        preconditions, "restrictions_of", lambda *_, **__: ()
+    )  # None helps, and they take long.
     caller = f"""
     def run(x, other):
         import absent_kernels
@@ -138,7 +136,7 @@ def test_a_forward_that_looks_for_exact_zeros_leaves_it_undecided(project):
     assert "exact zeros" in outcome.reason
 
 
-@pytest.mark.parametrize(("factor", "verdict"), [(1, "verified"), (2, "failed")])
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "inconclusive"), (2, "failed")])
 def test_two_restrictions_at_once(project, factor, verdict):
     backward = f"return (grad @ a).tril(), {factor} * chol.mT @ grad"
     outcome = project.write("chol, a", "return chol @ a", backward).examine()
@@ -159,3 +157,25 @@ def test_an_example_is_never_excused(project):
     project.write("x", "return (x * x) ** 1.5", "return 3 * x * x * grad")
     project.declare_example("def make(): return (torch.randn(9, requires_grad=True),)")
     assert project.examine().verdicts == {"failed"}
+
+
+@pytest.mark.parametrize("name", ["weight", "adj"])
+def test_the_name_of_a_matrix_decides_nothing_and_the_advice_settles_it(project, name):
+    code = (f"x, {name}", f"return x @ {name}", f"return grad @ {name}, x.mT @ grad")
+    outcome = project.write(*code).examine()
+    assert outcome.verdicts == {"inconclusive"}
+    line = outcome.findings[0].help.split("`")[1]
+    assert project.write(*code, comment=f"  {line}").examine().verdicts == {"verified"}
+
+
+def test_a_forward_that_reads_one_triangle_shows_its_domain(project):
+    forward = "return torch.linalg.eigvalsh(a)"
+    backward = "v = torch.linalg.eigh(a)[1]; return (v * grad[..., None, :]) @ v.mT"
+    assert project.write("a", forward, backward).examine().verdicts == {"verified"}
+
+
+def test_an_input_without_a_gradient_is_a_constant_once_that_is_asserted(project):
+    outcome = project.write("x, bias", "return x + bias", "return grad, None").examine()
+    assert outcome.verdicts == {"inconclusive"}
+    forward = "assert not bias.requires_grad; return x + bias"
+    assert project.write("x, bias", forward, "return grad, None").examine().verdicts == {"verified"}

@@ -18,7 +18,8 @@ def test_the_graph_has_every_node_and_edge_and_stays_out_of_the_json(device):
     assert [place[0] for place in graph.places] == ["", "Sequential.1", "Sequential.0"]
     assert graph.edges == {(0, 1), (1, 2)}
     assert sum(graph.verdicts.values()) == report.summary["nodes"] == 4
-    assert graph.gradients == {"Sequential.0": (pytest.approx(sizes[0].item()), 12)}
+    first = {layer: (each.start.size, each.elements) for layer, each in graph.sizes.items()}
+    assert first == {"Sequential.0": (pytest.approx(sizes[0].item() / 12**0.5), 12)}
     assert "Sequential" not in str(report.to_dict())
     assert b"torch._" not in pickle.dumps(graph)
 

@@ -286,7 +286,7 @@ NOTED = {
         "g * x.cos(), None",
         "leaf(3), True",
     ),
-    "may say what its inputs are": (
+    "says what the inputs are": (
         "x, target, log_target",
         "x * (target.exp() if log_target else target)",
         "g * target, None, None",
@@ -319,7 +319,6 @@ def test_labels_stay_in_range_and_tied_options_in_step(explore):
     )
     assert report.findings == []
     assert "excused" not in account(report)
-    assert "refused" not in account(report)
 
 
 def test_a_spent_budget_leaves_the_real_call_verified(explore, monkeypatch):

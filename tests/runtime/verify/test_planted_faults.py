@@ -137,10 +137,16 @@ def test_a_gain_of_one_does_not_make_an_identity(device, function, trace_call):
     assert report.summary["failed"] == 1
 
 
-def test_a_small_diffuse_gap_does_not_fail(device, function, trace_call):
+def test_a_small_diffuse_gap_gets_a_note_with_its_size(device, function, trace_call):
     sine = function(torch.sin, lambda g, x: g * (x.cos() + 2e-4 * (9 * x).sin()))
     report = trace_call(sine, torch.randn(30, 30, device=device))
-    assert (report.findings, report.summary["surrogate"]) == ([], 1)
+    (note,) = report.findings
+    assert (note.severity, note.evidence["kind"], report.summary["surrogate"]) == (
+        "note",
+        "approximate",
+        1,
+    )
+    assert "0.02" in note.message
 
 
 def test_a_random_backward_is_inconclusive(device, function, trace_call):
