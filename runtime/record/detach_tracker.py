@@ -34,6 +34,8 @@ from gradlint.runtime.sites import Line, SiteFinder
 ESCAPES = frozenset({"item", "tolist", "numpy", "__array__", "__float__", "__int__"})
 """The ops that take a tensor's values out of torch."""
 REWRAPS = frozenset({"tensor", "as_tensor", "asarray", "new_tensor"})
+ONE_FOR_EACH = frozenset({"broadcast_tensors", "meshgrid"})
+"""The ops that return one result for each argument, made from that argument alone."""
 _FLAT = ops.STEPS | {"bernoulli", "poisson"}
 _AVERAGING = frozenset({"add_", "__iadd__", "lerp_", "index_add_", "scatter_add_", "addcmul_"})
 _FILLS = frozenset({"zero_", "fill_", "normal_", "uniform_"})
@@ -134,8 +136,8 @@ class DetachTracker:
                 provenance = self.provenances.cut(provenance, How.FLAT, callee.name, call.site.line)
             call.provenance = provenance
         outside = [r for r in results if is_outside(callee, r) and not isinstance(r, Parameter)]
-        if callee.short_name in ("broadcast_tensors", "meshgrid") and call is not None:
-            return  # Each result comes from one argument, so a constant one has lost nothing.
+        if callee.short_name in ONE_FOR_EACH and torch.is_grad_enabled():
+            return  # A constant result comes from a constant argument, and has lost nothing.
         if outside and provenance.live:
             provenance = self._cut(provenance, self.how(callee, outside[0]), callee, tensors)
         if outside and (

@@ -14,6 +14,7 @@ from gradlint.runtime.internals.trees import tensors_in
 from gradlint.runtime.record.callee import Callee, Kind
 from gradlint.runtime.record.detach_tracker import (
     ESCAPES,
+    ONE_FOR_EACH,
     REWRAPS,
     DetachTracker,
     is_outside,
@@ -57,7 +58,7 @@ class DetourFollower:
     def after(self, op: FinishedOp, recording: Recording | None) -> None:
         """Of an op that has added nothing to the graph. `recording` is its record, if any."""
         name, read = op.callee.short_name, read_by(op.callee, op.tensors)
-        if internals.transforms_active():
+        if internals.transforms_active() or name in ONE_FOR_EACH:
             return
         if name in ESCAPES:
             self._escape(op)

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 from torch.autograd.graph import Node
+from torch.nn import Parameter
 from torch.overrides import TorchFunctionMode
 
 from gradlint.runtime import internals
@@ -41,6 +42,17 @@ _QUERIES = frozenset(
 def is_capturing() -> bool:
     """During the capture of a CUDA graph, nothing may be read from the device."""
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def _is_shell(tensor: Tensor) -> bool:
+    """Whether a subclass only wraps a tensor that it keeps, and runs each op on that one."""
+    handler = next(each for each in type(tensor).__mro__ if "__torch_function__" in vars(each))
+    if handler in (Tensor, Parameter):
+        return False
+    kept = [each for each in vars(tensor).values() if type(each) in (Tensor, Parameter)]
+    with internals.unobserved():
+        storage = storage_of(tensor)
+        return storage is not None and any(storage_of(each) is storage for each in kept)
 
 
 class Listener(Protocol):
@@ -139,12 +151,14 @@ class Recorder(TorchFunctionMode):
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         try:
-            return self._handle(func, args, kwargs or {})
+            return self._handle(func, types, args, kwargs or {})
         except BaseException as error:
             hide_own_frames(error)
             raise
 
-    def _handle(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    def _handle(
+        self, func: Any, types: Sequence[type], args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Any:
         if self.is_paused:
             return func(*args, **kwargs)
         callee = self._callees.get(func)
@@ -177,6 +191,12 @@ class Recorder(TorchFunctionMode):
                     self.detach_tracker.disabled_at = self.sites.switching_line()
                     self.detach_tracker.note_sampling(sampling_distribution())
             return func(*args, **kwargs)
+        if any(each is not Tensor for each in types) and any(
+            map(_is_shell, tensors_in((args, kwargs)))
+        ):
+            return (
+                NotImplemented  # The subclass goes first, and its call on the contents comes here.
+            )
         return self.observe(callee, args, kwargs)
 
     def _guard_records(

@@ -11,9 +11,14 @@ from gradlint.runtime.sites import Line, Origin, line_of, origin_of
 
 
 def user_lines() -> tuple[Line, ...]:
-    """The running lines of the user's own code, innermost first."""
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
-    return tuple(line_of(f) for f in frames if origin_of(f.f_code.co_filename) is Origin.USER)
+    """The running lines of the user's own code, innermost first, as far as the script's top."""
+    lines = []
+    for frame, _ in traceback.walk_stack(sys._getframe(1)):
+        if origin_of(frame.f_code.co_filename) is Origin.USER:
+            lines.append(line_of(frame))
+            if frame.f_code.co_name == "<module>":
+                break
+    return tuple(lines)
 
 
 def sampling_distribution() -> Distribution | None:

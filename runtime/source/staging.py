@@ -29,24 +29,29 @@ def called_name(call: ast.Call) -> str:
     return str(getattr(call.func, "attr", None) or getattr(call.func, "id", ""))
 
 
-def conditions_of(line: Line) -> list[ast.expr]:
-    """The tests that decide, each time anew, whether a line runs or what it does."""
+@functools.lru_cache(maxsize=1024)
+def conditions_of(line: Line) -> set[ast.AST]:
+    """The statements and expressions that decide, each time anew, what becomes of a line."""
     around = nodes_around(line)
     repeated = [node for node in around if isinstance(node, (*_LOOPS, *_FUNCTIONS))]
-    if not repeated:
-        return []
-    tests = []
-    for node in ast.walk(repeated[0]):
-        if isinstance(node, (ast.If, ast.IfExp)):
-            exits = any(isinstance(each, (ast.Return, ast.Continue)) for each in ast.walk(node))
-            if node in around or (exits and node.lineno < line.number):
-                tests.append(node.test)
-        elif isinstance(node, ast.Match) and node in around:
-            tests.append(node.subject)
+    found: set[ast.AST] = set()
+    for node in ast.walk(repeated[0]) if repeated else ():
+        if isinstance(node, (ast.If, ast.IfExp, ast.Match)):
+            if node in around or (_leaves_early(node) and node.lineno < line.number):
+                found.add(node)
         elif isinstance(node, ast.With) and node.lineno == line.number:
             # As in `with context:` and `with torch.set_grad_enabled(flag):`.
-            tests += [each.context_expr for each in node.items if not _is_fixed(each.context_expr)]
-    return tests
+            found |= {each for each in node.items if not _is_fixed(each.context_expr)}
+    return found
+
+
+def has_no_alternative(condition: ast.AST) -> bool:
+    """Whether nothing runs in place of the code that a condition guards."""
+    return isinstance(condition, ast.If) and not (condition.orelse or _leaves_early(condition))
+
+
+def _leaves_early(node: ast.AST) -> bool:
+    return any(isinstance(each, (ast.Return, ast.Continue)) for each in ast.walk(node))
 
 
 def _is_fixed(switch: ast.expr) -> bool:
@@ -87,10 +92,18 @@ def is_in_loop(line: Line) -> bool:
     return any(isinstance(node, _LOOPS) for node in nodes_around(line))
 
 
-def shares_a_block(line: Line, others: Iterable[Line]) -> bool:
-    """Whether the innermost loop or function around one of `others` also holds the line."""
-    for other in (each for each in others if each.path == line.path):
-        blocks = [node for node in nodes_around(other) if isinstance(node, (*_LOOPS, *_FUNCTIONS))]
-        if other.number == line.number or (blocks and _covers(blocks[-1], line.number)):
-            return True
-    return False
+def has_other_backward(ran: Collection[Line]) -> bool:
+    """Whether the running code has a `backward` call that is not among the lines that `ran`.
+
+    The other branch of an `if` around one that ran does not count, as under a flag for AMP.
+    """
+    places = {(line.path, line.number) for line in ran}
+    choices = {node for line in ran for node in nodes_around(line) if _is_a_choice(node)}
+    return any(
+        (line.path, line.number) not in places and choices.isdisjoint(nodes_around(line))
+        for line in calls_to({"backward"}, ran)
+    )
+
+
+def _is_a_choice(node: ast.AST) -> bool:
+    return isinstance(node, ast.If) and bool(node.orelse)

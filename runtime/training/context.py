@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import torch.distributed as dist
@@ -32,6 +33,7 @@ class LoopContext:
     wrappers: list[Wrapper] = field(default_factory=list)
     """The program's `DistributedDataParallel` modules."""
     _names: dict[int, str] = field(default_factory=dict)
+    _names_in_models: dict[int, str] = field(default_factory=dict)
 
     @property
     def provenances(self) -> ProvenanceTable:
@@ -43,6 +45,14 @@ class LoopContext:
             self._names |= parameter_names([], [leaf])
             self._names.setdefault(id(leaf), assigned_name(leaf, self.provenances))
         return self._names[id(leaf)]
+
+    def names_in_models(self, parameters: Sequence[Tensor]) -> list[str]:
+        """As the modules that ran know them. They are kept, since the heap is slow to search."""
+        known = self._names_in_models
+        if new := [each for each in parameters if id(each) not in known]:
+            found = parameter_names(self.recorder.sites.models, new)
+            known |= {id(p): found.get(id(p)) or assigned_name(p, self.provenances) for p in new}
+        return [known[id(each)] for each in parameters]
 
     def rank_record(self) -> RankRecord | None:
         """Where this rank leaves what the supervisor compares. None in a single process."""

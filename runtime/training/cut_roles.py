@@ -114,10 +114,11 @@ def _is_scored(detour: Detour, entries: Sequence[Entry], graph: PassGraph) -> bo
 
 
 def _weighs_samples(call: Call) -> bool:
-    if call.callee.bare_name in _SUMS | _DIFFERENCES:
+    if call.callee.bare_name in _SUMS | _DIFFERENCES | _QUOTIENTS:
         return False
     if call.callee.bare_name in ("mul", "rmul", "imul") and len(call.differentiable) > 1:
-        return True
+        # A learnt temperature is one number, and does not depend on the sample.
+        return all(i.snapshot.like.numel() > 1 or i.provenance.lost for i in call.inputs)
     constants = (item for item in call.inputs if not (item.differentiable or item.is_parameter))
     return any(item.snapshot.like.numel() > 1 or item.provenance.lost for item in constants)
 

@@ -46,10 +46,13 @@ def place_of(cut: Cut) -> tuple[Location | None, Location | None]:
 
 
 def may_be_lifted(cut: Cut, history: GradientHistory) -> bool:
-    """Whether the cut lies under a condition, or the program has a training loop yet to run."""
-    if any(staging.conditions_of(line) for line in (cut.line, *cut.stack) if line):
-        return True
+    """Whether the cut lies under a condition, or the program has another loss yet to run."""
     ran = history.backward_lines
-    return any(
-        not staging.shares_a_block(line, ran) for line in staging.calls_to({"backward"}, ran)
-    )
+    conditions = {
+        each for line in (cut.line, *cut.stack) if line for each in staging.conditions_of(line)
+    }
+    # One that skips the backward as well only sets the rhythm, as for a GAN's generator.
+    rhythms = {
+        c for line in ran for c in staging.conditions_of(line) if staging.has_no_alternative(c)
+    }
+    return bool(conditions - rhythms) or staging.has_other_backward(ran)

@@ -28,7 +28,7 @@ def pass_throughs(
     detour: Detour, entries: Sequence[Entry], graph: PassGraph, constants: Sequence[Entry]
 ) -> Iterator[PassThrough]:
     """Along the sums that follow the entries. `constants` are the entries of all detours."""
-    inputs = collections.ChainMap(graph.inputs, {s.call: dict(s.inputs) for s in detour.ancestry})
+    inputs = {**graph.inputs, **{step.call: step.inputs for step in detour.ancestry}}
     terms = {(each.call, each.index): each.trail.terms for each in constants}
     calls = [each.call for each in entries]
     for _ in range(_LONGEST_SUM):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -56,10 +56,14 @@ class UntrainedFinder:
         self._graph_lines: set[Line] = set()
         self._optimisers: list[set[int]] = []
         self._looked_for = 0
+        self._latest_cuts = self._starving_cuts = 0
+        self._starved: set[int] = set()
+        """The ids of the parameters whose optimiser has stepped, and found no gradient."""
         self._route = functools.cache(lambda line, _: EscapeRoute(line, self._graph_lines))
 
     def saw_loss(self, provenance: Provenance, *, raised: bool) -> None:
         self._at_losses = joined([self._at_losses, provenance])
+        self._latest_cuts = provenance.cuts
         self._dead_losses |= provenance.last_cuts
         self._refused_losses |= provenance.last_cuts * raised
 
@@ -75,6 +79,11 @@ class UntrainedFinder:
             self._graph_lines |= {call.site.line} if call.site.line else set()
             for bit in bits(call.cuts_of_outputs):
                 self._provenances.cuts[bit].source_was_trained = True
+
+    def saw_idle_step(self, parameters: Iterable[torch.Tensor]) -> None:
+        """The latest loss was meant to train these, so its cuts are the first to be blamed."""
+        self._starved |= set(map(id, parameters))
+        self._starving_cuts |= self._latest_cuts
 
     def is_trained(self, bit: int) -> bool:
         live = self._at_losses.live & ~self.captures.unreached
@@ -133,7 +142,8 @@ class UntrainedFinder:
 
     def _cuts_of_untrained(self) -> Iterator[tuple[Cut, int]]:
         untrained = self._untrained()
-        ways = [self._at_losses]
+        starved = self._at_losses.lost & self._mask_of(self._starved)
+        ways = [Provenance(lost=starved, cuts=self._starving_cuts), self._at_losses]
         for (line, _), provenance in self._provenances.escapes.items():
             if provenance.lost & untrained and self._escape(line).reaches(self._graph_lines):
                 ways.append(provenance)
@@ -165,6 +175,8 @@ class UntrainedFinder:
         )
 
     def _is_waiting(self, mask: int) -> bool:
+        if mask & self._mask_of(self._starved):
+            return False
         own = [held for held in map(self._mask_of, self._optimisers) if held & mask]
         return bool(own) and not any(self.is_trained(b) for held in own for b in bits(held))
 

@@ -91,13 +91,16 @@ def _ops_to_loss(call: Call, users: dict[Call, list[Call | None]]) -> set[str] |
         if user.callee.bare_name in _REDUCING and user.outputs[0].like.numel() == 1:
             continue
         constants = [item.snapshot.like for item in user.inputs if not item.differentiable]
-        is_branch = user.callee.bare_name == "where" and len(user.differentiable) == 2
+        # A choice between two computed values is no hinge.
+        is_branch = (
+            user.callee.bare_name in {"where", *ops.EXTREMES} and len(user.differentiable) == 2
+        )
         is_masked = any(each.dim() == 2 and min(each.shape) > 1 for each in constants)
         if not (is_branch or (user.callee.bare_name in _ELEMENTWISE and not is_masked)):
             return None
         if (rest := _ops_to_loss(user, users)) is None:
             return None
-        names |= {user.callee.bare_name, *rest}
+        names |= rest if is_branch else {user.callee.bare_name, *rest}
     return names if users[call] else None
 
 

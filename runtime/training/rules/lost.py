@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from gradlint.runtime.codes import lost_gradient
 from gradlint.runtime.source import staging
-from gradlint.runtime.training.history import Pass
+from gradlint.runtime.training.context import LoopContext
+from gradlint.runtime.training.history import Gradient, OptimiserState, Pass
 from gradlint.runtime.training.rule import LoopRule
 from gradlint.runtime.training.wording import LoopFault
 
@@ -17,6 +18,21 @@ _NEARLY_ALL = 0.75
 
 
 class Lost(LoopRule):
+    def __init__(self, loop: LoopContext) -> None:
+        super().__init__(loop)
+        self._handmade: set[OptimiserState] = set()
+        """The optimisers that apply gradients which the program has put there itself."""
+        self._before_idle: dict[OptimiserState, list[Pass]] = collections.defaultdict(list)
+        """The first few passes that came just before a step which found no gradient."""
+
+    def before_step(self, state: OptimiserState, gradients: Sequence[Gradient]) -> None:
+        if not (gradients or state.found_nothing):
+            self._handmade.add(state)
+        elif (
+            not gradients and self.history.passes and len(self._before_idle[state]) < _LEAST_PASSES
+        ):
+            self._before_idle[state].append(self.history.passes[-1])
+
     def faults(self) -> Iterator[LoopFault]:
         history = self.history
         by_loss: dict[object, list[Pass]] = collections.defaultdict(list)
@@ -32,6 +48,7 @@ class Lost(LoopRule):
                 yield fault
         if not history.passes:
             yield from self._of_idle_steps()
+        yield from self._of_unreached_optimisers()
 
     @property
     def wants_more_steps(self) -> bool:
@@ -47,7 +64,8 @@ class Lost(LoopRule):
         reached = set(first.leaves)
         held = {s: reached.intersection(history.held_by(s)) for s in history.optimisers.values()}
         holders = sorted((s for s in held if held[s]), key=lambda state: state.steps)
-        if not holders:
+        # Hooks may be making the gradients that count, as per-sample clipping does.
+        if not holders or (history.has_hooks and holders[0] in self._handmade):
             return None
         state, lost = holders[0], [each for each in unread if not each.holders]
         leaves = [gradient.leaf() for gradient in first.leaves if gradient in held[state]]
@@ -98,6 +116,26 @@ class Lost(LoopRule):
         return bool(ran) and any(
             (line.path, line.number) not in ran and staging.conditions_of(line) for line in calls
         )
+
+    def _of_unreached_optimisers(self) -> Iterator[LoopFault]:
+        """A loss reaches none of the parameters that step after it, and trains no others."""
+        for state, passes in self._before_idle.items():
+            wasted = {each for each in passes if not (each.appliers or each.is_used)}
+            trainable = [each for each in state.tensors if each.requires_grad]
+            is_unreached = not (self.history.held_by(state) or state in self._handmade)
+            # With a single optimiser, GL604 names the parameters that the loss does reach.
+            if len(wasted) > 1 and trainable and is_unreached and len(self.history.optimisers) > 1:
+                yield LoopFault(
+                    lost_gradient.RULE,
+                    "this step finds no gradient for {names}: the loss before it reaches only "
+                    "other parameters, and no step applies it",
+                    state.stepped_at,
+                    1,
+                    trainable,
+                    [(passes[0].line, "the backward of that loss")],
+                    help="compute the loss from the model that this optimiser holds",
+                    is_open=staging.has_other_backward(self.history.backward_lines),
+                )
 
     def _of_idle_steps(self) -> Iterator[LoopFault]:
         states = list(self.history.optimisers.values())

@@ -17,9 +17,9 @@ from gradlint.runtime.codes import (
 from gradlint.runtime.record.backward_observer import BackwardObserver
 from gradlint.runtime.record.provenance import How
 from gradlint.runtime.sites import Line
-from gradlint.runtime.source.parameter_names import assigned_name, parameter_names
 from gradlint.runtime.training.context import LoopContext
 from gradlint.runtime.training.cuts import cure_for, may_be_lifted, place_of
+from gradlint.runtime.training.history import Gradient, OptimiserState
 from gradlint.runtime.training.rule import LoopRule
 from gradlint.runtime.training.untrained import Untrained, UntrainedFinder
 from gradlint.runtime.training.wording import LoopFault
@@ -50,13 +50,16 @@ class MissingGradients(LoopRule):
     def after_backward(self, roots: Sequence[Node | None], watch: BackwardObserver) -> None:
         self._finder.saw_backward(roots, watch.flows, self._sites.current().line)
 
+    def before_step(self, state: OptimiserState, gradients: Sequence[Gradient]) -> None:
+        if state.found_nothing and self.history.passes:
+            self._finder.saw_idle_step(state.tensors)
+
     def faults(self) -> Iterator[LoopFault]:
         models, groups = self._sites.models, self._finder.groups()
         explained = [each for group in groups for each in group.parameters]
-        names = parameter_names(models, explained)
         in_eval = {id(p) for model in models if not model.training for p in model.parameters()}
         for group in groups:
-            fault = self._of_untrained(group, names)
+            fault = self._of_untrained(group)
             fault.is_note = self._finder.is_teacher(group, in_eval)
             yield fault
         for line, unused in self._unused(set(map(id, explained))).items():
@@ -84,7 +87,7 @@ class MissingGradients(LoopRule):
                     unused.setdefault(provenances.made_at.get(id(each)), {})[name] = each
         return unused
 
-    def _of_untrained(self, group: Untrained, names: dict[int, str]) -> LoopFault:
+    def _of_untrained(self, group: Untrained) -> LoopFault:
         cut, parameters = group.cut, group.parameters
         if group.raises:
             rule, what = backward_raises.RULE, "backward raises, as the loss requires no gradient"
@@ -104,5 +107,5 @@ class MissingGradients(LoopRule):
             {"cut": cut.how.name.lower(), "op": cut.operation},
             cure_for(cut),
             is_open=not group.is_whole_loss and (group.is_waiting or is_staged),
-            names=[names.get(id(p)) or assigned_name(p, self._provenances) for p in parameters],
+            names=self.loop.names_in_models(parameters),
         )

@@ -62,7 +62,9 @@ class NotUpdated(LoopRule):
         if not (left := self._unchanged(held)):
             return
         modules = [module for model in self._sites.models for module in model.modules()]
-        owners = {id(p): module for module in modules for p in module.parameters(False)}
+        owners = {
+            id(p): module for module in modules for _, p in module.named_parameters(recurse=False)
+        }
         trained = [t for t in held.values() if self.history.find(t) is not None]
         orphans = [t for t in held.values() if id(t) not in owners and not self.history.find(t)]
         shapes = {orphan.shape for orphan in orphans if orphan.requires_grad}

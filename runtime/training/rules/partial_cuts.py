@@ -14,7 +14,6 @@ from gradlint.runtime.codes import partial_gradient
 from gradlint.runtime.record.backward_observer import BackwardObserver
 from gradlint.runtime.record.detours import Detour, Entry, Trait
 from gradlint.runtime.record.provenance import NO_PROVENANCE, Cut, How, bits, joined
-from gradlint.runtime.source.parameter_names import assigned_name, parameter_names
 from gradlint.runtime.training.context import LoopContext
 from gradlint.runtime.training.cut_roles import CutRole, role_of
 from gradlint.runtime.training.cuts import cure_for, may_be_lifted, place_of
@@ -72,9 +71,7 @@ class PartialCuts(LoopRule):
         if not behind & self._at_loss.live & ~known:
             return
         self._listed[cut] = known | behind & self._at_loss.live
-        parameters = self._parameters(self._listed[cut])[:NAMES_KEPT]
-        names = parameter_names(self.loop.recorder.sites.models, parameters)
-        listed = [names.get(id(p)) or assigned_name(p, self._provenances) for p in parameters]
+        listed = self.loop.names_in_models(self._parameters(self._listed[cut])[:NAMES_KEPT])
         location, _ = place_of(cut)
         path, line = (display_path(location.path), location.line) if location else (None, None)
         entry = PartialCut(path, line, cut.describe(), tuple(listed))

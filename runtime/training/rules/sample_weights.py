@@ -91,10 +91,11 @@ class SampleWeights(LoopRule):
 
     @property
     def wants_more_steps(self) -> bool:
-        """A step on all batches but every nth looks healthy until the nth."""
+        """One window may be chance, and an inverted test looks healthy until a window ends."""
         return any(
-            state.steps < _WINDOWS_KEPT and not self._found.get(state) and _inverted_test(state)
-            for state in self._windows
+            state.steps < _WINDOWS_KEPT
+            and (fault.is_note if fault else bool(_inverted_test(state)))
+            for state, fault in self._found.items()
         )
 
 
@@ -105,15 +106,18 @@ def _within_windows(windows: Sequence[_Window]) -> LoopFault | None:
         # Where most batches are full, the others are the short ones at the end of an epoch.
         full = max(sizes) if sizes and 2 * sizes.count(max(sizes)) >= len(sizes) else 0
         slips = [_slip_in(terms, full) for terms in series]
-        slip = collections.Counter(slips).most_common(1)[0][0] if slips else None
-        if slip is None or slips.count(slip) < _LEAST_WINDOWS:
+        slip = max(filter(None, slips), key=slips.count, default=None)
+        is_masked = slip is _MEAN_OF_MEANS and len(set(sizes)) == 1
+        if slip is None or (2 * slips.count(slip) < len(slips) and not is_masked):
             continue
         # A weight of 1/16 on one term of several is a choice.
         if slip is _DIVIDED_TWICE and any(
             _slip_in(t, 0) is not slip for t in windows[-1].terms.values()
         ):
             continue
-        return _fault_within(slip, series[slips.index(slip)], latest[0].line, windows[-1])
+        fault = _fault_within(slip, series[slips.index(slip)], latest[0].line, windows[-1])
+        fault.is_note = slips.count(slip) < _LEAST_WINDOWS
+        return fault
     return None
 
 
