@@ -20,13 +20,14 @@ def finding_of(differences: Sequence[Difference], cause: Cause) -> Finding:
     """`differences` are all those of one step and stage, significant or not."""
     significant = [each for each in differences if each.is_significant]
     names = list(dict.fromkeys(each.weight.name for each in significant))
-    first, total = significant[0], len({each.weight.name for each in differences if each.scale})
+    first = significant[0]
+    visible = {each.weight.name for each in differences if each.size > each.limit}
     is_update = first.stage is Stage.UPDATE
     noun, rule = (
         ("update", update_differs.RULE) if is_update else ("gradient", gradient_differs.RULE)
     )
     subject = f"the {noun} of {quoted(names)}"
-    if len(names) == total > 1:
+    if len(names) > 1 and visible.issubset(names) and first.size:
         subject = f"every {noun}"
     factor = common_factor(differences) or common_factor(significant)
     kind, predicate = _kind(significant, factor)

@@ -144,7 +144,7 @@ class Procedure:
             # does so reliably, and counts where it moves a gradient by more than its size explains.
             larger = max(step, min(_MOST_STEPS_TO_FLIP * step, _MOST_PERTURBATION))
             run = self._perturbed(comparison, coarser, larger)
-            comparison.add_noise(coarser, run, beyond=2 * larger / step)
+            comparison.add_jumps(coarser, run, larger / step)
 
     def _perturbed(self, comparison: Comparison, base: Recording, share: float) -> Recording:
         runner, plan, natural = self._candidate, self._plan, self._natural

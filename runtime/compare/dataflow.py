@@ -16,6 +16,7 @@ from gradlint.runtime import internals
 from gradlint.runtime.compare.moments import (
     PendingMoments,
     finish_measuring,
+    is_readable,
     rounding_step,
     start_measuring,
 )
@@ -26,6 +27,8 @@ from gradlint.runtime.source.definitions import definition_of
 _MOST_PLAIN_VALUES = 20_000
 """For each backward pass, of those that need no gradient: preprocessing can make millions."""
 _CONSTANTS = frozenset("zeros ones full empty eye arange linspace logspace scalar_tensor".split())
+SHAPE_ONLY = ("_like", "new_zeros", "new_ones", "new_full", "new_empty")
+"""The endings of the ops that read the shape of their input, and not its values."""
 _VALUES = "gradlint_values"
 """In an autograd node's metadata, the values of its outputs."""
 
@@ -77,7 +80,7 @@ class Dataflow:
         is_random: bool,
         is_write: bool,
     ) -> None:
-        is_computed = bool(inputs) or op in _CONSTANTS
+        is_computed = bool(inputs) or op in _CONSTANTS or op.endswith(SHAPE_ONLY)
         role = Role.RANDOM if is_random else Role.COMPUTED if is_computed else Role.DATA
         place = self._places.current()
         for output in itertools.islice(outputs, _MOST_PLAIN_VALUES):
@@ -102,6 +105,14 @@ class Dataflow:
         if known.version != internals.version_of(tensor):
             return self._add(tensor, "a write", Role.COMPUTED, place(), self._writes(tensor))
         return known.value
+
+    def root_of(self, output: Tensor, gradient: Tensor | None) -> Value:
+        """A gradient that is passed to `backward` is data, as in the loss `output @ gradient`."""
+        if gradient is None or gradient.numel() == 1 or not is_readable(gradient):
+            return self.value_of(output)
+        inputs = self.value_of(output), self.value_of(gradient)
+        loss = (output.detach() * gradient.detach()).sum().requires_grad_()
+        return self._new_value(loss, "backward", Role.COMPUTED, self._places.current(), inputs)
 
     def note_hook(self, tensor: Tensor) -> None:
         self.value_of(tensor).hook = self._places.line()

@@ -15,13 +15,15 @@ from gradlint.runtime.compare.matching import Link, Weight
 from gradlint.runtime.compare.moments import FLOAT32_STEP, rounding_step
 from gradlint.runtime.compare.recording import Quantity, Recording, Step
 
-MARGIN = 4.0
+_MARGIN = 4.0
 """A difference must be this many times the noise."""
+_SMALL_NOISE, _MARGIN_OF_LARGE_NOISE = 0.03, 1.5
+"""Noise beyond that share comes from flips, which a whole rounding step already overstates."""
 _LEAST_GRADIENT_NOISE = 16 * FLOAT32_STEP
 _LEAST_UPDATE_NOISE = 1e-4
 """Adam's bias correction, 1 - 0.999, loses this much where it is computed in float32."""
-_COARSEST_RESOLUTION = 0.9
-"""Beyond it, even a gradient that is missing altogether might go unseen."""
+_LARGEST_PASSING_SHARE = 0.7
+"""Beyond it a gradient might be missing altogether, so noise can only leave it undecided."""
 
 
 class Stage(enum.IntEnum):
@@ -56,10 +58,13 @@ class Difference:
     floor: float = 0.0
     """The distance that the last few roundings explain, which needs no measurement."""
     noise: float = 0.0
+    smooth_noise: float = 0.0
+    """As a share of the scale, in the quietest step."""
 
     @property
     def limit(self) -> float:
-        return self.floor + MARGIN * self.noise
+        small = min(self.noise, _SMALL_NOISE * self.scale)
+        return self.floor + _MARGIN * small + _MARGIN_OF_LARGE_NOISE * (self.noise - small)
 
     @property
     def is_significant(self) -> bool:
@@ -143,23 +148,21 @@ class Comparison:
 
     @property
     def undecided(self) -> set[int]:
-        """The reference's weights whose gradient was drowned in noise at every step."""
+        """The reference's weights whose gradient was drowned in noise at some step."""
         largest = max((each.size / math.sqrt(each.elements) for each in self.gradients), default=0)
-        decided = {
+        return {
             each.weight.index
             for each in self.gradients
-            if each.resolution < _COARSEST_RESOLUTION
-            or each.distance <= each.floor
-            # A layer whose gradient is zero in exact arithmetic.
-            or each.scale <= MARGIN * self.rounding * largest * math.sqrt(each.elements)
+            if each.share > _LARGEST_PASSING_SHARE
+            # Unless its whole layer's gradient is zero in exact arithmetic.
+            and each.scale > _MARGIN * self.rounding * largest * math.sqrt(each.elements)
         }
-        return {each.weight.index for each in self.gradients} - decided
 
     def _measure(self, step: int, stage: Stage) -> list[Difference]:
         differences = []
         for rank, log in self.candidate.logs.items():
             partner = self.reference.partner_of(rank)
-            for link in log.links:
+            for link in sorted(log.links, key=lambda link: link.reference):
                 if not (
                     log.steps.get(link.own) or steps_of(self.reference, partner, link.reference)
                 ):
@@ -200,25 +203,37 @@ class Comparison:
                 weights = torch.zeros(each.weight.shape)
             size = float(_finite(each.link.reference_part(weights)).abs().double().norm())
             each.scale = max(each.size, each.own_size)
-            each.floor = rounding * size + max(MARGIN * rounding, _LEAST_UPDATE_NOISE) * each.scale
+            each.floor = rounding * size + max(_MARGIN * rounding, _LEAST_UPDATE_NOISE) * each.scale
 
-    def add_noise(self, base: Recording, perturbed: Recording, *, beyond: float = 0.0) -> None:
-        """`base` is the reference or the candidate, and `perturbed` another run of that program.
+    def add_noise(self, base: Recording, perturbed: Recording) -> None:
+        """`base` is the reference or the candidate, and `perturbed` another run of that program."""
+        for moves, shares in self._series(base, perturbed):
+            for each, move in moves:
+                # A ReLU that flips in one step could have flipped in any.
+                each.noise = max(each.noise, max(shares) * each.scale if shares else move)
+                each.smooth_noise = max(each.smooth_noise, min(shares, default=0.0))
 
-        The measurement counts only where it is `beyond` times the noise that is known already.
+    def add_jumps(self, base: Recording, perturbed: Recording, steps: float) -> None:
+        """From a run that was perturbed by that many rounding steps.
+
+        It counts where it moved a gradient by more than in proportion, and then by half.
         """
+        for moves, shares in self._series(base, perturbed):
+            for each, _ in moves if shares else ():
+                if max(shares) > 2 * steps * max(each.smooth_noise, self.rounding):
+                    each.noise = max(each.noise, max(shares) * each.scale / 2)
+
+    def _series(
+        self, base: Recording, perturbed: Recording
+    ) -> Iterator[tuple[list[tuple[Difference, float]], list[float]]]:
+        """For each link and stage, how far it moved in each step; for gradients also as shares."""
         series = defaultdict(list)
         for each in self.differences:
             series[each.rank, each.link, each.stage].append(each)
         for differences in series.values():
             moves = list(self._moves(differences, base, perturbed))
-            # A ReLU that flips in one step could have flipped in any.
             sizes = [(move, each.layer_sizes[base is self.candidate]) for each, move in moves]
-            worst = max((move / size for move, size in sizes if size), default=0.0)
-            for each, move in moves:
-                noise = worst * each.scale if each.stage is Stage.GRADIENT else move
-                if noise > max(each.noise, beyond * (each.noise + each.floor / MARGIN)):
-                    each.noise = noise
+            yield moves, [move / size for move, size in sizes if size]
 
     def take_noise_of(self, other: Comparison) -> None:
         shares = {

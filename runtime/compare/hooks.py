@@ -22,14 +22,19 @@ from torch.overrides import TorchFunctionMode
 from gradlint.core.import_hooks import when_imported
 from gradlint.runtime import internals
 from gradlint.runtime.compare import randomness
+from gradlint.runtime.compare.dataflow import SHAPE_ONLY
 from gradlint.runtime.compare.observer import Observer
 from gradlint.runtime.internals.patches import Patches
 from gradlint.runtime.internals.trees import tensors_in
 from gradlint.runtime.record.engine import intercept_engine
-from gradlint.runtime.sites import hide_own_frames
+from gradlint.runtime.sites import Origin, hide_own_frames, origin_of
 
 _RUNTIME = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_WRITES = frozenset("__setitem__ __iand__ __ior__ all_reduce broadcast".split())
+_WRITES = frozenset(
+    """__setitem__ __iand__ __ior__ all_reduce broadcast all_gather all_gather_into_tensor
+    reduce_scatter reduce_scatter_tensor all_to_all all_to_all_single recv""".split()
+)
+"""They write to their first argument, although their names do not end in one underscore."""
 _TENSOR_ATTRIBUTES = frozenset("data T mT H mH real imag".split())
 _NO_RESULT = frozenset(
     """backward grad size dim numel stride item tolist numpy is_contiguous is_floating_point
@@ -37,8 +42,6 @@ _NO_RESULT = frozenset(
     __repr__ __format__ __hash__ __deepcopy__ __reduce_ex__""".split()
 )
 """Calls that compute nothing of the forward pass."""
-_SHAPE_ONLY = ("_like", "new_zeros", "new_ones", "new_full", "new_empty")
-"""The endings of the ops that read the shape of their input, and not its values."""
 COMPILED = "a compiled graph"
 
 
@@ -93,7 +96,7 @@ class _OpMode(TorchFunctionMode):
         with observer.bookkeeping():
             if name in ("grad", "data"):
                 observer.note_write("an assignment", args[:1], is_gradient=name == "grad")
-            elif name == "register_hook":
+            elif name == "register_hook" and _is_the_programs(given[0]):
                 observer.note_hook(args[0])
             elif name.startswith("requires_grad") and given == [False]:
                 observer.note_frozen(args[0])
@@ -109,19 +112,25 @@ class _OpMode(TorchFunctionMode):
         """`rates` are those of the dropouts that the call applies."""
         observer, inputs = self._observer, None
         is_write = op in _WRITES or (op.endswith("_") and not op.endswith("__"))
-        tensors = [] if op.endswith(_SHAPE_ONLY) else tensors_in((args, kwargs))
+        tensors = [] if op.endswith(SHAPE_ONLY) else tensors_in((args, kwargs))
         with observer.bookkeeping():
             if is_write:
                 observer.note_write(op, tensors)
             inputs = observer.before_op(op, tensors, rates, is_write=is_write)
         result = func(*args, **kwargs)
         with observer.bookkeeping():
-            outputs = tensors[:1] if op in _WRITES else tensors_in(result)
+            outputs = tensors_in(args[:1]) if op in _WRITES else tensors_in(result)
             if not (is_write or kwargs.get("inplace") or "out" in kwargs):
                 outputs = [each for each in outputs if all(each is not t for t in tensors)]
             is_random = bool(rates) or op in randomness.RANDOM_OPS
             observer.after_op(op, tensors, inputs, outputs, is_random=is_random, is_write=is_write)
         return result
+
+
+def _is_the_programs(hook: Any) -> bool:
+    """FSDP and DDP register hooks of their own."""
+    code = getattr(getattr(hook, "func", hook), "__code__", None)
+    return code is None or origin_of(code.co_filename) is not Origin.PLUMBING
 
 
 def _after(patches: Patches, owner: type, name: str, note: Callable[[Any], None]) -> None:
@@ -161,7 +170,7 @@ def _hook_backward(patches: Patches, observer: Observer, modes: list[Any]) -> No
         )
         if is_pass:
             with observer.bookkeeping():
-                observer.before_backward(args[0])
+                observer.before_backward(*args[:2])
         # `backward` took the modes off, but checkpoints run forward again inside it.
         with internals.modes(lambda stack: [*(m for m in stack if m not in modes), *modes]):
             result = run(*args, **kwargs)

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from torch import Tensor
-from torch.nn import Parameter
+from torch.nn import Module, Parameter
 
 from gradlint.runtime import internals
 from gradlint.runtime.compare.matching import Weight, are_equal
 from gradlint.runtime.compare.moments import moments_of
 from gradlint.runtime.compare.places import Places
+from gradlint.runtime.compare.shards import is_shard, slot_of, whole_shape
 
 _WRAPPERS = frozenset(
     "module _orig_mod _checkpoint_wrapped_module _fsdp_wrapped_module _forward_module".split()
@@ -48,7 +49,7 @@ class Inventory:
         new = {id(tensor): tensor for tensor in tensors if id(tensor) not in self.held}
         self.held |= new
         # FSDP's modules show their shards now, but other tensors between forward and backward.
-        if any(internals.is_dtensor(new[key]) for key in new if key not in self._named):
+        if any(is_shard(new[key]) for key in new if key not in self._named):
             self._read_names()
 
     def rebind(self, index: int, tensor: Tensor) -> None:
@@ -59,8 +60,8 @@ class Inventory:
     def new_weights(self, leaves: Iterable[Tensor] = ()) -> list[Weight]:
         """Those that have been held or used since the last call, and the given leaves."""
         wanted = {**self.held, **self._used, **{id(leaf): leaf for leaf in leaves}}
-        if any(internals.is_dtensor(tensor) for tensor in self.held.values()):
-            wanted = {k: t for k, t in wanted.items() if k in self.held or k in self._named}
+        if any(map(is_shard, self.held.values())):
+            wanted = self.held  # What forward uses are copies, which FSDP gathers and frees.
         new = {k: t for k, t in wanted.items() if k not in self.indices and k not in self._copies}
         if not new:
             return []
@@ -92,13 +93,13 @@ class Inventory:
             index=index,
             name=name if self._names[name] == 1 else f"{name} #{self._names[name]}",
             path=named.path if named else "",
-            shape=tuple(tensor.shape),
+            shape=whole_shape(tensor),
             dtype=tensor.dtype,
             first_use=first_use,
             position=position,
             initial=moments_of(tensor),
             is_constant=bool((local == local[:1]).all()),
-            is_sharded=internals.is_dtensor(tensor),
+            is_sharded=is_shard(tensor),
             is_parameter=isinstance(tensor, Parameter) or position is not None,
         )
 
@@ -115,19 +116,30 @@ class Inventory:
 
     def _read_names(self) -> None:
         """A parameter takes its name from the module with the most parameters that holds it."""
-        holdings = [(module, dict(module.named_parameters())) for module in self._places.modules]
+        pieces = defaultdict(list)
+        for tensor in self.held.values():
+            if slot := slot_of(tensor):
+                pieces[id(slot.module)].append((slot.name, tensor))
+        holdings = [(module, _parameters_in(module, pieces)) for module in self._places.modules]
         owners: dict[int, object] = {}
         for module, parameters in sorted(holdings, key=lambda holding: -len(holding[1])):
             for tensor in parameters.values():
                 owners.setdefault(id(tensor), module)
-        shards = {k: n for k, n in self._named.items() if internals.is_dtensor(n.tensor)}
-        taken = {named[1:] for named in shards.values()}
-        self._named = shards
+        self._named = {key: named for key, named in self._named.items() if is_shard(named.tensor)}
+        taken = {named[1:] for named in self._named.values()}
         for module, parameters in holdings:
-            for name, tensor in parameters.items():
-                path = ".".join(part for part in name.split(".") if part not in _WRAPPERS)
+            for path, tensor in parameters.items():
                 named = _Named(tensor, type(module).__name__, path)
-                if owners[id(tensor)] is module and (
-                    internals.is_dtensor(tensor) or named[1:] not in taken
-                ):
+                if owners[id(tensor)] is module and (is_shard(tensor) or named[1:] not in taken):
                     self._named.setdefault(id(tensor), named)
+
+
+def _parameters_in(root: Module, pieces: dict[int, list[tuple[str, Tensor]]]) -> dict[str, Tensor]:
+    """By path. `pieces` are those of flat parameters, by the id of the module that owned them."""
+    found: dict[str, Tensor] = {}
+    for prefix, module in root.named_modules():
+        parts = [part for part in prefix.split(".") if part and part not in _WRAPPERS]
+        for name, tensor in pieces.get(id(module)) or module.named_parameters(recurse=False):
+            if name != "_flat_param":
+                found[".".join((*parts, name))] = tensor
+    return found

@@ -55,6 +55,9 @@ class Locator:
 
     def doubts_layout(self) -> bool:
         """Whether a fused weight's parts may lie otherwise than was guessed."""
+        ops = {value.op for graph in (self._own, self._other) for value in graph.values}
+        if "multi_head_attention_forward" in ops:
+            return False  # It hides its parts, but they do lie one after another.
         links = [link for link in self._own.run.first.links if link.is_guess]
         parts = [
             (self._candidate, {link.own for link in links if link.own_rows[1] is None}),
@@ -242,8 +245,9 @@ class Locator:
         region = reachable(values, consumers)
         ops = [each for each in self._own.values if each in region and each not in values]
         new = [each for each in ops if not self._other.has_line(each.place.line)]
-        if hooked := next((each for each in (*values, *ops) if each.hook), None):
-            return Cause(Phase.BACKWARD, hooked.hook, "this hook changes a gradient")
+        hooks = (each.hook for each in (*values, *ops))
+        if hook := next((line for line in hooks if not self._other.has_line(line)), None):
+            return Cause(Phase.BACKWARD, hook, "this hook changes a gradient")
         if cut := next(filter(self._is_cut, new), None):
             return self._blame_cut(cut)
         if function := next((each for each in (*new, *ops) if each.backward), None):
@@ -260,6 +264,13 @@ class Locator:
         frozen = self._own.run.first.frozen_at
         if line := next((frozen[index] for index in indices if index in frozen), None):
             return Cause(Phase.BACKWARD, line, "this line freezes what the reference trains")
+        linked = {link.own for link in self._own.run.first.links}
+        for value in (each for each in self._own.values if each.role is Role.WEIGHT):
+            is_extra = value.weight is not None and value.weight not in linked
+            if indices and is_extra and value.is_differentiable and self._candidate.pairs(value):
+                return self._blame(
+                    value, "this weight is a copy, where the reference ties two", Phase.BACKWARD
+                )
         used = [value for value in self._own.values if value.weight in indices]
         return self._above(used) if used else None
 

@@ -77,13 +77,17 @@ class Loop:
     def _clearing(self) -> Cause | None:
         indices = [each.link.own for each in self._differences if each.is_significant]
         theirs = [each.weight.index for each in self._differences if each.is_significant]
-        is_stale = _has_any(self._passes[0].norms_before, indices)
-        if is_stale != _has_any(self._their_passes[0].norms_before, theirs):
+        is_stale = all(_has_any(each.norms_before, indices) for each in self._passes)
+        if is_stale != all(_has_any(each.norms_before, theirs) for each in self._their_passes):
             who = "this program" if is_stale else "the reference"
             detail = f"only {who} adds to gradients that are left from before the step"
             return Cause(Phase.LOOP, self._passes[0].line, detail)
-        if (line := _lost_at(self._passes, indices)) and not _lost_at(self._their_passes, theirs):
+        line, their_line = _lost_at(self._passes, indices), _lost_at(self._their_passes, theirs)
+        if line and not their_line:
             return Cause(Phase.LOOP, line, "this line clears gradients that no step has used")
+        if their_line and not line:
+            detail = "only this program adds to the gradients of an earlier backward pass"
+            return Cause(Phase.LOOP, self.backward_line, detail, reference_line=their_line)
         return None
 
     def _between_passes(self) -> Cause | None:
@@ -106,7 +110,9 @@ class Loop:
             for group in by_link.values()
             for each in group
         ):
-            return Cause(Phase.LOOP, self.backward_line, "the ranks end with different gradients")
+            sums = (write.line for write in self._history.writes if write.op == "all_reduce")
+            detail = "the ranks end with different gradients"
+            return Cause(Phase.LOOP, next(sums, self.backward_line), detail)
         return None
 
     def _writes(self) -> Cause | None:

@@ -22,9 +22,9 @@ from gradlint.runtime.compare.moments import finish_measuring, rounding_step, st
 from gradlint.runtime.compare.places import Places
 from gradlint.runtime.compare.plan import Plan
 from gradlint.runtime.compare.recording import Draw, Log, Pass, Value, Write
+from gradlint.runtime.compare.shards import FlatPieces
 from gradlint.runtime.compare.starts import Starter
 from gradlint.runtime.compare.steps import StepRecorder
-from gradlint.runtime.internals.trees import tensors_in
 from gradlint.runtime.sites import summarise
 
 _TF32_STEP = 2.0**-10
@@ -42,6 +42,7 @@ class Observer:
         self.plan, self._path, self._supervisor = plan, path, supervisor
         self.log, self.places = Log(), Places()
         self._inventory, self._dataflow = Inventory(self.places), Dataflow(self.places)
+        self._pieces = FlatPieces()
         self._recorder: StepRecorder | None = None
         self._starter: Starter | None = None
         self._optimisers: dict[int, Location | None] = {}
@@ -194,14 +195,18 @@ class Observer:
         moments = finish_measuring(list(pending.values()))
         return {index: each.squares**0.5 for index, each in zip(pending, moments, strict=True)}
 
-    def before_backward(self, roots: Sequence[Any]) -> None:
+    def before_backward(self, roots: Sequence[Any], gradients: Sequence[Tensor | None]) -> None:
         steps = self._steps
         steps.reopen_if_accumulating()
         steps.record_updates()
         if steps.is_done():
             self.finish()
             self._supervisor.stop()
-        numbers = [self._dataflow.value_of(root).number for root in tensors_in(roots)]
+        numbers = [
+            self._dataflow.root_of(root, gradient).number
+            for root, gradient in zip(roots, gradients, strict=True)
+            if isinstance(root, Tensor)
+        ]
         steps.adopt(self._inventory.trainable_parameters() if self._is_first_by_hand else ())
         for key, line in self._frozen_at.items():
             if line and key in self._inventory.indices:
@@ -238,9 +243,11 @@ class Observer:
             self._align_generators()
             self._dataflow.renew_budget()
         self._optimisers[id(optimiser)] = self.places.line()
-        self._inventory.note_held(_parameters_of(optimiser))
+        self._pieces.find(self.places.modules)
+        tensors = self._held_in(optimiser.param_groups)
+        self._inventory.note_held(tensors)
         positions = {key: position for position, key in enumerate(self._inventory.held)}
-        for tensor in _parameters_of(optimiser):
+        for tensor in tensors:
             self._starts.offer(tensor, positions[id(tensor)])
             self._dataflow.forget_weight(tensor)
 
@@ -257,12 +264,11 @@ class Observer:
         if self.log.at_backward:
             return
         self.steps_seen += 1
-        tensors = _parameters_of(optimiser)
         # Without backward passes, as under `torch.func`, a step is the only place to stop at.
         if not self.log.passes and steps.is_done():
             self.finish()
             self._supervisor.stop()
-        self._inventory.note_held(tensors)
+        self._inventory.note_held(self._held_in(optimiser.param_groups))
         steps.adopt()
         if self.log.passes and (last := self.log.passes[-1]).writes_before_step is None:
             last.writes_before_step = len(last.gradient_writes)
@@ -273,7 +279,7 @@ class Observer:
         line = self.places.line()
         for group in optimiser.param_groups:
             settings = {key: value for key, value in group.items() if _is_setting(key, value)}
-            for tensor in group["params"]:
+            for tensor in self._held_in([group]):
                 self._note_precision("", tensor)
                 steps.record_step(
                     tensor,
@@ -288,9 +294,9 @@ class Observer:
         if found and self.plan.guide:
             optimiser.found_inf = torch.zeros_like(found)
 
-
-def _parameters_of(optimiser: Optimizer) -> list[Tensor]:
-    return [tensor for group in optimiser.param_groups for tensor in group["params"]]
+    def _held_in(self, groups: Sequence[dict[str, Any]]) -> list[Tensor]:
+        held = (tensor for group in groups for tensor in group["params"])
+        return [piece for tensor in held for piece in self._pieces.pieces_of(tensor)]
 
 
 def _is_setting(key: str, value: object) -> bool:

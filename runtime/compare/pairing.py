@@ -81,6 +81,7 @@ class Graph:
         """The text of each line that the step ran."""
         places = {value.place for value in self.values}
         lines = [line for place in places for line in (place.line, place.built, place.checkpoint)]
+        lines += [value.hook for value in self.values]
         for each in self.run.first.passes:
             lines += [each.line, *each.weight_writes, *(w.line for w in each.gradient_writes)]
         return {line.source_line().strip() for line in lines if line}
