@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import functools
-import importlib
-import pkgutil
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from types import ModuleType
@@ -13,6 +11,7 @@ from typing import Any
 from gradlint.core.extent import Extent
 from gradlint.core.findings import Finding, Location, Related, Severity
 from gradlint.core.names import did_you_mean
+from gradlint.core.registry import modules_in
 
 STATIC_RULES = "gradlint.rules"
 RUNTIME_RULES = "gradlint.runtime.codes"
@@ -63,21 +62,14 @@ class Rule:
 @functools.cache
 def rule_modules(package: str) -> tuple[ModuleType, ...]:
     """The modules of `package` that define a `RULE`."""
-    folders = importlib.import_module(package).__path__
-    names = [f"{package}.{found.name}" for found in pkgutil.iter_modules(folders)]
-    return tuple(
-        module for module in map(importlib.import_module, names) if hasattr(module, "RULE")
-    )
+    return tuple(module for module in modules_in(package) if hasattr(module, "RULE"))
 
 
 @functools.cache
 def all_rules() -> dict[str, Rule]:
     modules = rule_modules(STATIC_RULES) + rule_modules(RUNTIME_RULES)
-    return dict(sorted(((module.RULE.code, module.RULE) for module in modules), key=_code))
-
-
-def _code(entry: tuple[str, Rule]) -> str:
-    return entry[0]
+    rules = {module.RULE.code: module.RULE for module in modules}
+    return {code: rules[code] for code in sorted(rules)}
 
 
 def selects(selector: str, rule: Rule) -> bool:

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import importlib
-import pkgutil
 from collections.abc import Iterable, Sequence
 
 from torch import Tensor
 from torch.autograd.graph import Node
 
+from gradlint.core.registry import modules_in
 from gradlint.runtime.record.backward_observer import BackwardObserver
 from gradlint.runtime.record.callee import Callee
 from gradlint.runtime.training import rules
@@ -75,10 +74,9 @@ class LoopRule:
 
 
 def all_loop_rules() -> list[type[LoopRule]]:
-    names = [f"{rules.__name__}.{found.name}" for found in pkgutil.iter_modules(rules.__path__)]
     return [
         value
-        for module in map(importlib.import_module, names)
+        for module in modules_in(rules.__name__)
         for value in vars(module).values()
         if isinstance(value, type) and issubclass(value, LoopRule)
         if value.__module__ == module.__name__

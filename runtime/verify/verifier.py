@@ -31,41 +31,14 @@ from gradlint.runtime.verify.checks import (
     direct,
     domain,
     formula,
-    frozen_inputs,
     jvp_rule,
-    layouts,
-    own_dtype,
-    real_step,
     recomputation,
-    region,
-    repeatability,
-    second_backward,
     second_order,
-    unused_outputs,
-    unwritten,
     vmap_rule,
-    writes,
 )
-from gradlint.runtime.verify.checks.context import Check, CheckContext
+from gradlint.runtime.verify.checks.context import Check, CheckContext, all_checks
 
-CHECKS = (
-    domain.CHECK,
-    unwritten.CHECK,
-    repeatability.CHECK,
-    formula.CHECK,
-    own_dtype.CHECK,
-    region.CHECK,
-    writes.CHECK,
-    real_step.CHECK,
-    unused_outputs.CHECK,
-    layouts.CHECK,
-    frozen_inputs.CHECK,
-    second_backward.CHECK,
-    second_order.CHECK,
-    jvp_rule.CHECK,
-    vmap_rule.CHECK,
-)
-_OF_RULES = (domain.CHECK, jvp_rule.CHECK, vmap_rule.CHECK)
+_TRANSFORM_RULE_CHECKS = (domain.CHECK, jvp_rule.CHECK, vmap_rule.CHECK)
 _IMMOVABLE = (
     "`{}` has no float64, and on the CPU the call does not give the same output; "
     "trace it on the CPU or on CUDA"
@@ -128,7 +101,7 @@ class Verifier:
 
         def ask() -> Verdict:
             context = self._context(call, second_order=True)
-            return self._inquire(context, [second_order.check_of(order)])
+            return self._run_checks(context, [second_order.check_of(order)])
 
         return _unless_hindered(call, ask)
 
@@ -150,8 +123,8 @@ class Verifier:
         # A `jvp` rule may follow a backward that is a surrogate.
         if jvp_rule.CHECK.applies(context):
             with contextlib.suppress(ReplayError):
-                context.evidence += Verdict.of(*formula.CHECK.ask(context)).evidence
-        verdict = self._inquire(context, _OF_RULES)
+                context.evidence += Verdict.of(*formula.CHECK.run(context)).evidence
+        verdict = self._run_checks(context, _TRANSFORM_RULE_CHECKS)
         return Verdict([each for each in verdict.evidence if each.check != FORMULA])
 
     def _verify_in_place(
@@ -183,17 +156,10 @@ class Verifier:
         call.domains = domain.domains_met(call, intent)
         try:
             for replay, outputs_match in replays_of(call, self.on_run):
-                verdict = self._inquire(
-                    CheckContext(
-                        replay,
-                        outputs_match,
-                        flow,
-                        intent,
-                        previous_verdict,
-                        second_order,
-                        self.verify,
-                    )
+                context = CheckContext(
+                    replay, outputs_match, flow, intent, previous_verdict, second_order, self.verify
                 )
+                verdict = self._run_checks(context, all_checks())
                 is_final = any(each.is_final for each in verdict.evidence)
                 if verdict.status is not Status.INCONCLUSIVE or is_final:
                     return verdict
@@ -205,7 +171,7 @@ class Verifier:
         assert first is not None
         return first
 
-    def _inquire(self, context: CheckContext, checks: Sequence[Check] = CHECKS) -> Verdict:
+    def _run_checks(self, context: CheckContext, checks: Sequence[Check]) -> Verdict:
         skip_reason: str | None = None
         hazard: str | None = None
         for check in checks:
@@ -213,7 +179,7 @@ class Verifier:
                 continue
             try:
                 why_not = skip_reason or (hazard if check.finds_latent_faults else None)
-                answers = [not_asked(why_not)] if why_not else list(check.ask(context))
+                answers = [not_asked(why_not)] if why_not else list(check.run(context))
             except ReplayError as error:
                 answers = [undecided(error.reason)]
             if any(each.fails for each in answers):

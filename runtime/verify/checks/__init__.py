@@ -1,1 +1,1 @@
-"""The questions that are asked of a call, one to a file."""
+"""The checks of one recorded call, one to a file. Each `CHECK` here is found by itself."""

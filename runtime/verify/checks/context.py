@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from gradlint.config.intent import Intent
+from gradlint.core.registry import modules_in
 from gradlint.results.status import Status
 from gradlint.runtime.evidence import Evidence, Verdict
 from gradlint.runtime.record.backward_observer import ObservedGradients
@@ -57,11 +58,21 @@ class CheckContext:
 @dataclass(frozen=True)
 class Check:
     name: str
-    ask: Callable[[CheckContext], Iterable[Evidence]]
+    run: Callable[[CheckContext], Iterable[Evidence]]
     applies: Callable[[CheckContext], bool] = lambda context: True
+    order: int = 1000
+    """Checks run from the lowest number up. The default runs after all that give a number."""
     is_premise: bool = False
     """The later checks mean nothing unless this one holds."""
     is_aside: bool = False
-    """It is not about backward, so its failure holds up no later check."""
+    """Tests something other than backward, so the later checks still run if it fails."""
     finds_latent_faults: bool = False
-    """It tries what the real step did not do. One cause trips several, so one fault ends them."""
+    """Tests a case that the program did not run, such as a non-contiguous gradient.
+    Skipped after an earlier failure, so that one cause is reported once."""
+
+
+@functools.cache
+def all_checks() -> list[Check]:
+    """The `CHECK` of each file in this folder, in the order in which they run."""
+    found = [module.CHECK for module in modules_in(str(__package__)) if hasattr(module, "CHECK")]
+    return sorted(found, key=lambda check: check.order)

@@ -45,7 +45,7 @@ def _inputs_named(call: Call, name: str) -> list[int] | None:
     return indices if indices or is_known else None
 
 
-def _ask(context: CheckContext) -> Iterator[Evidence]:
+def _run(context: CheckContext) -> Iterator[Evidence]:
     call = context.call
     for name, names in context.intent.domains:
         if (indices := _inputs_named(call, name)) is None:
@@ -87,4 +87,4 @@ def _outside(
     )
 
 
-CHECK = Check(DOMAIN, _ask, lambda context: bool(context.intent.domains))
+CHECK = Check(DOMAIN, _run, lambda context: bool(context.intent.domains), order=10)

@@ -25,7 +25,7 @@ _ILL_CONDITIONED = "its formula is right, but float32 is too coarse at these val
 _EMPTY = "its tensors are empty, so there is nothing to compare; trace a step that gives it data"
 
 
-def _ask(context: CheckContext) -> Sequence[Evidence]:
+def _run(context: CheckContext) -> Sequence[Evidence]:
     evidence = evidence_at(context, context.replay)
     is_narrow = context.replay.wide is None and context.call.coarsest_dtype is torch.float32
     if is_narrow and context.call.callee.is_custom and any(each.fails for each in evidence):
@@ -75,4 +75,4 @@ def evidence_at(context: CheckContext, replay: Replay) -> Sequence[Evidence]:
     return [held()] if is_held and len(zero) == len(judgements) else evidence
 
 
-CHECK = Check(FORMULA, _ask, lambda context: context.call.callee.kind is not Kind.REGION)
+CHECK = Check(FORMULA, _run, lambda context: context.call.callee.kind is not Kind.REGION, order=40)

@@ -13,7 +13,7 @@ from gradlint.runtime.verify.checks.context import Check, CheckContext
 from gradlint.runtime.verify.checks.probing import MAX_IN_TURN
 
 
-def _ask(context: CheckContext) -> Iterator[Evidence]:
+def _run(context: CheckContext) -> Iterator[Evidence]:
     call, probe = context.call, context.probe
     for frozen in list(context.replay.points)[:MAX_IN_TURN]:
         expected = {index: g for index, g in probe.baseline.items() if index != frozen}
@@ -36,4 +36,4 @@ def _applies(context: CheckContext) -> bool:
     return context.is_first_third_party_call and len(context.replay.points) > 1
 
 
-CHECK = Check("frozen inputs", _ask, _applies, finds_latent_faults=True)
+CHECK = Check("frozen inputs", _run, _applies, finds_latent_faults=True, order=110)

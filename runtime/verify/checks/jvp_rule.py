@@ -33,7 +33,7 @@ _ALL_SUBSETS_UP_TO = 4
 _UNMEASURED = "forward's slope could not be measured; try other input values, or float64"
 
 
-def _ask(context: CheckContext) -> Iterator[Evidence]:
+def _run(context: CheckContext) -> Iterator[Evidence]:
     replay = context.replay
     indices = [index for index in replay.points if _may_have_tangent(context, index)][:MAX_IN_TURN]
     if not indices:
@@ -188,4 +188,4 @@ def _applies(context: CheckContext) -> bool:
     return context.is_first_third_party_call and jvp_rule(context.call.callee) is not None
 
 
-CHECK = Check(JVP, _ask, _applies, is_aside=True)
+CHECK = Check(JVP, _run, _applies, is_aside=True, order=140)

@@ -13,7 +13,7 @@ from gradlint.runtime.evidence import Evidence, failed, held, not_asked
 from gradlint.runtime.verify.checks.context import Check, CheckContext
 
 
-def _ask(context: CheckContext) -> Iterator[Evidence]:
+def _run(context: CheckContext) -> Iterator[Evidence]:
     probe = context.probe
     if any(cotangent.layout != torch.strided for cotangent in probe.cotangents):
         yield not_asked("its output is sparse")
@@ -45,5 +45,9 @@ def _expanded(cotangent: Tensor) -> Tensor:
 
 
 CHECK = Check(
-    "layouts", _ask, lambda context: context.is_first_third_party_call, finds_latent_faults=True
+    "layouts",
+    _run,
+    lambda context: context.is_first_third_party_call,
+    finds_latent_faults=True,
+    order=100,
 )

@@ -20,7 +20,7 @@ from gradlint.runtime.verify.checks import formula
 from gradlint.runtime.verify.checks.context import Check, CheckContext
 
 
-def _ask(context: CheckContext) -> Sequence[Evidence]:
+def _run(context: CheckContext) -> Sequence[Evidence]:
     wide, exact = context.replay, Replay(context.call, None, context.replay.on_run)
     gaps = {index: _worst_gap(wide, exact, index) for index in wide.points}
     if max(gaps.values()) <= tolerances.RESOLUTION / 2:
@@ -64,4 +64,4 @@ def _applies(context: CheckContext) -> bool:
     return is_widened and context.is_first_custom_call and context.status is Status.VERIFIED
 
 
-CHECK = Check(FORMULA, _ask, _applies)
+CHECK = Check(FORMULA, _run, _applies, order=50)

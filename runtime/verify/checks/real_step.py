@@ -42,7 +42,7 @@ _COMPRESSED = "saved-tensor hooks changed its real gradient by over 5%; trace it
 _ROUNDED_AWAY = "its formula is right, but rounding dominated its real gradient; use a wider dtype"
 
 
-def _ask(context: CheckContext) -> Iterator[Evidence]:
+def _run(context: CheckContext) -> Iterator[Evidence]:
     call, flow = context.call, context.flow
     if flow is None or flow.is_mixed:
         yield not_asked("it had no real gradient of its own")
@@ -103,4 +103,4 @@ def _of_narrow_kernel(context: CheckContext, result: FlowResult) -> Sequence[Evi
     return [undecided(_ROUNDED_AWAY, result.index, is_final=True)]
 
 
-CHECK = Check(REAL_STEP, _ask)
+CHECK = Check(REAL_STEP, _run, order=80)

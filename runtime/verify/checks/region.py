@@ -32,7 +32,7 @@ _OTHER_OUTPUTS = (
 )
 
 
-def _ask(context: CheckContext) -> Sequence[Evidence]:
+def _run(context: CheckContext) -> Sequence[Evidence]:
     replay, previous_verdict, call = context.replay, context.previous_verdict, context.call
     compared = against_eager(replay, context.flow) if call.callee.is_pure else None
     if compared is not None and any(each.fails for each in compared):
@@ -91,4 +91,4 @@ def _of_functions_inside(context: CheckContext) -> Iterator[Evidence]:
             )
 
 
-CHECK = Check(FORMULA, _ask, lambda context: context.call.callee.kind is Kind.REGION)
+CHECK = Check(FORMULA, _run, lambda context: context.call.callee.kind is Kind.REGION, order=60)

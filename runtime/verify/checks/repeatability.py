@@ -14,7 +14,7 @@ from gradlint.runtime.verify.checks.context import Check, CheckContext
 _RANDOM = "its backward is random; if it is an estimator, declare `# gradlint: surrogate`"
 
 
-def _ask(context: CheckContext) -> Iterator[Evidence]:
+def _run(context: CheckContext) -> Iterator[Evidence]:
     probe, run = context.probe, context.replay.run()
     context.call.random.advance()
     if probe.difference(run.vjp(probe.fresh()), probe.baseline) is None:
@@ -41,4 +41,6 @@ def _is_right_with_the_draws_of_forward(replay: Replay) -> bool:
     return results - {Agreement.BOTH_ZERO} == {Agreement.AGREES}
 
 
-CHECK = Check("repeatability", _ask, lambda context: context.call.callee.is_custom, is_premise=True)
+CHECK = Check(
+    "repeatability", _run, lambda context: context.call.callee.is_custom, is_premise=True, order=30
+)

@@ -17,7 +17,7 @@ from gradlint.runtime.verify.checks.probing import raised
 _WHEN = "it runs a second time, as under `retain_graph=True`"
 
 
-def _ask(context: CheckContext) -> Iterator[Evidence]:
+def _run(context: CheckContext) -> Iterator[Evidence]:
     probe, run = context.probe, context.replay.run()
     fault: Fault | None
     try:
@@ -54,7 +54,8 @@ def _updates_a_memory(context: CheckContext) -> bool:
 
 CHECK = Check(
     "second backward",
-    _ask,
+    _run,
     lambda context: context.is_first_third_party_call,
     finds_latent_faults=True,
+    order=120,
 )

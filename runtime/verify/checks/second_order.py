@@ -20,7 +20,7 @@ from gradlint.runtime.replay.backward import Backward, HigherBackward
 from gradlint.runtime.verify.checks.context import Check, CheckContext
 
 
-def _ask(context: CheckContext) -> Iterator[Evidence]:
+def _run(context: CheckContext) -> Iterator[Evidence]:
     backward = Backward(context.replay, with_incoming=True)
     if is_once := backward.refuses_differentiation():
         if not (context.flow and context.flow.creates_graph):
@@ -85,4 +85,4 @@ def _applies(context: CheckContext) -> bool:
     return context.wants_second_order and context.status is Status.VERIFIED and not is_region
 
 
-CHECK = Check(SECOND_DERIVATIVE, _ask, _applies)
+CHECK = Check(SECOND_DERIVATIVE, _run, _applies, order=130)

@@ -12,7 +12,7 @@ from gradlint.runtime.verify.checks.context import Check, CheckContext
 from gradlint.runtime.verify.checks.probing import MAX_IN_TURN
 
 
-def _ask(context: CheckContext) -> Iterator[Evidence]:
+def _run(context: CheckContext) -> Iterator[Evidence]:
     probe = context.probe
     count, given = len(probe.cotangents), list(enumerate(probe.cotangents))
     turns = sorted({*range(min(count, MAX_IN_TURN) - 1), count - 1})
@@ -35,4 +35,4 @@ def _applies(context: CheckContext) -> bool:
     return is_one_op and context.previous_verdict is None and len(call.outputs) > 1
 
 
-CHECK = Check("unused outputs", _ask, _applies, finds_latent_faults=True)
+CHECK = Check("unused outputs", _run, _applies, finds_latent_faults=True, order=90)

@@ -18,7 +18,7 @@ _FILLER = 3.0
 _RUNS = 3
 
 
-def _ask(context: CheckContext) -> Iterator[Evidence]:
+def _run(context: CheckContext) -> Iterator[Evidence]:
     replay, probe = context.replay, context.probe
     refilled = replay.at({})
     refilled.filler = _FILLER
@@ -65,4 +65,4 @@ def _fault(call: Call, index: int, differs: Tensor) -> Fault:
     return Fault(unwritten_gradient.RULE, message, evidence, input_index=index)
 
 
-CHECK = Check("unwritten elements", _ask, lambda context: context.call.callee.is_custom)
+CHECK = Check("unwritten elements", _run, lambda context: context.call.callee.is_custom, order=20)

@@ -27,7 +27,7 @@ from gradlint.runtime.verify.checks.rule_faults import allowance, fault_in, is_r
 InDims = Mapping[int, int]
 
 
-def _ask(context: CheckContext) -> Iterator[Evidence]:
+def _run(context: CheckContext) -> Iterator[Evidence]:
     replay, callee = context.replay, context.call.callee
     if callee.kind is Kind.FUNCTION and (
         callee.definition.setup_context is torch.autograd.Function.setup_context
@@ -167,4 +167,4 @@ def _applies(context: CheckContext) -> bool:
     return context.is_first_third_party_call and has_vmap_rule(context.call.callee)
 
 
-CHECK = Check(VMAP, _ask, _applies)
+CHECK = Check(VMAP, _run, _applies, order=150)

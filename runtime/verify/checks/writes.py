@@ -16,7 +16,7 @@ from gradlint.runtime.record.memory import same_values
 from gradlint.runtime.verify.checks.context import Check, CheckContext
 
 
-def _ask(context: CheckContext) -> Iterator[Evidence]:
+def _run(context: CheckContext) -> Iterator[Evidence]:
     yield from [failed(fault) for fault in _writes(context)] or [held()]
 
 
@@ -66,5 +66,5 @@ def _input_written(context: CheckContext, index: int, phase: str) -> Fault:
 
 
 CHECK = Check(
-    "writes", _ask, lambda context: context.is_first_custom_call, finds_latent_faults=True
+    "writes", _run, lambda context: context.is_first_custom_call, finds_latent_faults=True, order=70
 )
