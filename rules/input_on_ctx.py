@@ -91,7 +91,8 @@ def _is_unguarded(path: Path, value: Value) -> bool:
         return False
     if value not in path.operands or path.is_none(value.base) or value.born.op == "index":
         return False
-    if value in path.offloaded:
+    # A move to the CPU is a copy wherever it is of use.
+    if value in path.conversions and path.conversions[value][0] == "cpu":
         return False
     for save in path.all(Save):
         if save.values is None or any(each.base is value.base for each in save.values):

@@ -2,7 +2,8 @@
 
 The output refers to ctx through its `grad_fn`, so the two form a cycle, and the tensor and the
 graph behind it stay in memory until the garbage collector runs. An in-place change to the output
-also goes unnoticed, and corrupts the gradient.
+also goes unnoticed, and corrupts the gradient. `y.cpu()` is `y` itself on a CPU, and
+`y.contiguous()` usually is.
 
 Bad:
 
@@ -48,6 +49,7 @@ from gradlint.static.values import Context, Value
 
 RULE = Rule("GL206", "output-on-ctx", Severity.WARNING, __doc__)
 
+_OFTEN_NO_COPY = ("cpu", "contiguous")
 _WITHOUT_GRADIENT = ("gt", "ge", "lt", "le", "eq", "ne", "bool", "argmax", "argmin")
 
 
@@ -74,6 +76,9 @@ def check(function: FunctionModel) -> Iterator[Finding]:
 
 def _is_tracked_output(path: Path, value: Value) -> bool:
     outputs = path.output_values
+    how, converted = path.conversions.get(value, ("", value))
+    if how in _OFTEN_NO_COPY and value not in outputs:
+        value = converted
     # For an input that is returned as it came, the caller gets a new view.
     if value not in outputs or value in path.inputs or value.is_const or not path.gradients:
         return False

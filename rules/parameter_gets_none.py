@@ -65,9 +65,7 @@ _OF_AUTOGRAD = ("needs_input_grad", "requires_grad", "no_grad")
 
 def check(function: FunctionModel) -> Iterator[Finding]:
     definition = function.definition
-    if function.intent.surrogate or not facts.file_calls(definition.scope, "Parameter"):
-        return
-    if definition.backward is None or _accumulates(definition.backward):
+    if function.intent.surrogate or definition.backward is None:
         return
     for slot, declared in enumerate(function.inputs):
         paths = [path for path in function.finished_paths if _shapes_output(path, slot)]
@@ -77,7 +75,7 @@ def check(function: FunctionModel) -> Iterator[Finding]:
             argument = call.argument(slot, declared.name)
             if argument is None or not _is_parameter(call.scope, argument):
                 continue
-            if _file_freezes(definition.scope):
+            if _accumulates(definition.backward) or _file_freezes(definition.scope):
                 return
             assert paths[0].gradients
             is_loaded = _is_never_initialised(call.scope, argument)

@@ -1,7 +1,9 @@
 """`ctx.save_for_backward` is passed something that is neither a tensor nor None.
 
-`apply` then raises whenever a graph is recorded. Numbers, shapes and lists belong on ctx as
-attributes. gradlint knows an input to be no tensor from a literal in an `.apply` call in the same
+`apply` then raises whenever a graph is recorded. Numbers, shapes, lists and NumPy arrays belong on
+ctx as attributes.
+
+gradlint knows an input to be no tensor from a literal in an `.apply` call in the same
 file. An annotation such as `int`, or a number for a default, gives a warning.
 
 Bad:
@@ -81,7 +83,8 @@ def _is_no_tensor(function: FunctionModel, path: Path, value: Value) -> bool:
     if value.born.op != "input":
         whole = value.born.args[0] if value.born.op in ("index", "unpack") else value.born
         is_metadata = whole.op in ("shape", "size", "dim", "numel", "len", "metadata")
-        return is_metadata or isinstance(value, Items) or (value.is_const and not value.is_none)
+        is_other = isinstance(value, Items) or value in path.arrays
+        return is_metadata or is_other or (value.is_const and not value.is_none)
     slot = value.born.data
     passed = [
         call.argument(slot, function.inputs[slot].name) for call in function.definition.call_sites

@@ -2,8 +2,11 @@
 
 These shapes get this note in place of an error: a step function, quantiser or clamp with a
 pass-through or smooth backward; an identity forward whose backward scales, reverses or clips; an
-epsilon that guards only one of the two. Declare `# gradlint: surrogate` on the class to say that it
-is meant, or `# gradlint: scale=-1` to have a factor verified.
+epsilon that guards only one of the two; auxiliary outputs that count as constants; a gradient in a
+tangent space, which is one component short.
+
+Declare `# gradlint: surrogate` on the class to say that it is meant, or
+`# gradlint: scale=-1` to have a factor verified.
 
 Bad:
 
@@ -47,6 +50,8 @@ _SHAPES = {
     "clamp": "backward lets a gradient through where forward is flat",
     "identity": "forward is the identity, and backward changes the gradient",
     "epsilon": "it is the derivative only if an epsilon is negligible",
+    "tangent": "backward leaves out the last component, as for a gradient in a tangent space",
+    "auxiliary": "it is the derivative only if forward's auxiliary outputs count as constants",
 }
 
 

@@ -37,12 +37,15 @@ from collections.abc import Iterator
 
 from gradlint.catalog import Rule
 from gradlint.core.findings import Finding, Severity
+from gradlint.static.derive import elementwise
 from gradlint.static.events import Operation, Phase
 from gradlint.static.kernels.reach import may_make_contiguous
 from gradlint.static.model import FunctionModel, Path
 from gradlint.static.terms import Term, subterms
 
 RULE = Rule("GL307", "view-of-incoming-gradient", Severity.WARNING, __doc__)
+_FLAT = "sum mean mm addmm flatten dot mv norm linalg.norm linalg.vector_norm".split()
+_KEEP_RANK = ("same", "softmax", "log_softmax", "cumsum", "matmul")
 
 
 def check(function: FunctionModel) -> Iterator[Finding]:
@@ -65,9 +68,10 @@ def check(function: FunctionModel) -> Iterator[Finding]:
 
 
 def _merges(path: Path, view: Operation) -> bool:
-    if view.operand not in path.incoming:
+    if view.name != "view" or view.operand not in path.incoming:
         return False
-    if any(term.data in ("is_contiguous", "stride") for term in subterms(path.decisions)):
+    asked = [term for term in subterms(path.decisions) if term.data in ("is_contiguous", "stride")]
+    if view.operand.born in subterms(asked):
         return False
     output = path.output_values[view.operand.born.data :][:1]
     if output and _may_be_flat(output[0].born):
@@ -75,11 +79,27 @@ def _merges(path: Path, view: Operation) -> bool:
     sizes = [leaf.term for each in view.arguments for leaf in each.leaves()]
     if any(size.op == "const" and size.data == 1 for size in sizes):
         return False
+    ranks = [_rank(path, each.born) for each in (view.operand, *output)]
+    if any(rank is not None and rank <= len(sizes) for rank in ranks):
+        return False
     return any(size.op == "mul" or (size.data == -1 and len(sizes) <= 2) for size in sizes)
+
+
+def _rank(path: Path, term: Term, depth: int = 6) -> int | None:
+    """The number of dimensions, where an unpacked shape or the operation shows it."""
+    term = term.plain
+    if term in path.ranks:
+        return path.ranks[term]
+    if term.op in ("view", "reshape") and len(term.args) > 2:
+        return len(term.args) - 1
+    if not depth or not (term.op in elementwise.OPERATIONS or term.op in _KEEP_RANK):
+        return None
+    ranks = [_rank(path, arg, depth - 1) for arg in term.args if arg.sources]
+    return None if None in ranks else max(filter(None, ranks), default=None)
 
 
 def _may_be_flat(output: Term) -> bool:
     """A reduction or a matrix, scaled or not, has no dimensions left to merge."""
     if output.op in ("neg", "mul", "div", "add", "sub", "same"):
         return all(_may_be_flat(arg) for arg in output.args if arg.sources)
-    return output.op in ("sum", "mean", "mm", "addmm", "flatten", "dot", "mv", "norm")
+    return output.op in _FLAT

@@ -6,6 +6,10 @@ that fits the code. If the gradient is not meant to be the derivative, declare
 `# gradlint: surrogate` on the class; if it is approximate, `# gradlint: rtol=1e-2`; if
 it is only meant for some inputs, their domain, as in `# gradlint: domain[A]=symmetric`.
 
+It is only a note if forward factorises a matrix, as such backwards are often regularised on
+purpose, or if forward needs a square matrix and the gradient is right whenever that is symmetric,
+positive definite or triangular.
+
 Bad:
 
 ```python
@@ -62,9 +66,12 @@ def check(function: FunctionModel) -> Iterator[Finding]:
         point = witness and {"inputs": witness.inputs, "incoming": witness.incoming}
         outputs = verdict.problem.path.outputs
         computed = [outputs.site] if outputs and outputs.site else []
-        symmetric = function.symmetry_that_explains(verdict)
-        condition = f"if `{symmetric}` is always symmetric, " if symmetric else ""
-        declaration = spelled(symmetric, ["symmetric"]) if symmetric else "surrogate"
+        condition, declaration, problem = "", "surrogate", verdict.problem
+        if explaining := function.domain_that_explains(verdict):
+            matrix, domain = explaining
+            condition = f"if `{matrix}` is always {domain}, "
+            declaration = spelled(matrix, [domain])
+        may_be_meant = problem.has_factorisation or (explaining and problem.is_matrix_function)
         advice = f"{condition}declare `# gradlint: {declaration}`"
         yield RULE.finding(
             f"the gradient of `{name}` {detail}",
@@ -81,4 +88,5 @@ def check(function: FunctionModel) -> Iterator[Finding]:
             },
             impact="the optimiser follows a direction that is not the slope of the loss",
             help=f"correct the formula, or {advice} on the class",
+            severity=Severity.NOTE if may_be_meant else None,
         )

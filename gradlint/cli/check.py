@@ -31,6 +31,12 @@ if TYPE_CHECKING:
 @click.option("--fix", is_flag=True, help="Apply the safe fixes.")
 @click.option("--diff", is_flag=True, help="Show what --fix would change, and change nothing.")
 @click.option("--unsafe-fixes", is_flag=True, help="Include fixes that can change a gradient.")
+@click.option(
+    "-v",
+    "--verbose",
+    is_flag=True,
+    help="Say which gradients were derived, and what stopped the rest.",
+)
 @exclude_option
 @click.option("--force-exclude", is_flag=True, help="Apply excludes to named files too.")
 @click.option(
@@ -50,6 +56,7 @@ def check(
     fix: bool,
     diff: bool,
     unsafe_fixes: bool,
+    verbose: bool,
     exclude: tuple[str, ...],
     force_exclude: bool,
     respect_gitignore: bool,
@@ -88,6 +95,8 @@ def check(
     if errors := [error for result in results.values() for error in result.internal_errors]:
         report.summary["internal_errors"] = errors
     failed = reporting.deliver(report, sys.stdout, files)
+    if verbose:
+        _say_coverage(results)
     if files:
         checked = f"{counted(functions, 'Function')} in {counted(len(files), 'file')}"
         fixed = f" Fixed {counted(sum(r.count for r in repairs), 'finding')}." if repairs else ""
@@ -102,6 +111,18 @@ def check(
     for error in errors:
         console.say(harmless(f"Error: a fault in gradlint kept it from checking {error}"))
     sys.exit(exit_status(report.summary, fails=failed))
+
+
+def _say_coverage(results: dict[str, FileResult]) -> None:
+    listed = [(path, each) for path, result in results.items() for each in result.coverage]
+    for path, coverage in listed:
+        console.say(harmless(f"{display_path(path)}: {coverage}"))
+    whole = sum(coverage.is_complete for _, coverage in listed)
+    partly = sum(bool(coverage.derived) for _, coverage in listed) - whole
+    rest = len(listed) - whole - partly
+    console.say(
+        f"Derived {counted(whole, 'Function')} in full, {partly} in part, {rest} not at all."
+    )
 
 
 def _repairs(results: dict[str, FileResult], job: Job, unsafe: bool) -> list[Repair]:

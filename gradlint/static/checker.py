@@ -17,6 +17,7 @@ from gradlint.core.findings import Finding, Severity, display_path, in_source_or
 from gradlint.core.names import quoted
 from gradlint.rules import malformed_directive, unreadable_file, unused_ignore
 from gradlint.static import filter
+from gradlint.static.coverage import Coverage, coverage_of
 from gradlint.static.document import Document
 
 if TYPE_CHECKING:
@@ -31,6 +32,7 @@ class FileResult:
     functions: int = 0
     headers: list[tuple[str, int]] = field(default_factory=list)
     """Each Function's name, with the line on which a comment can declare its intent."""
+    coverage: list[Coverage] = field(default_factory=list)
     internal_errors: list[str] = field(default_factory=list)
     """The Functions on which gradlint itself failed, each with the error."""
 
@@ -115,6 +117,7 @@ class Checker:
                 result.functions += 1
                 result.headers += [(definition.name, n) for n in definition.intent_lines[-1:]]
                 checked = _check_function(definition, comments, settings, checks)
+                result.coverage += checked.coverage
                 result.internal_errors += checked.internal_errors
                 for finding in checked.findings:
                     distinct.setdefault((finding.code, finding.location, finding.message), finding)
@@ -154,7 +157,7 @@ def _check_function(
     """A Function that cannot be analysed is reported as such, and costs no other its check."""
     path, line = definition.scope.module.path, getattr(definition.scope.node, "lineno", 1)
     try:
-        return FileResult(list(_findings(definition, comments, settings, rules)))
+        return _apply_rules(definition, comments, settings, rules)
     except (SyntaxError, RecursionError) as error:
         return FileResult([unreadable_file.report_function(path, line, definition.name, error)])
     except Exception as error:
@@ -164,9 +167,9 @@ def _check_function(
         return FileResult(internal_errors=[f"{place}: {type(error).__name__}: {error}"])
 
 
-def _findings(
+def _apply_rules(
     definition: FunctionDefinition, comments: Comments, settings: Settings, rules: list[ModuleType]
-) -> Iterator[Finding]:
+) -> FileResult:
     from gradlint.static.fixes import fix_for
     from gradlint.static.interpreter.explore import build_model
 
@@ -175,12 +178,14 @@ def _findings(
         intent = intent.merged(comments.intent_at(line))
     function = build_model(definition, intent)
     found = [finding for rule in rules for finding in rule.check(function)]
+    result = FileResult(coverage=[coverage_of(function)])
     for finding in (*found, *_notes_on_other_modes(function, rules, found)):
         # An `ignore` on the class also covers the findings at its calls.
         lines = [finding.line or 0, *definition.intent_lines[-1:]]
         is_ignored = any(comments.ignores(finding.code, line) for line in lines)
         if not (is_ignored or finding.code in intent.ignore):
-            yield dataclasses.replace(finding, fix=fix_for(function, finding))
+            result.findings.append(dataclasses.replace(finding, fix=fix_for(function, finding)))
+    return result
 
 
 def _notes_on_other_modes(

@@ -14,7 +14,7 @@ from gradlint.static.paths import FunctionPaths, Path, Returned
 if TYPE_CHECKING:
     import libcst as cst
 
-    from gradlint.static.derive.verdict import Derivation
+    from gradlint.static.derive.verdict import Derivation, Judgement
     from gradlint.static.derive.witness import Witness
     from gradlint.static.kernels.usage import KernelUsage
 
@@ -36,11 +36,15 @@ class FunctionModel(FunctionPaths):
         return self.definition.name
 
     @functools.cached_property
-    def verdicts(self) -> list[Derivation]:
-        """For each input whose gradient is within reach: how it compares with the derivative."""
+    def judgement(self) -> Judgement:
         from gradlint.static.derive.verdict import judge
 
         return judge(self)
+
+    @property
+    def verdicts(self) -> list[Derivation]:
+        """For each input whose gradient is within reach: how it compares with the derivative."""
+        return self.judgement.verdicts
 
     @functools.cached_property
     def jvp_verdicts(self) -> list[Derivation]:
@@ -65,15 +69,15 @@ class FunctionModel(FunctionPaths):
         paths = [replace(p, is_plausible=True) if p.mode_option else p for p in self.paths]
         return replace(self, paths=paths)
 
-    def symmetry_that_explains(self, verdict: Derivation) -> str | None:
-        from gradlint.static.derive.verdict import symmetry_that_explains
+    def domain_that_explains(self, verdict: Derivation) -> tuple[str, str] | None:
+        from gradlint.static.derive.verdict import domain_that_explains
 
-        return symmetry_that_explains(verdict, self.intent)
+        return domain_that_explains(verdict, self.intent)
 
     def witness(self, verdict: Derivation) -> Witness | None:
         from gradlint.static.derive.witness import find_witness
 
-        return find_witness(verdict.problem)
+        return find_witness(verdict.problem, verdict.failed)
 
     def gets_none(self, slot: int) -> bool:
         """Whether backward is known to return None for the input on every path."""

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from gradlint.static.events import AttributeSet, Escape, Event, Mark, Phase, Save, Write
 from gradlint.static.source.facts import number_in
@@ -74,8 +75,16 @@ class Path:
     """The values that backward computes with, or hands to unknown code."""
     products: dict[Term, SyntaxSite] = field(default_factory=dict)
     """Where each product and quotient was computed."""
-    offloaded: set[Value] = field(default_factory=set)
-    """The results of moves to the CPU, which are copies wherever such a move is of use."""
+    conversions: dict[Value, tuple[str, Value]] = field(default_factory=dict)
+    """For each result of a cast or a move: its name, such as "cpu", and what it was made of."""
+    arrays: set[Value] = field(default_factory=set)
+    """The values that are NumPy arrays."""
+    ranks: dict[Term, int] = field(default_factory=dict)
+    """The number of dimensions of each tensor whose shape is unpacked."""
+    selections: dict[Value, list[Term]] = field(default_factory=dict)
+    """The lists that a comprehension has filtered, each with the conditions that it tested."""
+    iterates: bool = False
+    """A loop runs as often as an option or a large constant says, as a solver's does."""
     hands_over_gradient: bool = False
     """An incoming gradient reaches unknown code, which may leave results anywhere."""
 
@@ -146,6 +155,8 @@ class FunctionPaths:
     is_exhaustive: bool = True
     """False if there were more branches than the exploration tries."""
     is_forward_mode: bool = False
+    rerun: Callable[[Path, dict[Term, Any]], Path] | None = None
+    """Follows one of the paths again, with the sizes of these example inputs."""
 
     @property
     def finished_paths(self) -> list[Path]:

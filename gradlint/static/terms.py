@@ -4,17 +4,23 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 NO_SOURCES: frozenset[Term] = frozenset()
 _PLAIN = operator.attrgetter("plain")
 
 # These read only the shape or type of their first argument, never its elements.
 METADATA_OPS = frozenset(
-    {"shape", "size", "dim", "numel", "len", "metadata", "needs_grad"}
+    {"shape", "size", "dim", "numel", "len", "metadata", "needs_grad", "numbered"}
     | {f"{fill}_like" for fill in ("zeros", "ones", "empty", "full", "rand", "randn")}
     | {f"new_{fill}" for fill in ("zeros", "ones", "empty", "full", "tensor")}
 )
+
+
+class Unfollowed(NamedTuple):
+    """The `data` of an "opaque" term that a call of unknown code has made, or may have written."""
+
+    callee: str
 
 
 class Term:
@@ -22,7 +28,8 @@ class Term:
 
     `op` is a torch operation's name, or one of: "const", "input" and "grad" (leaves, with the
     value or the index in `data`); "opaque" (not followed); "touched" (its argument, unless
-    unknown code has overwritten it); "keyword" (a named argument, with the name in `data`).
+    unknown code has overwritten it); "overwritten" (its second argument, which a write through
+    a view has made of its first); "keyword" (a named argument, with the name in `data`).
     """
 
     __slots__ = ("args", "data", "op", "plain", "sources")
@@ -55,7 +62,7 @@ class TermTable:
         term = self._terms.get(key)
         if term is None:
             term = self._terms[key] = Term(op, args, data)
-            if op == "touched":
+            if op in ("touched", "overwritten"):
                 term.plain = args[0].plain
             elif args and (plain := tuple(map(_PLAIN, args))) != args:
                 term.plain = self.make(op, plain, data)

@@ -28,7 +28,7 @@ class Sharing(enum.IntEnum):
 
 
 class Value:
-    __slots__ = ("aliases", "base", "born", "is_tensor", "sharing", "surplus", "term")
+    __slots__ = ("aliases", "base", "born", "is_tensor", "parent", "sharing", "surplus", "term")
 
     def __init__(self, term: Term, is_tensor: bool = False) -> None:
         # `term` follows in-place writes; `born` stays what the value was made as.
@@ -37,12 +37,15 @@ class Value:
         self.is_tensor = is_tensor
         self.base = self
         self.sharing = Sharing.SAME
+        # What this is a view of, if it is sure to be one.
+        self.parent: Value | None = None
         self.aliases: tuple[Value, ...] = ()
         # By how much a count, or a sequence's length, exceeds the number of forward's `*inputs`.
         self.surplus: int | None = None
 
     def share_memory_of(self, other: Value, sharing: Sharing) -> Value:
         self.base, self.sharing = other.base, max(sharing, other.sharing)
+        self.parent = other if sharing is Sharing.VIEW else None
         self.base.aliases += (self,)
         return self
 

@@ -37,6 +37,19 @@ def check(*args):
     return json.loads(run("check", "--output-format", "json", *args).stdout)
 
 
+def test_verbose_says_what_was_derived_and_what_stopped_the_rest(project):
+    hidden = SHARPEN.replace("Sharpen", "Fused").replace("scores * 10000", "fused.run(scores)")
+    wrapped = SHARPEN.replace("Sharpen", "Wrapped").replace("@static", "@fused.wrap\n    @static")
+    (project / "other.py").write_text(f"import fused\n{hidden}{wrapped}", encoding="utf-8")
+    assert run("check", "--verbose").stderr.splitlines()[:4] == [
+        "other.py: Fused: stopped by a call of `fused.run`",
+        "other.py: Wrapped: stopped by the decorator `wrap`",
+        "train.py: Sharpen: derived for `scores`",
+        "Derived 1 Function in full, 0 in part, 2 not at all.",
+    ]
+    assert "erived" not in run("check").stderr
+
+
 def test_full_output_shows_both_lines_and_the_way_out():
     result = run("check")
     assert result.exit_code == 1

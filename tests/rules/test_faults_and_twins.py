@@ -60,6 +60,92 @@ def backward(ctx, g):
 # Words of the fault's finding, and the source.
 TWINS = [
     (
+        "is saved, but is not a tensor",
+        op("ctx.save_for_backward(«2 * x.cpu().numpy()|x.cpu()»)\nreturn x * 2", "return g * 2"),
+    ),
+    (
+        "an output is kept",
+        op("y = x.exp()\nctx.y = y.cpu()«|.clone()»\nreturn y", "return g * ctx.y"),
+    ),
+    (
+        "`view` is called",
+        op(
+            "«n, m, k|n, m» = x.shape\nctx.n = n\nreturn x / 2",
+            "return g.view(ctx.n, -1).view_as(g) / 2",
+        ),
+    ),
+    (
+        "is computed, and then overwritten",
+        op(
+            "return torch.foo(x)", "r = «torch.foo(g)|torch.empty_like(g)»\nr = g.float()\nreturn r"
+        ),
+    ),
+    (
+        "may be empty",
+        op(
+            "ctx.shape = x.shape\nreturn torch.foo(x)",
+            "dims = [d for d, n in enumerate(ctx.shape) if n == 1]\n"
+            "return g.sum(dims, keepdim=True)«| if dims else g»",
+        ),
+    ),
+    (
+        "is not the derivative",
+        op(
+            "ctx.k = k\nctx.save_for_backward(x)\nreturn (x + k).sin()",
+            "(x,) = ctx.saved_tensors\nreturn g * (x«| + ctx.k»).cos(), None",
+            inputs="ctx, x, k",
+        ),
+    ),
+    # An offset before a logarithm may be an epsilon, unless the code shows it to be large.
+    (
+        "is not the derivative",
+        op(
+            "ctx.save_for_backward(x)\nreturn (x + k).log()",
+            "(x,) = ctx.saved_tensors\nreturn g / x, None",
+            inputs="ctx, x, k=«1.0|1e-8»",
+        ),
+    ),
+    (
+        "is not the derivative",
+        op(
+            "return torch.stack([x, 2 * x, 3 * x], -1)",
+            "return g[..., 0] + «3 * g[..., 2]|2 * g[..., 1]»",
+        ),
+    ),
+    (
+        "is not the derivative",
+        op(
+            "y = x.inverse()\nctx.save_for_backward(y)\nreturn y",
+            "(y,) = ctx.saved_tensors\nreturn -y @ g«| @ y»",
+        ),
+    ),
+    (
+        "is not the derivative",
+        op(
+            "n = x.norm()\nctx.save_for_backward(n)\nreturn x / n, «x.sum()|n»",
+            "(n,) = ctx.saved_tensors\nreturn g / n",
+            incoming="g, _",
+        ),
+    ),
+    # A solver's implicit gradient is right only once it has converged.
+    (
+        "times the true gradient",
+        op(
+            "y = x\nfor _ in range(steps):\n    y = «y + 1|(y + x / y) / 2»\n"
+            "ctx.save_for_backward(y)\nreturn y",
+            "(y,) = ctx.saved_tensors\nreturn g / «2|(2 * y)», None",
+            inputs="ctx, x, steps",
+        ),
+    ),
+    (
+        "times the true gradient",
+        op(
+            "return x * Limits.GAIN",
+            "return g * 2",
+            "class Limits:\n    GAIN = 3\n«|Limits.GAIN = 2»",
+        ),
+    ),
+    (
         "is not always set",
         op("«if flag: |»ctx.k = 2\nreturn x * 2", "return g * ctx.k, None", inputs="ctx, x, flag"),
     ),

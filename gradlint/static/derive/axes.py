@@ -1,134 +1,241 @@
-"""Operations that work along named dimensions: scans, gathers, triangles and `einsum`."""
+"""Operations along one dimension: joining, splitting, repeating, padding, scans and sorting."""
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator
+import operator
+from collections.abc import Callable
 from typing import Any
 
+from gradlint.static.derive.indexing import gather, pick
+from gradlint.static.derive.shapes import reshape, transpose, unsqueeze
 from gradlint.static.derive.tensor import (
     Misfit,
     OutOfReach,
-    Shape,
     Tensor,
     as_int,
     as_shape,
     as_tensor,
     axis,
     element_count,
+    filled,
+    from_nested,
     offsets,
+    pointwise,
     strides,
+    taken,
 )
 
 
-def _positions(shape: Shape) -> Iterator[tuple[int, ...]]:
-    return itertools.product(*map(range, shape))
+def _length(x: Any, dim: Any) -> int:
+    return as_tensor(x).shape[axis(dim, as_tensor(x).rank)]
 
 
-def _long_axis(tensor: Tensor, dim: Any) -> int:
+def _long(x: Any, dim: Any) -> int:
     """Nobody scans or flips a single number, and on one the operation would be an identity."""
-    along = axis(dim, tensor.rank)
-    if tensor.shape[along] == 1:
+    if _length(x, dim) == 1:
         raise Misfit
-    return along
+    return _length(x, dim)
 
 
-def _cumsum(x: Any, dim: Any) -> Tensor:
+def cat(tensors: Any, dim: Any = 0) -> Tensor:
+    if type(tensors) is not tuple:
+        raise Misfit
+    parts = [as_tensor(each) for each in tensors]
+    along = axis(dim, parts[0].rank)
+    before, after = parts[0].shape[:along], parts[0].shape[along + 1 :]
+    if any(part.shape != (*before, part.shape[along], *after) for part in parts):
+        raise Misfit
+    shape, data = (*before, sum(part.shape[along] for part in parts), *after), []
+    element_count(shape)
+    for block, part in itertools.product(range(math.prod(before)), parts):
+        width = math.prod(part.shape[along:])
+        data += part.data[block * width : (block + 1) * width]
+    return Tensor(shape, data, all(part.is_mask for part in parts))
+
+
+def stack(tensors: Any, dim: Any = 0) -> Tensor:
+    if type(tensors) is not tuple:
+        raise Misfit
+    return cat(tuple(unsqueeze(each, dim) for each in tensors), dim)
+
+
+def _split(x: Any, split_size: Any, dim: Any = 0) -> tuple[Tensor, ...]:
+    rows = range(_length(x, dim))
+    if type(split_size) is not tuple:
+        starts = rows[:: as_int(split_size)]
+        return tuple(pick(x, dim, rows[start : start + split_size]) for start in starts)
+    ends = list(itertools.accumulate(map(as_int, split_size), initial=0))
+    if ends[-1] != len(rows):
+        raise Misfit
+    return tuple(pick(x, dim, rows[start:end]) for start, end in itertools.pairwise(ends))
+
+
+def _chunk(x: Any, chunks: Any, dim: Any = 0) -> tuple[Tensor, ...]:
+    # Code that asks for equal parts may rely on getting them.
+    if _length(x, dim) % as_int(chunks):
+        raise Misfit
+    return _split(x, _length(x, dim) // chunks, dim)
+
+
+def _unbind(x: Any, dim: Any = 0) -> tuple[Tensor, ...]:
+    along = axis(dim, as_tensor(x).rank)
+    shape = x.shape[:along] + x.shape[along + 1 :]
+    return tuple(part._replace(shape=shape) for part in _split(x, 1, dim))
+
+
+def _flip(x: Any, *dim: Any, dims: Any = None) -> Tensor:
+    for each in as_shape(dim or [dims]):
+        x = pick(x, each, range(_long(x, each))[::-1])
+    return as_tensor(x)
+
+
+def _roll(x: Any, shifts: Any, dims: Any = None) -> Tensor:
+    if dims is None:
+        return reshape(_roll(reshape(x, -1), shifts, 0), x.shape)
+    for shift, dim in zip(as_shape([shifts]), as_shape([dims]), strict=True):
+        size = _long(x, dim)
+        x = pick(x, dim, [(row - shift) % size for row in range(size)])
+    return as_tensor(x)
+
+
+def _tile(x: Any, *repeats: Any) -> Tensor:
+    tensor, counts = as_tensor(x), as_shape(repeats)
+    tensor = reshape(tensor, (1,) * (len(counts) - tensor.rank) + tensor.shape)
+    for dim, count in enumerate(counts, -len(counts)):
+        tensor = cat((tensor,) * element_count((count,)), dim)
+    return tensor
+
+
+def _repeat(x: Any, *repeats: Any) -> Tensor:
+    if len(as_shape(repeats)) < as_tensor(x).rank:
+        raise Misfit
+    return _tile(x, *repeats)
+
+
+def _repeat_interleave(x: Any, repeats: Any, dim: Any = None) -> Tensor:
+    x, dim = (reshape(x, -1), 0) if dim is None else (x, dim)
+    count = element_count((_length(x, dim), as_int(repeats)))
+    return pick(x, dim, [row // repeats for row in range(count)])
+
+
+_SOURCE_ROWS: dict[str, Callable[[int, int], int]] = {
+    "constant": lambda row, size: row if 0 <= row < size else size,
+    "replicate": lambda row, size: min(max(row, 0), size - 1),
+    "circular": operator.mod,
+    "reflect": lambda row, size: size - 1 - abs(size - 1 - abs(row)),
+}
+"""Which row each mode of padding copies. The row after the last one holds the constant."""
+
+
+def _pad(x: Any, pad: Any, mode: Any = "constant", value: Any = None) -> Tensor:
+    tensor, widths = as_tensor(x), as_shape([pad])
+    if mode not in _SOURCE_ROWS:
+        raise OutOfReach(f"padding in the mode {mode!r}")
+    for back, (before, after) in enumerate(zip(widths[::2], widths[1::2], strict=True), 1):
+        size, dim = _length(tensor, -back), tensor.rank - back
+        element_count((size + before + after,))
+        border = filled((*tensor.shape[:dim], 1, *tensor.shape[dim + 1 :]), value or 0.0)
+        rows = [_SOURCE_ROWS[mode](row, size) for row in range(-before, size + after)]
+        if min(rows) < 0:
+            raise Misfit
+        tensor = pick(cat((tensor, border), dim), dim, rows)
+    return tensor
+
+
+def _unfold(x: Any, dim: Any, length: Any, step: Any) -> Tensor:
     tensor = as_tensor(x)
-    along, data = _long_axis(tensor, dim), list(tensor.data)
-    step = strides(tensor.shape)[along]
-    for offset, position in enumerate(_positions(tensor.shape)):
-        data[offset] += data[offset - step] if position[along] else 0
-    return Tensor(tensor.shape, data)
+    along, shape, steps = axis(dim, tensor.rank), list(tensor.shape), list(strides(tensor.shape))
+    shape[along] = (shape[along] - as_int(length)) // as_int(step) + 1
+    steps.append(steps[along])
+    steps[along] *= step
+    return taken(tensor, (*shape, length), offsets((*shape, length), tuple(steps)))
 
 
-def _flip(x: Any, *listed: Any, dims: Any = None) -> Tensor:
-    tensor = as_tensor(x)
-    steps, start = list(strides(tensor.shape)), 0
-    for dim in {_long_axis(tensor, each) for each in as_shape(listed or [dims])}:
-        start += steps[dim] * (tensor.shape[dim] - 1)
-        steps[dim] *= -1
-    order = offsets(tensor.shape, tuple(steps))
-    return tensor._replace(data=[tensor.data[start + offset] for offset in order])
+def _on_rows(x: Any, dim: Any, change: Callable[[list[float]], Any]) -> Tensor:
+    """Applies `change` to each row along the dimension."""
+    size, tensor = _long(x, dim), transpose(x, dim, -1)
+    starts = range(0, len(tensor.data), size)
+    data = [number for start in starts for number in change(tensor.data[start : start + size])]
+    return transpose(Tensor((*tensor.shape[:-1], len(data) // len(starts)), data), dim, -1)
+
+
+def _scan(combine: Callable[[float, float], float]) -> Callable[..., Tensor]:
+    return lambda x, dim: _on_rows(x, dim, lambda row: itertools.accumulate(row, combine))
+
+
+def _argsort(x: Any, dim: Any = -1, descending: Any = False, *, stable: Any = False) -> Tensor:
+    def order(row: list[float]) -> list[int]:
+        return sorted(range(len(row)), key=row.__getitem__, reverse=bool(descending))
+
+    return _on_rows(x, dim, order)
+
+
+def _sort(x: Any, dim: Any = -1, descending: Any = False, *, stable: Any = False) -> Any:
+    order = _argsort(x, dim, descending)
+    return gather(x, dim, order), order
+
+
+def _topk(x: Any, k: Any, dim: Any = -1, largest: Any = True, sorted: Any = True) -> Any:
+    # To take every element is to take nothing away.
+    if as_int(k) >= _length(x, dim):
+        raise Misfit
+    return tuple(pick(each, dim, range(k)) for each in _sort(x, dim, largest))
 
 
 def _triangle(x: Any, keeps: Callable[[int], bool]) -> Tensor:
     tensor = as_tensor(x)
-    pairs = zip(tensor.data, _positions(tensor.shape), strict=True)
-    return tensor._replace(data=[number * keeps(at[-1] - at[-2]) for number, at in pairs])
+    above = offsets(tensor.shape, (*[0] * (tensor.rank - 2), -1, 1))
+    pairs = zip(tensor.data, above, strict=True)
+    return tensor._replace(data=[number if keeps(height) else 0.0 for number, height in pairs])
 
 
-def _indexed(tensor: Tensor, dim: Any, index: Tensor) -> list[int]:
-    """The offset in `tensor` that each element of `index` points at."""
-    along, steps = axis(dim, tensor.rank), strides(tensor.shape)
-    others = [(*shape[:along], *shape[along + 1 :]) for shape in (tensor.shape, index.shape)]
-    if index.is_mask or index.rank != tensor.rank or others[0] != others[1]:
+def _triangle_indices(op: str, height: Any, width: Any, offset: Any = 0) -> Tensor:
+    kept = OPERATIONS[op](filled(as_shape((height, width)), 1.0), offset).data
+    pairs = itertools.compress(itertools.product(range(height), range(width)), kept)
+    return transpose(from_nested(list(pairs)), 0, 1)
+
+
+def _interpolate(x: Any, *, scale_factor: Any, mode: Any = "nearest") -> Tensor:
+    if mode != "nearest":
+        raise OutOfReach(f"interpolation in the mode {mode!r}")
+    if as_tensor(x).rank < 3 or scale_factor != int(scale_factor):
         raise Misfit
-    if any(number not in range(tensor.shape[along]) for number in index.data):
-        raise Misfit
-    starts = offsets(index.shape, (*steps[:along], 0, *steps[along + 1 :]))
-    return [start + int(n) * steps[along] for start, n in zip(starts, index.data, strict=True)]
+    for dim in range(2, x.rank):
+        x = _repeat_interleave(x, int(scale_factor), dim)
+    return as_tensor(x)
 
 
-def _gather(x: Any, dim: Any, index: Any) -> Tensor:
-    tensor, index = as_tensor(x), as_tensor(index)
-    return Tensor(index.shape, [tensor.data[offset] for offset in _indexed(tensor, dim, index)])
-
-
-def _scatter(x: Any, dim: Any, index: Any, src: Any, *, adds: bool = False) -> Tensor:
-    tensor, index, source = as_tensor(x), as_tensor(index), as_tensor(src)
-    targets, data = _indexed(tensor, dim, index), list(tensor.data)
-    # Callers of a plain scatter see to it that no element is written twice.
-    if (source.rank and source.shape != index.shape) or (
-        not adds and len(set(targets)) < len(targets)
-    ):
-        raise Misfit
-    for target, number in zip(targets, itertools.cycle(source.data)):
-        data[target] = number + (data[target] if adds else 0)
-    return Tensor(tensor.shape, data)
-
-
-def _einsum(equation: Any, *operands: Any) -> Tensor:
-    if "->" not in equation or "." in equation:
-        raise OutOfReach
-    left, output = equation.replace(" ", "").split("->")
-    inputs = list(zip(left.split(","), map(as_tensor, operands), strict=True))
-    sizes: dict[str, int] = {}
-    for labels, tensor in inputs:
-        # No trial has more than three dimensions.
-        if len(labels) > 3:
-            raise OutOfReach
-        for label, size in zip(labels, tensor.shape, strict=True):
-            if sizes.setdefault(label, size) != size:
-                raise Misfit
-
-    def walk(labels: str, shape: Shape) -> list[int]:
-        pairs = list(zip(labels, strides(shape), strict=True))
-        steps = tuple(sum(step for own, step in pairs if own == label) for label in sizes)
-        return offsets(tuple(sizes.values()), steps)
-
-    shape = tuple(sizes.get(label, 0) for label in output)
-    data = [0.0] * element_count(shape)
-    columns = [[t.data[offset] for offset in walk(labels, t.shape)] for labels, t in inputs]
-    for target, *factors in zip(walk(output, shape), *columns, strict=True):
-        data[target] += math.prod(factors)
-    return Tensor(shape, data)
-
-
-def _arange(*bounds: Any) -> Tensor:
-    numbers = range(*map(as_int, bounds))
-    return Tensor((element_count((len(numbers),)),), list(map(float, numbers)))
+def _glu(x: Any, dim: Any = -1) -> Any:
+    return pointwise(lambda value, gate: value / (1 + math.exp(-gate)), _chunk(x, 2, dim))
 
 
 OPERATIONS: dict[str, Callable[..., Any]] = {
-    "cumsum": _cumsum,
+    "cat": cat,
+    "stack": stack,
+    "split": _split,
+    "chunk": _chunk,
+    "unbind": _unbind,
     "flip": _flip,
-    "tril": lambda x, diagonal=0: _triangle(x, lambda above: above <= diagonal),
-    "triu": lambda x, diagonal=0: _triangle(x, lambda above: above >= diagonal),
-    "gather": _gather,
-    "scatter": _scatter,
-    "scatter_add": lambda x, dim, index, src: _scatter(x, dim, index, src, adds=True),
-    "einsum": _einsum,
-    "arange": _arange,
+    "roll": _roll,
+    "tile": _tile,
+    "repeat": _repeat,
+    "repeat_interleave": _repeat_interleave,
+    "interpolate": _interpolate,
+    "glu": _glu,
+    "tril_indices": functools.partial(_triangle_indices, "tril"),
+    "triu_indices": functools.partial(_triangle_indices, "triu"),
+    "pad": _pad,
+    "unfold": _unfold,
+    "cumsum": _scan(operator.add),
+    "cumprod": _scan(operator.mul),
+    "logcumsumexp": _scan(lambda a, b: max(a, b) + math.log1p(math.exp(-abs(a - b)))),
+    "diff": lambda x, *, dim=-1: _on_rows(x, dim, lambda row: map(operator.sub, row[1:], row)),
+    "argsort": _argsort,
+    "sort": _sort,
+    "topk": _topk,
+    "tril": lambda x, diagonal=0: _triangle(x, lambda height: height <= as_int(diagonal)),
+    "triu": lambda x, diagonal=0: _triangle(x, lambda height: height >= as_int(diagonal)),
 }

@@ -7,7 +7,9 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from gradlint.static.derive.tensor import OutOfReach, Tensor, pointwise
+from gradlint.static.derive.tensor import Misfit, OutOfReach, Tensor, pointwise
+
+_SELU_SCALE, _SELU_ALPHA = 1.0507009873554805, 1.6732632423543772
 
 
 def _sigmoid(x: float) -> float:
@@ -31,6 +33,38 @@ def _clamp(x: float, min: float = -math.inf, max: float = math.inf) -> float:
     return max if lifted > max else lifted
 
 
+def _digamma(x: float) -> float:
+    """By its asymptotic series, at a point far enough to the right."""
+    if x < -100:
+        return math.nan
+    shift = max(math.ceil(20 - x), 0)
+    at = x + shift
+    series = math.log(at) - 1 / (2 * at) - 1 / (12 * at**2) + 1 / (120 * at**4) - 1 / (252 * at**6)
+    return series - sum(1 / (x + step) for step in range(shift))
+
+
+def _is_finite(x: float) -> bool:
+    """Here NaN also stands for torch's infinities, so a test that meets one decides nothing."""
+    if not math.isfinite(x):
+        raise Misfit
+    return True
+
+
+def _bernoulli(noise: float, p: float) -> bool:
+    if not 0 <= p <= 1:
+        raise Misfit
+    return noise < p
+
+
+def _of_masks(function: Callable[[bool, bool], bool]) -> Callable[[float, float], bool]:
+    def combined(a: float, b: float) -> bool:
+        if a not in (0, 1) or b not in (0, 1):
+            raise Misfit  # `&` and `|` work on the bits of other numbers.
+        return function(bool(a), bool(b))
+
+    return combined
+
+
 def _power(base: float, exponent: float) -> float:
     exact = type(base) is int and type(exponent) is int and 0 <= exponent < 64
     return base**exponent if exact else math.pow(base, exponent)
@@ -38,7 +72,7 @@ def _power(base: float, exponent: float) -> float:
 
 _MATH = (
     "exp expm1 log1p log2 log10 sqrt sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh"
-    " erf erfc atan2 hypot floor ceil trunc lgamma"
+    " erf erfc atan2 hypot floor ceil trunc lgamma fmod copysign"
 )
 _NUMERIC: dict[str, Callable[..., float]] = {
     **{name: getattr(math, name) for name in _MATH.split()},
@@ -77,6 +111,24 @@ _NUMERIC: dict[str, Callable[..., float]] = {
     "clamp_max": lambda x, max: _clamp(x, max=max),
     "where": lambda condition, input, other: input if condition else other,
     "masked_fill": lambda x, mask, value: value if mask else x,
+    "hardsigmoid": lambda x: _clamp(x + 3, 0, 6) / 6,
+    "hardswish": lambda x: x * _clamp(x + 3, 0, 6) / 6,
+    "softsign": lambda x: x / (1 + abs(x)),
+    "tanhshrink": lambda x: x - math.tanh(x),
+    "softshrink": lambda x, lambd=0.5: x - _clamp(x, -lambd, lambd),
+    "hardshrink": lambda x, lambd=0.5: x if abs(x) > lambd else 0.0,
+    "threshold": lambda x, threshold, value: x if x > threshold else value,
+    "celu": lambda x, alpha=1: x if x > 0 else alpha * math.expm1(x / alpha),
+    "selu": lambda x: _SELU_SCALE * (x if x > 0 else _SELU_ALPHA * math.expm1(x)),
+    "logit": lambda x: math.log(x / (1 - x)),
+    "logaddexp": lambda a, b: b + _softplus(a - b, threshold=40),
+    "xlogy": lambda x, y: x * math.log(y) if x else 0.0,
+    "sinc": lambda x: math.sin(math.pi * x) / (math.pi * x) if x else 1.0,
+    "ndtr": lambda x: math.erfc(-x / math.sqrt(2)) / 2,
+    "digamma": _digamma,
+    "frac": lambda x: x - math.trunc(x),
+    # Here every undefined result is NaN, even where torch has an infinity, so none is replaced.
+    "nan_to_num": lambda x, nan=0, posinf=0, neginf=0: x,
     "lerp": lambda start, end, weight: start + weight * (end - start),
     "addcmul": lambda x, a, b, value=1: x + value * a * b,
     "addcdiv": lambda x, a, b, value=1: x + value * a / b,
@@ -84,10 +136,14 @@ _NUMERIC: dict[str, Callable[..., float]] = {
 _LOGICAL: dict[str, Callable[..., float]] = {
     **{name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")},
     "bool": bool,
+    "bernoulli": _bernoulli,
+    "isnan": lambda x: not _is_finite(x),
+    "isinf": lambda x: not _is_finite(x),
+    "isfinite": _is_finite,
     "logical_not": operator.not_,
-    "logical_and": lambda a, b: bool(a and b),
-    "logical_or": lambda a, b: bool(a or b),
-    "logical_xor": lambda a, b: bool(a) != bool(b),
+    "logical_and": _of_masks(operator.and_),
+    "logical_or": _of_masks(operator.or_),
+    "logical_xor": _of_masks(operator.xor),
 }
 COMPARISONS = frozenset(_LOGICAL)
 
@@ -105,7 +161,7 @@ def _lift(name: str, function: Callable[..., float]) -> Callable[..., Any]:
         if name in ("eq", "ne") and not any(isinstance(each, Tensor) for each in operands):
             return function(*args)
         if str in map(type, operands):
-            raise OutOfReach
+            raise OutOfReach(f"this form of `{name}`")
         is_mask = name in _LOGICAL or (
             name == "mul" and all(isinstance(each, Tensor) and each.is_mask for each in operands)
         )

@@ -7,27 +7,86 @@ import inspect
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
-from gradlint.static.derive import axes, elementwise, reductions, shapes
+from gradlint.static.derive import (
+    axes,
+    elementwise,
+    indexing,
+    linalg,
+    patterns,
+    products,
+    reductions,
+    shapes,
+    windows,
+)
 from gradlint.static.derive.tensor import Misfit, OutOfReach
-from gradlint.static.terms import Term, subterms
+from gradlint.static.terms import Term, Unfollowed, subterms
 
-_OPERATIONS = elementwise.OPERATIONS | reductions.OPERATIONS | shapes.OPERATIONS | axes.OPERATIONS
-_EVALUABLE = {*_OPERATIONS, "const", "input", "grad", "keyword"}
+_MODULES = (axes, elementwise, indexing, linalg, patterns, products, reductions, shapes, windows)
+OPERATIONS = {name: function for each in _MODULES for name, function in each.OPERATIONS.items()}
+_EVALUABLE = {*OPERATIONS, "const", "input", "grad", "keyword", "overwritten"}
 _KEYWORD_SYNONYMS = {"axis": "dim", "keepdims": "keepdim"}
-_DIFFERENT_IN_NUMPY = ("var", "std", "max", "min", "dot", "transpose", "view", "flatten", "resize")
-MAX_TERMS = 300
+_DIFFERENT_IN_NUMPY = frozenset(
+    "var std max min dot transpose view flatten resize repeat split sort size".split()
+)
+MAX_TERMS = 1000
 
 
 def is_within_reach(terms: Iterable[Term]) -> bool:
-    ops = set()
-    for count, term in enumerate(subterms(terms)):
-        if term.op not in _EVALUABLE or count >= MAX_TERMS:
-            return False
-        # Noise that is not made into a mask usually simulates a quantiser.
-        if term.op not in elementwise.COMPARISONS and any(a.op == "rand_like" for a in term.args):
-            return False
-        ops.add(term.op)
-    return "numpy" not in ops or ops.isdisjoint(_DIFFERENT_IN_NUMPY)
+    try:
+        return not needs_sizes(terms)
+    except OutOfReach:
+        return False
+
+
+def needs_sizes(roots: Iterable[Term]) -> bool:
+    """Whether the terms have parts that may become known once the tensors' sizes are, such as the
+    result of a loop. Raises OutOfReach for what no sizes would help with."""
+    terms = list(subterms(roots))
+    unknown = [term for term in terms if term.op not in _EVALUABLE]
+    calls = [term for term in unknown if isinstance(term.data, Unfollowed)]
+    for term in (*calls, *unknown):
+        if obstacle := _obstacle(term):
+            raise OutOfReach(obstacle)
+    ops = {term.op for term in terms}
+    if len(terms) > MAX_TERMS:
+        raise OutOfReach("a formula that is too long")
+    if "numpy" in ops and (differing := ops & _DIFFERENT_IN_NUMPY):
+        raise OutOfReach(f"`{min(differing)}`, which NumPy and torch define differently")
+    # Noise that is not made into a mask usually simulates a quantiser.
+    uses = (term.op for term in terms for arg in term.args if arg.op == "rand_like")
+    if "rand_like" in ops and not elementwise.COMPARISONS.issuperset(uses):
+        raise OutOfReach("random noise")
+    return bool(unknown)
+
+
+def known_parts(roots: Iterable[Term]) -> list[Term]:
+    """The terms at or below the roots that can be evaluated, each after its arguments."""
+    is_known: dict[Term, bool] = {}
+
+    def visit(term: Term) -> bool:
+        if term not in is_known:
+            parts = [visit(arg) for arg in term.args]
+            is_known[term] = all(parts) and term.op in _EVALUABLE
+        return is_known[term]
+
+    for root in roots:
+        visit(root)
+    return [term for term, known in is_known.items() if known and term.op in OPERATIONS]
+
+
+def _obstacle(term: Term) -> str | None:
+    if isinstance(term.data, Unfollowed):
+        return f"a call of `{term.data.callee}`"
+    if term.op in ("attribute", "metadata"):
+        return f"the attribute `{term.data}`"
+    if term.op not in ("opaque", "touched"):
+        return f"the operation `{term.op}`"
+    if term.args or term.data == "mixed":
+        return None
+    name = term.data[-1] if type(term.data) is tuple else term.data
+    return (
+        f"the value of `{name}`" if isinstance(name, str) else "a value from outside the Function"
+    )
 
 
 def arguments_for(term: Term, parameters: Collection[str]) -> Iterator[Term]:
@@ -44,9 +103,9 @@ def arguments_for(term: Term, parameters: Collection[str]) -> Iterator[Term]:
 @functools.cache
 def _parameters(op: str) -> list[str]:
     """Those that can be passed by position. A starred one is the last."""
-    if not (op in _OPERATIONS and op != "slice"):
+    if op not in OPERATIONS or op in elementwise.OPERATIONS:
         return []
-    listed = inspect.signature(_OPERATIONS[op]).parameters.values()
+    listed = inspect.signature(OPERATIONS[op]).parameters.values()
     return [each.name for each in listed if each.kind < each.KEYWORD_ONLY]
 
 
@@ -56,8 +115,10 @@ class Point:
     def __init__(self, leaves: Mapping[Term, Any]) -> None:
         self.values = dict(leaves)
 
-    def moved(self, leaf: Term, value: Any) -> Point:
+    def moved(self, leaf: Term, value: Any, held: Iterable[Term] = ()) -> Point:
+        """With another value for one leaf. The `held` terms keep theirs all the same."""
         kept = {term: each for term, each in self.values.items() if leaf not in term.sources}
+        kept |= {term: self(term) for term in held}
         return Point(kept | {leaf: value})
 
     def __call__(self, term: Term) -> Any:
@@ -66,8 +127,10 @@ class Point:
         return self.values[term]
 
     def _compute(self, term: Term) -> Any:
-        if term.op not in _OPERATIONS:
-            raise OutOfReach
+        if term.op == "overwritten":
+            return self(term.args[1])
+        if term.op not in OPERATIONS:
+            raise OutOfReach(_obstacle(term) or "code that cannot be followed")
         args, keywords, values = [], {}, self.values
         for arg in term.args:
             if arg.op == "keyword":
@@ -75,9 +138,8 @@ class Point:
             else:
                 args.append(values[arg] if arg in values else self(arg))
         try:
-            return _OPERATIONS[term.op](*args, **keywords)
+            return OPERATIONS[term.op](*args, **keywords)
         except (TypeError, AttributeError) as error:
-            # A form of the operation that is not modelled.
-            raise OutOfReach from error
-        except (ArithmeticError, ValueError, IndexError) as error:
-            raise Misfit from error
+            raise OutOfReach(f"this form of `{term.op}`") from error
+        except (Misfit, ArithmeticError, ValueError, IndexError) as error:
+            raise Misfit(term) from error

@@ -44,9 +44,11 @@ class Factor:
 
 def explain(problem: Problem, trial: SamplePoint, ratio: float) -> Factor | None:
     """Vary the size and each option in turn. None if the ratio is no product of their powers."""
-    variations = [(SIZE, 3.0, 4.0, replace(trial, size=4))]
+    larger = 4 if trial.size == 3 else trial.size + 2
+    variations = [(SIZE, float(trial.size), float(larger), replace(trial, size=larger))]
     for index, (option, value) in enumerate(zip(problem.options, trial.options, strict=True)):
         other = value + 2 if type(value) is int else value * 0.9
+        other = 3 - value if option in problem.counts else other
         options = (*trial.options[:index], other, *trial.options[index + 1 :])
         variations.append((problem.names[option], value, other, replace(trial, options=options)))
     number, powers = ratio, []

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from gradlint.core.domains import readings
-from gradlint.static.derive import roles
+from gradlint.static.derive import linalg, roles
 from gradlint.static.derive.bounds import bounds_in
-from gradlint.static.derive.evaluate import is_within_reach
+from gradlint.static.derive.evaluate import is_within_reach, known_parts, needs_sizes
 from gradlint.static.derive.memo import spelling
+from gradlint.static.derive.tensor import OutOfReach
 from gradlint.static.paths import FunctionPaths, Path
 from gradlint.static.terms import Term, subterms
 
@@ -48,6 +49,16 @@ class Problem:
     """As declared."""
     epsilons: list[Term] = field(default_factory=list)
     """The options that may be there only to keep a denominator or the like from zero."""
+    counts: list[Term] = field(default_factory=list)
+    """The options that count elements or iterations."""
+    numbers: list[Term] = field(default_factory=list)
+    """The `data` that nothing shows to be tensors: an index among them may be a plain integer."""
+    held: tuple[Term, ...] = ()
+    """The terms that count as constants in the true derivative."""
+    rerun: Callable[[Path, dict[Term, Any]], Path] | None = None
+    """Follows the path again at given inputs, if its formulas depend on the sizes."""
+    unrolled: dict[Hashable, Problem | None] = field(default_factory=dict)
+    """What that gave for each trial so far; None if it did not fit."""
     is_forward_mode: bool = False
     """`gradient` is then the output's tangent, and `incoming` are those of the inputs."""
 
@@ -60,7 +71,16 @@ class Problem:
     def content(self) -> str:
         """All that its verdict depends on, and nothing of where in the source it stands."""
         tables = (self.names, self.fixed, self.conditions, self.domains)
-        lists = (self.outputs.values(), self.incoming, self.tensors, self.data, self.options)
+        lists = (
+            self.outputs.values(),
+            self.incoming,
+            self.tensors,
+            self.data,
+            self.options,
+            self.numbers,
+            self.held,
+            self.auxiliary_outputs,
+        )
         terms = spelling([self.wanted, self.gradient], self.epsilons, *lists, *tables, *self.bounds)
         values = [list(table.values()) for table in tables]
         return repr((terms, list(self.outputs), values, self.is_forward_mode))
@@ -70,9 +90,43 @@ class Problem:
         assert self.path.gradients
         return bounds_in(self.forward, subterms(self.path.gradients.terms))
 
+    @functools.cached_property
+    def known_terms(self) -> list[Term]:
+        """Those of forward that do not depend on a loop."""
+        return known_parts(self.outputs.values())
+
     @property
     def has_matrix_product(self) -> bool:
         return any(term.op in _MATRIX_PRODUCTS for term in self.forward)
+
+    @property
+    def is_matrix_function(self) -> bool:
+        """Forward inverts, factorises or iterates on a square matrix, which callers usually keep
+        symmetric, definite or triangular."""
+        ops = {term.op for term in self.forward}
+        return not ops.isdisjoint(linalg.OPERATIONS) or ("eye" in ops and self.has_matrix_product)
+
+    @property
+    def has_factorisation(self) -> bool:
+        return any(term.op in linalg.FACTORISATIONS for term in self.forward)
+
+    @property
+    def auxiliary_outputs(self) -> tuple[Term, ...]:
+        """What forward computes with and also returns, but whose gradient backward ignores."""
+        assert self.path.outputs
+        found = []
+        for index, term in enumerate(self.path.outputs.terms):
+            while term.op in ("same", "squeeze", "view", "reshape") and term not in self.forward:
+                term = term.args[0]
+            if index not in self.outputs and term in self.forward and term.op != "input":
+                found.append(term)
+        return tuple(found)
+
+    @property
+    def writes_at_indices(self) -> bool:
+        """Forward stores at indices that it is given, which callers then keep distinct."""
+        stores = [t for t in self.forward if t.op in ("assign", "scatter", "index_copy")]
+        return any(index.sources.intersection(self.data) for index in roles.selectors(stores))
 
     @property
     def is_quadratic_form(self) -> bool:
@@ -85,11 +139,6 @@ class Problem:
         )
 
     @property
-    def indices(self) -> set[Term]:
-        """The terms that select elements of a tensor."""
-        return roles.selectors(self.forward | self.backward)
-
-    @property
     def guards(self) -> list[Term]:
         """The tiny constants that only backward adds or clamps to."""
         own = self.backward - self.forward
@@ -99,15 +148,38 @@ class Problem:
     def with_tiny_epsilons(self) -> Problem:
         options = [each for each in self.options if each not in self.epsilons]
         fixed = self.fixed | dict.fromkeys(self.epsilons, 1e-9)
-        return replace(self, options=options, fixed=fixed, epsilons=[])
+        return replace(self, options=options, fixed=fixed, epsilons=[], unrolled={})
+
+    def along(self, path: Path) -> Problem:
+        """The same problem, with the formulas of another run of its path."""
+        results, gradients = (each.terms if each else [] for each in (path.outputs, path.gradients))
+        slot = 0 if self.is_forward_mode else self.slot
+        if max(self.outputs) >= len(results) or slot >= len(gradients):
+            raise OutOfReach("code that cannot be followed")
+        outputs, gradient = {index: results[index] for index in self.outputs}, gradients[slot]
+        needs_sizes([gradient, *outputs.values()])
+        forward, backward = set(subterms(outputs.values())), set(subterms([gradient]))
+        return replace(
+            self,
+            path=path,
+            outputs=outputs,
+            gradient=gradient,
+            forward=forward,
+            backward=backward,
+            rerun=None,
+        )
 
 
-def pose(function: FunctionPaths, path: Path, slot: int) -> Problem | None:
-    """None if the gradient or forward is out of reach."""
+def pose(function: FunctionPaths, path: Path, slot: int) -> Problem:
+    """Raises OutOfReach if the gradient or forward is."""
     assert path.outputs and path.gradients
     gradient, results = path.gradients.terms[slot], path.outputs.terms
-    if not gradient.sources or not results or len(results) != len(path.incoming):
-        return None
+    if not results or len(results) != len(path.incoming):
+        needs_sizes([path.outputs.term])
+        raise OutOfReach("a number of outputs that is not known")
+    if not gradient.sources:
+        needs_sizes([gradient])
+        raise OutOfReach("a gradient that is constant")
     used = {index for term in path.gradients.terms for index in term.depends_on("grad")}
     outputs = {
         index: term
@@ -139,23 +211,27 @@ def _posed(
     gradient: Term,
     outputs: dict[int, Term],
     trained: Collection[int],
-) -> Problem | None:
-    if not outputs or not is_within_reach([gradient, *outputs.values()]):
-        return None
+) -> Problem:
+    has_loops = needs_sizes([*outputs.values(), gradient])
+    if not outputs:
+        raise OutOfReach("a backward that uses no incoming gradient")
     forward, backward = set(subterms(outputs.values())), set(subterms([gradient]))
-    fixed, conditions, is_trusted = _read_conditions(path)
+    if any(term.data == "float8" for term in backward - forward):
+        raise OutOfReach("a cast to float8 that only backward sees")
+    fixed, conditions, is_trusted = _read_conditions(path, has_loops)
     wanted = path.inputs[slot].born
     leaves = {wanted} | forward | backward | set(subterms(conditions))
     if wanted in fixed:
-        return None
+        raise OutOfReach("a path on which the input is not a tensor")
     problem = Problem(
         path, slot, wanted, gradient, outputs, [value.born for value in path.incoming],
         {}, [], [], [], fixed, conditions, is_trusted, forward, backward,
     )  # fmt: skip
     problem.is_forward_mode, domains = function.is_forward_mode, dict(function.intent.domains)
     terms = forward | backward
-    selectors = {leaf for term in roles.selectors(terms) for leaf in roles.carried(term)}
-    dimensions = roles.dimensions(terms)
+    selectors, dimensions = roles.selectors(terms), roles.dimensions(terms)
+    counts = roles.counts(terms)
+    problem.rerun = function.rerun if has_loops else None
     for index, (value, declared) in enumerate(zip(path.inputs, function.inputs, strict=True)):
         leaf, name = value.born, declared.name
         problem.names[leaf] = name
@@ -171,10 +247,12 @@ def _posed(
         ):
             problem.tensors.append(leaf)
             problem.data.append(leaf)
+            problem.numbers += [] if value.is_tensor or is_shaped else [leaf]
         elif leaf in dimensions:
             fixed[leaf] = -1
         else:
             problem.options.append(leaf)
+            problem.counts += [leaf] if leaf in counts else []
             if roles.is_epsilon(leaf, terms) and all(
                 number <= LARGEST_GUARD for number in function.numbers_given(index)
             ):
@@ -182,7 +260,7 @@ def _posed(
     return problem
 
 
-def _read_conditions(path: Path) -> tuple[dict[Term, Any], dict[Term, bool], bool]:
+def _read_conditions(path: Path, has_loops: bool) -> tuple[dict[Term, Any], dict[Term, bool], bool]:
     fixed: dict[Term, Any] = {}
     conditions: dict[Term, bool] = {}
     flags, is_trusted = set(), True
@@ -200,7 +278,17 @@ def _read_conditions(path: Path) -> tuple[dict[Term, Any], dict[Term, bool], boo
             fixed |= {subject: condition.args[1].data} if holds else {}
         elif is_within_reach([condition]):
             conditions[condition] = holds
-        else:
+        elif not (_is_about_placement(condition) or (has_loops and is_about_a_loop(condition))):
             is_trusted = False
     # Flags may be tied together, and a chain of `==` may leave no other value.
     return fixed, conditions, is_trusted and (path.is_plausible or not flags)
+
+
+def _is_about_placement(condition: Term) -> bool:
+    """The device and the strides are the caller's to choose, and change no derivative."""
+    return condition.op == "metadata" and condition.data in ("is_cuda", "is_cpu", "is_contiguous")
+
+
+def is_about_a_loop(condition: Term) -> bool:
+    """Such a condition is decided anew in each iteration, once the loop is written out."""
+    return any(term.op == "opaque" and term.data == "iteration" for term in subterms([condition]))

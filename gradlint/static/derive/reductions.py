@@ -1,4 +1,4 @@
-"""Reductions and matrix products."""
+"""Reductions, and the normalisations and losses that are made of them."""
 
 from __future__ import annotations
 
@@ -9,23 +9,26 @@ from collections.abc import Callable
 from typing import Any
 
 from gradlint.static.derive.elementwise import OPERATIONS as ELEMENTWISE
-from gradlint.static.derive.shapes import one_hot, transpose, unsqueeze
+from gradlint.static.derive.indexing import gather
+from gradlint.static.derive.shapes import unsqueeze
 from gradlint.static.derive.tensor import (
     Misfit,
     OutOfReach,
     Tensor,
+    as_shape,
     as_tensor,
     axis,
     broadcast_offsets,
     pointwise,
 )
 
+Combine = Callable[[list[float]], float]
 
-def _reduce(
-    combine: Callable[[list[float]], float], x: Any, dim: Any = None, keepdim: Any = False
-) -> Tensor:
+
+def reduce(combine: Combine, x: Any, dim: Any = None, keepdim: Any = False) -> Tensor:
     tensor = as_tensor(x)
-    listed = range(tensor.rank) if dim is None else dim if type(dim) is tuple else (dim,)
+    # To torch, an empty list of dimensions means all of them.
+    listed = range(tensor.rank) if dim in (None, ()) else as_shape([dim])
     dims = {axis(each, tensor.rank) for each in listed}
     kept = tuple(1 if index in dims else size for index, size in enumerate(tensor.shape))
     # Nobody reduces a single number, and on one a missing 1/N would go unnoticed.
@@ -35,11 +38,16 @@ def _reduce(
     for offset, number in zip(broadcast_offsets(kept, tensor.shape), tensor.data, strict=True):
         groups[offset].append(number)
     shape = kept if keepdim else tuple(s for index, s in enumerate(kept) if index not in dims)
-    return Tensor(shape, [combine(group) for group in groups])
+    return Tensor(shape, [combine(group) for group in groups], combine in (any, all))
 
 
-def _mean(numbers: list[float]) -> float:
+def mean(numbers: list[float]) -> float:
     return sum(numbers) / len(numbers)
+
+
+def _prod(x: Any, dim: Any = None, keepdim: Any = False) -> Any:
+    """Of a tensor, or of a shape as in `math.prod(x.shape)`."""
+    return math.prod(as_shape(x)) if type(x) is tuple else reduce(math.prod, x, dim, keepdim)
 
 
 def _logsumexp(numbers: list[float]) -> float:
@@ -53,98 +61,143 @@ def _var(
     lost = int(bool(unbiased)) if correction is None else correction
 
     def variance(numbers: list[float]) -> float:
-        mean = _mean(numbers)
-        return float(sum((number - mean) ** 2 for number in numbers) / (len(numbers) - lost))
+        centre = mean(numbers)
+        return float(sum((number - centre) ** 2 for number in numbers) / (len(numbers) - lost))
 
-    return _reduce(variance, x, dim, keepdim)
+    return reduce(variance, x, dim, keepdim)
+
+
+def _var_mean(x: Any, dim: Any = None, *, keepdim: Any = False, **options: Any) -> Any:
+    return _var(x, dim, keepdim=keepdim, **options), reduce(mean, x, dim, keepdim)
+
+
+def _vector_norm(x: Any, ord: Any = 2, dim: Any = None, keepdim: Any = False) -> Tensor:
+    if ord == math.inf:
+        return reduce(lambda numbers: max(map(abs, numbers)), x, dim, keepdim)
+    if isinstance(ord, str):
+        raise OutOfReach(f"the norm {ord!r}")
+    if not ord >= 1:
+        raise Misfit
+    return reduce(lambda numbers: sum(abs(n) ** ord for n in numbers) ** (1 / ord), x, dim, keepdim)
 
 
 def _norm(x: Any, p: Any = 2, dim: Any = None, keepdim: Any = False) -> Tensor:
-    if p not in (1, 2):
-        raise OutOfReach
-    return _reduce(lambda numbers: sum(abs(n) ** p for n in numbers) ** (1 / p), x, dim, keepdim)
+    return _vector_norm(x, 2 if p in ("fro", None) else p, dim, keepdim)
 
 
-def _extreme(pick: Callable[..., float], x: Any, *others: Any) -> Any:
+def _linalg_norm(x: Any, ord: Any = None, dim: Any = None, keepdim: Any = False) -> Tensor:
+    count = as_tensor(x).rank if dim is None else len(as_shape([dim]))
+    if count > 1 and ord not in (None, "fro"):
+        raise Misfit if dim is None else OutOfReach(f"the matrix norm {ord!r}")
+    return _norm(x, ord, dim, keepdim)
+
+
+def _extreme(choose: Callable[..., float], x: Any, *others: Any) -> Any:
     """`max` and `min`, but for their form that returns indices too."""
     if not others:
-        return _reduce(pick, x)
+        return reduce(choose, x)
     if not isinstance(others[0], Tensor):
-        raise OutOfReach
-    return pointwise(pick, (x, *others))
+        raise OutOfReach("`max` or `min` along a dimension that is not known")
+    return pointwise(choose, (x, *others))
 
 
 def _log_softmax(x: Any, dim: Any) -> Any:
-    return pointwise(operator.sub, (x, _reduce(_logsumexp, x, dim, keepdim=True)))
+    return pointwise(operator.sub, (x, reduce(_logsumexp, x, dim, keepdim=True)))
+
+
+def _normalize(x: Any, p: Any = 2, dim: Any = 1, eps: Any = 1e-12) -> Any:
+    return pointwise(lambda n, size: n / max(size, eps), (x, _vector_norm(x, p, dim, True)))
+
+
+def _cosine_similarity(a: Any, b: Any, dim: Any = 1, eps: Any = 1e-8) -> Tensor:
+    units = [_normalize(each, 2, dim, eps) for each in (a, b)]
+    return reduce(sum, pointwise(operator.mul, units), dim)
+
+
+def _cdist(a: Any, b: Any, p: Any = 2) -> Tensor:
+    return _vector_norm(pointwise(operator.sub, (unsqueeze(a, -2), unsqueeze(b, -3))), p, -1)
+
+
+def _rms_norm(x: Any, normalized_shape: Any, weight: Any = None, eps: Any = None) -> Any:
+    shape = as_shape([normalized_shape])
+    if as_tensor(x).shape[-len(shape) :] != shape or (weight is not None and weight.shape != shape):
+        raise Misfit
+    square = reduce(lambda row: mean([n * n for n in row]), x, (*range(-len(shape), 0),), True)
+    operands = (x, square, eps or 0.0, 1.0 if weight is None else weight)
+    return pointwise(lambda n, size, guard, gain: gain * n / math.sqrt(size + guard), operands)
+
+
+def _layer_norm(
+    x: Any, normalized_shape: Any, weight: Any = None, bias: Any = None, eps: Any = 1e-5
+) -> Any:
+    dims = tuple(range(-len(as_shape([normalized_shape])), 0))
+    centred = pointwise(operator.sub, (x, reduce(mean, x, dims, True)))
+    scaled = _rms_norm(centred, normalized_shape, weight, eps)
+    return scaled if bias is None else pointwise(operator.add, (scaled, bias))
 
 
 def _reduced(losses: Tensor, reduction: Any) -> Tensor:
     if reduction not in ("none", "sum", "mean"):
-        raise OutOfReach
-    return losses if reduction == "none" else _reduce(sum if reduction == "sum" else _mean, losses)
+        raise OutOfReach("a `reduction` that is not known")
+    return losses if reduction == "none" else reduce(sum if reduction == "sum" else mean, losses)
+
+
+def _nll_loss(x: Any, target: Any, *, reduction: Any = "mean") -> Tensor:
+    chosen = gather(x, 1, unsqueeze(target, 1))
+    return _reduced(Tensor(target.shape, [-number for number in chosen.data]), reduction)
 
 
 def _cross_entropy(logits: Any, target: Any, *, reduction: Any = "mean") -> Tensor:
-    if as_tensor(logits).rank != 2:
-        raise Misfit
-    weights = one_hot(target, logits.shape[1]) if as_tensor(target).rank == 1 else target
-    if as_tensor(weights).shape != logits.shape:
-        raise Misfit
-    terms = pointwise(lambda weight, log: -weight * log, (weights, _log_softmax(logits, 1)))
-    return _reduced(_reduce(sum, terms, 1), reduction)
+    logs = _log_softmax(logits, 1)
+    if as_tensor(target).shape != logs.shape:
+        return _nll_loss(logs, target, reduction=reduction)
+    return _reduced(reduce(sum, pointwise(lambda p, log: -p * log, (target, logs)), 1), reduction)
 
 
-def _mse_loss(x: Any, target: Any, *, reduction: Any = "mean") -> Tensor:
-    return _reduced(as_tensor(pointwise(lambda a, b: (a - b) ** 2, (x, target))), reduction)
+def _loss(of_pair: Callable[..., float]) -> Callable[..., Tensor]:
+    def loss(x: Any, other: Any, *, reduction: Any = "mean", **options: Any) -> Tensor:
+        losses = pointwise(functools.partial(of_pair, **options), (x, other))
+        return _reduced(as_tensor(losses), reduction)
+
+    return loss
 
 
-def _matmul(a: Any, b: Any, rank: int | None = None) -> Tensor:
-    left, right = as_tensor(a), as_tensor(b)
-    if not left.rank or not right.rank or (rank and {left.rank, right.rank} != {rank}):
-        raise Misfit
-    if left.shape[-1] != right.shape[-min(right.rank, 2)]:
-        raise Misfit
-    if right.rank == 1:
-        return _reduce(sum, pointwise(operator.mul, (left, right)), -1)
-    right = right if left.rank == 1 else unsqueeze(right, -3)
-    return _reduce(sum, pointwise(operator.mul, (unsqueeze(left, -1), right)), -2)
-
-
-def _linear(x: Any, weight: Any, bias: Any = None) -> Any:
-    product = _matmul(x, transpose(weight, 0, 1))
-    return product if bias is None else pointwise(operator.add, (product, bias))
-
-
-def _outer(a: Any, b: Any) -> Any:
-    if as_tensor(a).rank != 1 or as_tensor(b).rank != 1:
-        raise Misfit
-    return pointwise(operator.mul, (unsqueeze(a, 1), b))
+def _huber(x: float, y: float, delta: float = 1) -> float:
+    return (x - y) ** 2 / 2 if abs(x - y) < delta else delta * (abs(x - y) - delta / 2)
 
 
 OPERATIONS: dict[str, Callable[..., Any]] = {
-    "sum": functools.partial(_reduce, sum),
-    "mean": functools.partial(_reduce, _mean),
-    "prod": functools.partial(_reduce, math.prod),
-    "amax": functools.partial(_reduce, max),
-    "amin": functools.partial(_reduce, min),
-    "argmax": functools.partial(_reduce, lambda numbers: numbers.index(max(numbers))),
-    "argmin": functools.partial(_reduce, lambda numbers: numbers.index(min(numbers))),
-    "cross_entropy": _cross_entropy,
-    "mse_loss": _mse_loss,
-    "logsumexp": functools.partial(_reduce, _logsumexp),
+    "sum": functools.partial(reduce, sum),
+    "mean": functools.partial(reduce, mean),
+    "prod": _prod,
+    "any": functools.partial(reduce, any),
+    "all": functools.partial(reduce, all),
+    "amax": functools.partial(reduce, max),
+    "amin": functools.partial(reduce, min),
+    "argmax": functools.partial(reduce, lambda numbers: numbers.index(max(numbers))),
+    "argmin": functools.partial(reduce, lambda numbers: numbers.index(min(numbers))),
+    "logsumexp": functools.partial(reduce, _logsumexp),
     "max": functools.partial(_extreme, max),
     "min": functools.partial(_extreme, min),
     "var": _var,
-    "std": lambda *args, **keywords: ELEMENTWISE["sqrt"](_var(*args, **keywords)),
+    "var_mean": _var_mean,
+    "std": lambda x, dim=None, *rest, **named: ELEMENTWISE["sqrt"](_var(x, dim, *rest, **named)),
     "norm": _norm,
+    "linalg.norm": _linalg_norm,
+    "linalg.vector_norm": _vector_norm,
     "log_softmax": _log_softmax,
     "softmax": lambda x, dim: ELEMENTWISE["exp"](_log_softmax(x, dim)),
-    "matmul": lambda a, b: _matmul(a, b),
-    "dot": functools.partial(_matmul, rank=1),
-    "mm": functools.partial(_matmul, rank=2),
-    "bmm": functools.partial(_matmul, rank=3),
-    "mv": lambda a, b: _matmul(a, b),
-    "addmm": lambda bias, a, b: pointwise(operator.add, (bias, _matmul(a, b, rank=2))),
-    "linear": _linear,
-    "outer": _outer,
+    "normalize": _normalize,
+    "cosine_similarity": _cosine_similarity,
+    "cdist": _cdist,
+    "rms_norm": _rms_norm,
+    "layer_norm": _layer_norm,
+    "nll_loss": _nll_loss,
+    "cross_entropy": _cross_entropy,
+    "mse_loss": _loss(lambda x, y: (x - y) ** 2),
+    "l1_loss": _loss(lambda x, y: abs(x - y)),
+    "huber_loss": _loss(_huber),
+    "smooth_l1_loss": _loss(lambda x, y, beta=1: _huber(x, y, beta) / beta),
+    "binary_cross_entropy": _loss(lambda p, y: -y * math.log(p) - (1 - y) * math.log1p(-p)),
+    "binary_cross_entropy_with_logits": _loss(lambda x, y: _logsumexp([0, x]) - x * y),
 }

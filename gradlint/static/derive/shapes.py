@@ -1,4 +1,4 @@
-"""Operations that move, select or create elements."""
+"""Operations that reshape a tensor, make a new one, or read its size."""
 
 from __future__ import annotations
 
@@ -9,7 +9,6 @@ from typing import Any
 from gradlint.static.derive import tensor as tensors
 from gradlint.static.derive.tensor import (
     Misfit,
-    OutOfReach,
     Tensor,
     as_int,
     as_shape,
@@ -17,8 +16,6 @@ from gradlint.static.derive.tensor import (
     axis,
     filled,
 )
-
-_WHOLE = slice(None)
 
 
 def reshape(x: Any, *sizes: Any) -> Tensor:
@@ -38,7 +35,7 @@ def unsqueeze(x: Any, dim: Any) -> Tensor:
 
 def _squeeze(x: Any, dim: Any = None) -> Tensor:
     tensor = as_tensor(x)
-    dims = range(tensor.rank) if dim is None else [axis(dim, tensor.rank)]
+    dims = range(tensor.rank) if dim is None else [axis(d, tensor.rank) for d in as_shape([dim])]
     # Whoever squeezes expects a dimension of size 1, which these trial shapes may lack.
     if all(tensor.shape[each] > 1 for each in dims):
         raise Misfit
@@ -58,6 +55,18 @@ def transpose(x: Any, dim0: Any, dim1: Any) -> Tensor:
     return tensors.permute(tensor, order)
 
 
+def _movedim(x: Any, dim0: Any, dim1: Any) -> Tensor:
+    order = list(range(as_tensor(x).rank))
+    target = axis(dim1, len(order))
+    order.insert(target, order.pop(axis(dim0, len(order))))
+    return tensors.permute(x, order)
+
+
+def _unflatten(x: Any, dim: Any, sizes: Any) -> Tensor:
+    along = axis(dim, as_tensor(x).rank)
+    return reshape(x, *x.shape[:along], *as_shape([sizes]), *x.shape[along + 1 :])
+
+
 def _matrix_transpose(x: Any) -> Tensor:
     if as_tensor(x).rank != 2:
         raise Misfit
@@ -72,92 +81,48 @@ def _expand(x: Any, *sizes: Any) -> Tensor:
     )
 
 
-def _positions(indices: Tensor, size: int) -> list[int]:
-    if any(number not in range(size) for number in indices.data):
-        raise Misfit
-    return [int(number) for number in indices.data]
-
-
-def _index(x: Any, where: Any) -> Any:
-    if type(x) is tuple:
-        return x[where] if isinstance(where, slice) else x[axis(where, len(x))]
-    tensor = as_tensor(x)
-    if isinstance(where, Tensor):
-        return _select(tensor, where)
-    parts = list(where) if type(where) is tuple else [where]
-    if len(parts) == 2 and all(isinstance(part, Tensor) for part in parts):
-        return _select_pairs(tensor, *parts)
-    # A literal index or slice says that the real sizes matter.
-    if any(part is not None and part is not ... and part != _WHOLE for part in parts):
-        raise OutOfReach
-    spare = tensor.rank - parts.count(_WHOLE)
-    if spare < 0:
-        raise Misfit
-    at = parts.index(...) if ... in parts else len(parts)
-    parts[at : at + 1] = [_WHOLE] * spare
-    sizes = iter(tensor.shape)
-    return reshape(tensor, tuple(1 if part is None else next(sizes) for part in parts))
-
-
-def _select(tensor: Tensor, where: Tensor) -> Tensor:
-    if where.is_mask:
-        if where.shape != tensor.shape:
-            raise Misfit
-        chosen = [number for number, keep in zip(tensor.data, where.data, strict=True) if keep]
-        return Tensor((len(chosen),), chosen)
-    if not tensor.rank or not where.rank:
-        raise Misfit
-    width = len(tensor.data) // tensor.shape[0]
-    rows = _positions(where, tensor.shape[0])
-    data = [number for row in rows for number in tensor.data[row * width : (row + 1) * width]]
-    return Tensor(where.shape + tensor.shape[1:], data)
-
-
-def _select_pairs(tensor: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
-    if tensor.rank != 2 or rows.rank != 1 or rows.shape != columns.shape or columns.is_mask:
-        raise Misfit
-    height, width = tensor.shape
-    pairs = zip(_positions(rows, height), _positions(columns, width), strict=True)
-    return Tensor(rows.shape, [tensor.data[row * width + column] for row, column in pairs])
-
-
 def _noise(like: Any) -> Tensor:
     """The same numbers each time, as for a mask that forward draws and backward replays."""
     tensor = as_tensor(like)
     return Tensor(tensor.shape, [(0.1 + 0.618 * index) % 1 for index in range(len(tensor.data))])
 
 
-def _assign(x: Any, where: Any, value: Any) -> Tensor:
-    tensor = as_tensor(x)
-    numbered = Tensor(tensor.shape, list(map(float, range(len(tensor.data)))))
-    targets, data = _index(numbered, where), list(tensor.data)
-    if targets.data:
-        values = tensors.expand(as_tensor(value), targets.shape)
-        for target, number in zip(targets.data, values.data, strict=True):
-            data[int(target)] = number
-    return Tensor(tensor.shape, data)
-
-
-def _index_add(x: Any, dim: Any, index: Any, source: Any) -> Tensor:
-    tensor, added = transpose(x, 0, dim), transpose(source, 0, dim)
-    targets = _select(
-        Tensor(tensor.shape, list(map(float, range(len(tensor.data))))), as_tensor(index)
-    )
-    if as_tensor(index).rank != 1 or index.is_mask or targets.shape != added.shape:
+def _one_hot(index: Any, num_classes: Any) -> Tensor:
+    labels, classes = as_tensor(index), range(as_int(num_classes))
+    if not labels.rank or any(label not in classes for label in labels.data):
         raise Misfit
-    data = list(tensor.data)
-    for target, number in zip(targets.data, added.data, strict=True):
-        data[int(target)] += number
-    return transpose(Tensor(tensor.shape, data), 0, dim)
+    tensors.element_count(shape := (*labels.shape, num_classes))
+    return Tensor(shape, [float(label == each) for label in labels.data for each in classes])
 
 
-def one_hot(index: Any, num_classes: Any) -> Tensor:
-    return _select(_eye(num_classes), as_tensor(index)._replace(is_mask=False))
+def eye(n: Any, m: Any = None) -> Tensor:
+    height, width = shape = as_shape((n, n if m is None else m))
+    tensors.element_count(shape)
+    return Tensor(shape, [float(i == j) for i in range(height) for j in range(width)])
 
 
-def _eye(size: Any) -> Tensor:
-    count = tensors.element_count((as_int(size), size))
-    return Tensor((size, size), [float(offset % (size + 1) == 0) for offset in range(count)])
+def _arange(first: Any, second: Any = None, step: Any = 1) -> Tensor:
+    bounds = (0, first, step) if second is None else (first, second, step)
+    start, stop, step = (each if type(each) is int else _number(each) for each in bounds)
+    count = tensors.element_count((math.ceil((stop - start) / step),))
+    return Tensor((count,), [float(start + step * index) for index in range(count)])
+
+
+def _linspace(first: Any, last: Any, steps: Any) -> Tensor:
+    start, gap = _number(first), (_number(last) - _number(first)) / (as_int(steps) - 1)
+    return Tensor(
+        (steps,), [start + gap * index for index in range(tensors.element_count((steps,)))]
+    )
+
+
+def _full(size: Any, fill_value: Any) -> Tensor:
+    return filled(as_shape([size]), _number(fill_value))
+
+
+def _same(x: Any, shape: Any = None) -> Any:
+    if shape is not None and as_tensor(x).shape != shape:
+        raise Misfit
+    return x
 
 
 def _size(x: Any, dim: Any = None) -> Any:
@@ -176,16 +141,11 @@ def _number(value: Any) -> float:
     return number
 
 
-def _constant(value: Any) -> Tensor:
-    if type(value) is tuple:
-        raise OutOfReach
-    return as_tensor(value)
-
-
 OPERATIONS: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys(("same", "numpy", "from_numpy"), lambda x: x),
+    **dict.fromkeys(("numpy", "from_numpy", "tolist", "conj"), lambda x: x),
+    "same": _same,
     "tuple": lambda *items: items,
-    "slice": slice,
+    "int": lambda x: int(_number(x)),
     "unpack": _unpack,
     "shape": _size,
     "size": _size,
@@ -195,6 +155,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "view": reshape,
     "reshape": reshape,
     "flatten": _flatten,
+    "ravel": lambda x: reshape(x, -1),
     "unsqueeze": unsqueeze,
     "squeeze": _squeeze,
     "transpose": transpose,
@@ -205,20 +166,24 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "expand": _expand,
     "broadcast_to": _expand,
     "sum_to_size": lambda x, *sizes: tensors.sum_to(as_tensor(x), as_shape(sizes)),
-    "index": _index,
-    "assign": _assign,
-    "index_add": _index_add,
-    "one_hot": one_hot,
-    "eye": _eye,
-    "tensor": _constant,
-    "new_tensor": lambda _, value: _constant(value),
-    "zeros": lambda *sizes: filled(as_shape(sizes), 0.0),
-    "ones": lambda *sizes: filled(as_shape(sizes), 1.0),
-    "new_zeros": lambda _, *sizes: filled(as_shape(sizes), 0.0),
-    "new_ones": lambda _, *sizes: filled(as_shape(sizes), 1.0),
-    "resize": lambda _, *sizes: filled(as_shape(sizes), math.nan),
+    "movedim": _movedim,
+    "unflatten": _unflatten,
+    "one_hot": _one_hot,
+    "eye": eye,
+    "arange": _arange,
+    "linspace": _linspace,
+    "tensor": tensors.from_nested,
+    "new_tensor": lambda like, data: tensors.from_nested(data),
+    "resize": lambda like, *sizes: filled(as_shape(sizes), math.nan),
     "rand_like": _noise,
-    "zeros_like": lambda x: filled(_size(x), 0.0),
-    "ones_like": lambda x: filled(_size(x), 1.0),
-    "full_like": lambda x, fill_value: filled(_size(x), _number(fill_value)),
+    "full": _full,
+    "new_full": lambda like, size, fill_value: _full(size, fill_value),
+    "full_like": lambda x, fill_value: _full(_size(x), fill_value),
 }
+# What `empty` leaves in a tensor is NaN here, so a formula that reads it gets no verdict.
+for _name, _fill in (("zeros", 0.0), ("ones", 1.0), ("empty", math.nan)):
+    OPERATIONS |= {
+        _name: lambda *sizes, fill=_fill: filled(as_shape(sizes), fill),
+        f"new_{_name}": lambda like, *sizes, fill=_fill: filled(as_shape(sizes), fill),
+        f"{_name}_like": lambda x, *, fill=_fill: filled(_size(x), fill),
+    }

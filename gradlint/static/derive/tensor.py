@@ -9,15 +9,16 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 Shape = tuple[int, ...]
-MAX_ELEMENTS = 2000
+MAX_ELEMENTS = 2500
 
 
 class Misfit(Exception):
-    """The code cannot be meant for these shapes or values."""
+    """The code cannot be meant for these shapes or values. The arguments, if any, are terms whose
+    inputs bring that about, whatever the other inputs are."""
 
 
 class OutOfReach(Exception):
-    """The code uses something that cannot be evaluated here."""
+    """The gradient cannot be derived. The message names what stands in the way."""
 
 
 class Tensor(NamedTuple):
@@ -36,6 +37,31 @@ def as_tensor(value: Any) -> Tensor:
     if not isinstance(value, int | float):
         raise Misfit
     return Tensor((), [float(value)], isinstance(value, bool))
+
+
+def from_nested(rows: Any) -> Tensor:
+    """From a number, a tensor, or lists of either."""
+    if type(rows) not in (tuple, list):
+        return as_tensor(rows)
+    parts = [from_nested(row) for row in rows]
+    if len({part.shape for part in parts}) != 1:
+        raise Misfit
+    data = [number for part in parts for number in part.data]
+    return Tensor((len(parts), *parts[0].shape), data, all(part.is_mask for part in parts))
+
+
+def numbered(shape: Shape) -> Tensor:
+    """Each element is its own offset, so a view of it shows where the view's elements lie."""
+    return Tensor(shape, list(range(element_count(shape))))
+
+
+def places(view: Tensor) -> list[int]:
+    """The offsets in a view of a `numbered` tensor."""
+    return list(map(int, view.data))
+
+
+def taken(tensor: Tensor, shape: Shape, chosen: Sequence[int]) -> Tensor:
+    return Tensor(shape, [tensor.data[offset] for offset in chosen], tensor.is_mask)
 
 
 def filled(shape: Shape, value: float) -> Tensor:
@@ -66,6 +92,7 @@ def axis(dim: Any, rank: int) -> int:
     return int(dim) % rank
 
 
+@functools.lru_cache(maxsize=4096)
 def strides(shape: Shape) -> Shape:
     return tuple(math.prod(shape[index + 1 :]) for index in range(len(shape)))
 
@@ -99,8 +126,7 @@ def joint_shape(shapes: Sequence[Shape]) -> Shape:
 def expand(tensor: Tensor, shape: Shape) -> Tensor:
     if tensor.shape == shape:
         return tensor
-    data = [tensor.data[offset] for offset in broadcast_offsets(tensor.shape, shape)]
-    return Tensor(shape, data, tensor.is_mask)
+    return taken(tensor, shape, broadcast_offsets(tensor.shape, shape))
 
 
 def sum_to(tensor: Tensor, shape: Shape) -> Tensor:
@@ -117,7 +143,7 @@ def permute(tensor: Tensor, order: Sequence[int]) -> Tensor:
     shape, steps = (
         tuple(each[dim] for dim in order) for each in (tensor.shape, strides(tensor.shape))
     )
-    return Tensor(shape, [tensor.data[offset] for offset in offsets(shape, steps)], tensor.is_mask)
+    return taken(tensor, shape, offsets(shape, steps))
 
 
 def pointwise(

@@ -5,61 +5,158 @@ from __future__ import annotations
 import itertools
 import math
 import random
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
+from gradlint.static.derive import roles
 from gradlint.static.derive.bounds import put_in_order
 from gradlint.static.derive.domains import moved_into
+from gradlint.static.derive.evaluate import Point
 from gradlint.static.derive.problem import Problem
 from gradlint.static.derive.shapes import transpose
-from gradlint.static.derive.tensor import Shape, Tensor, pointwise
-from gradlint.static.terms import Term
+from gradlint.static.derive.tensor import Misfit, Shape, Tensor, pointwise
+from gradlint.static.terms import Term, subterms
 
 DOMAINS = ("signed", "positive", "unit")
 """Tried in this order, until the formulas are finite."""
 _DATA_KINDS: tuple[str, ...] = ("real", "mask", "signs", "simplex", "classes")
-_COLUMN, _WIDE = -1, -2
-_RANKS: tuple[int, ...] = (2, 1, 0, 3, _COLUMN)
 MAX_ASSIGNMENTS = 130
+_MAX_ELEMENTS = 130
+
+# A form has one character for each dimension: "n" for the trial's size, "w" for three times that,
+# or a digit. Each tensor takes each form of a family in turn.
+_PLAIN = ("nn", "n", "", "nnn", "n1")
+_IMAGES = ("nnnn", "n", "nn", "nnn", "")
+_EVEN_IMAGES = ("22nn", "2", "nn", "")
+_VOLUMES = ("nnnnn", "n", "")
+_ONE_CHANNEL = ("n1n", "n1nn", "n", "1n", "")
 
 
 @dataclass(frozen=True)
 class SamplePoint:
-    ranks: tuple[int, ...]
+    forms: tuple[str, ...]
     data_kind: str
     options: tuple[float, ...]
     domains: tuple[tuple[str, ...], ...]
-    """The declared ones, for each tensor."""
+    """For each tensor."""
     size: int = 3
 
     def shapes(self) -> list[Shape]:
-        special = {_COLUMN: (self.size, 1), _WIDE: (self.size, 3 * self.size)}
-        return [special.get(rank, (self.size,) * rank) for rank in self.ranks]
+        sizes = {"n": self.size, "w": 3 * self.size}
+        return [tuple(sizes.get(each) or int(each) for each in form) for form in self.forms]
 
 
-def trials(problem: Problem) -> Iterator[SamplePoint]:
-    count = len(problem.options)
-    # Fractions suit rates and probabilities; integers suit counts, exponents and sizes.
-    fractions = tuple(0.37 + 0.53 * index / count for index in range(count))
-    option_sets = dict.fromkeys((fractions, tuple(range(3, 3 + count))))
-    kinds = _DATA_KINDS if problem.data else _DATA_KINDS[:1]
-    kinds += ("symmetric",) * problem.is_quadratic_form
+class Misfits:
+    """The trials that are known not to fit. One misfit rules out every trial that agrees with it
+    on the inputs that caused it, which spares most assignments of shapes to many tensors."""
+
+    def __init__(self, problem: Problem) -> None:
+        self._problem = problem
+        self._known: dict[frozenset[Term], set[Hashable]] = {}
+        self._data = set(problem.data)
+
+    def add(self, trial: SamplePoint, misfit: Misfit) -> None:
+        problem = self._problem
+        causes = frozenset(t for t in subterms(misfit.args) if t.op in ("input", "grad"))
+        # The shape of an incoming gradient follows from all the inputs.
+        if not causes or any(leaf.op == "grad" for leaf in causes):
+            causes = frozenset((*problem.tensors, *problem.options))
+        self._known.setdefault(causes, set()).add(self._part(trial, causes))
+
+    def __contains__(self, trial: SamplePoint) -> bool:
+        return any(self._part(trial, causes) in parts for causes, parts in self._known.items())
+
+    def _part(self, trial: SamplePoint, causes: frozenset[Term]) -> Hashable:
+        problem = self._problem
+        tensors = zip(problem.tensors, trial.forms, trial.domains, strict=True)
+        options = zip(problem.options, trial.options, strict=True)
+        return (
+            trial.size,
+            None if causes.isdisjoint(self._data) else trial.data_kind,
+            *[each for each in (*tensors, *options) if each[0] in causes],
+        )
+
+
+def rounds(problem: Problem) -> Iterator[Iterator[SamplePoint]]:
+    """The trials, in groups. A later group is only for code that no earlier one fits, since small
+    sizes and special matrices make some wrong formulas right."""
+    sizes = roles.sizes_implied(problem.forward | problem.backward)
     # A dimension that an option splits into groups must be large enough to hold them.
     reshapes = [term for term in problem.forward if term.op in ("view", "reshape")]
     splits = any(arg in problem.options for term in reshapes for arg in term.args)
-    wide = [(_WIDE,) * len(problem.tensors)] * splits
-    readings = problem.readings
-    for ranks in (*_rank_assignments(len(problem.tensors)), *wide):
-        for kind, options, domains in itertools.product(kinds, option_sets, readings):
-            yield SamplePoint(ranks, kind, options, domains)
+    first = [(_PLAIN, size) for size in (3, *sizes)] + [(("nw",), 3)] * splits
+    if roles.depends_on_rank(problem.forward | problem.backward) and not problem.domains:
+        first.append((_IMAGES, 3))
+    yield _trials(problem, first)
+    if problem.is_matrix_function:
+        for leaf in (leaf for leaf in problem.tensors if leaf not in problem.domains):
+            definite = problem.domains | {leaf: ("positive-definite",)}
+            yield _trials(replace(problem, domains=definite), first)
+    if problem.counts:
+        yield _trials(problem, first, count=1)
+    later = [
+        (_PLAIN, 4),
+        (_IMAGES, 3),
+        (_EVEN_IMAGES, 4),
+        (_PLAIN, 2),
+        (_ONE_CHANNEL, 4),
+        (_IMAGES, 2),
+        (_VOLUMES, 2),
+    ]
+    for family in later:
+        if family not in first:
+            yield _trials(problem, [family])
 
 
-def _rank_assignments(count: int) -> Iterator[tuple[int, ...]]:
-    choices = _RANKS
-    while len(choices) ** count > MAX_ASSIGNMENTS:
-        choices = choices[:-1]
-    return itertools.product(choices, repeat=count)
+def _trials(
+    problem: Problem, families: Sequence[tuple[tuple[str, ...], int]], count: int = 2
+) -> Iterator[SamplePoint]:
+    """`count` is the value of the options that count elements, such as a stride."""
+    total = len(problem.options)
+    # Fractions suit rates and probabilities; integers suit exponents and sizes.
+    fractions = [0.37 + 0.53 * index / total for index in range(total)]
+    option_sets = dict.fromkeys(
+        tuple(
+            count if each in problem.counts else v
+            for each, v in zip(problem.options, values, strict=True)
+        )
+        for values in (fractions, range(3, 3 + total))
+    )
+    kinds = _DATA_KINDS if problem.data else _DATA_KINDS[:1]
+    if problem.writes_at_indices:
+        kinds = (*kinds[:-1], "distinct")
+    kinds += ("symmetric",) * problem.is_quadratic_form
+    settings = list(itertools.product(kinds, option_sets, problem.readings))
+    for choices, size in families:
+        choices = tuple(form for form in choices if size ** form.count("n") <= _MAX_ELEMENTS)
+        if problem.rerun:  # Along a dimension of size 1, a loop hands nothing on.
+            choices = tuple(form for form in choices if form != "n1")
+        most = MAX_ASSIGNMENTS if size == 3 else MAX_ASSIGNMENTS // 4
+        while len(choices) ** len(problem.tensors) > most:
+            choices = choices[:-1]
+        for forms in itertools.product(choices, repeat=len(problem.tensors)):
+            # The plain family has the assignments without an image.
+            if choices[0] != "nnnn" or choices[0] in forms:
+                for kind, options, domains in settings:
+                    yield SamplePoint(forms, kind, options, domains, size)
+
+
+def unrolled(problem: Problem, trial: SamplePoint) -> Problem:
+    """The problem with its loops written out for the trial's sizes, if it has any."""
+    if problem.rerun is None:
+        return problem
+    if trial not in problem.unrolled:
+        problem.unrolled[trial] = None
+        leaves = draw(problem, trial, "unit", random.Random(0), 1)
+        # What can be evaluated as it stands shows most misfits, for less work.
+        point = Point(leaves)
+        for term in problem.known_terms:
+            point(term)
+        problem.unrolled[trial] = problem.along(problem.rerun(problem.path, leaves))
+    if (found := problem.unrolled[trial]) is None:
+        raise Misfit
+    return found
 
 
 def draw(
@@ -74,6 +171,8 @@ def draw(
         if trial.data_kind == "symmetric" and leaf is not problem.wanted and is_square:
             tensor = pointwise(max, (tensor, transpose(tensor, -1, -2)))
         values[leaf] = moved_into(within, tensor)
+        if leaf in problem.numbers and kind in ("classes", "distinct") and not shape:
+            values[leaf] = 1
     if pairs := problem.bounds:
         free = [leaf for leaf in problem.tensors if leaf not in problem.domains]
         is_real = trial.data_kind == "real"
@@ -85,7 +184,14 @@ def sample(shape: Shape, kind: str, rng: random.Random, spread: float = 1) -> Te
     count, row = math.prod(shape), shape[-1] if shape else 1
     if kind in ("mask", "signs", "classes"):
         choices = {"mask": (0, 1), "signs": (-1, 1), "classes": (0, 1, 2)}[kind]
-        return Tensor(shape, [float(rng.choice(choices)) for _ in range(count)], kind == "mask")
+        # A single number takes another value at each spread, or it might be 1 at every point.
+        drawn = [rng.choice(choices) for _ in range(count)] if count > 1 else [choices[spread == 1]]
+        return Tensor(shape, list(map(float, drawn)), kind == "mask")
+    if kind == "distinct":
+        data = [float(each) for _ in range(count // row) for each in rng.sample(range(row), row)]
+        return Tensor(shape, data)
+    if kind == "simplex" and row == 1:
+        raise Misfit
     if kind in ("unit", "simplex"):
         data = [rng.uniform(0.1, 0.9) for _ in range(count)]
         if kind == "simplex":

@@ -8,22 +8,27 @@ from __future__ import annotations
 
 import contextlib
 import enum
+import itertools
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from gradlint.config.intent import Intent
 from gradlint.static.derive.factors import Factor, explain
 from gradlint.static.derive.measure import Samples, measure
 from gradlint.static.derive.memo import VERDICTS
-from gradlint.static.derive.problem import Problem, pose, pose_jvp
-from gradlint.static.derive.surrogates import surrogate_kind
+from gradlint.static.derive.problem import Problem, is_about_a_loop, pose, pose_jvp
+from gradlint.static.derive.surrogates import is_in_tangent_space, surrogate_kind
 from gradlint.static.derive.tensor import Misfit, OutOfReach
-from gradlint.static.derive.trials import SamplePoint, trials
+from gradlint.static.derive.trials import Misfits, SamplePoint, rounds, unrolled
 from gradlint.static.paths import FunctionPaths, Path
 from gradlint.static.source.module import SyntaxSite
 from gradlint.static.terms import Term
 
 TOLERANCE = 1e-3
+EXACT = 1e-6
+"""A rough measure settles a gradient as right only if it agrees this closely."""
+FULLY_MEASURED = 3
+"""After failures under this many assignments of shapes, a rough measure may show one more."""
 
 
 class Conclusion(enum.Enum):
@@ -40,11 +45,13 @@ class Derivation:
     problem: Problem
     measured: Samples
     kind: str | None = None
-    """Of a surrogate: "step", "clamp", "identity" or "epsilon"."""
+    """Of a surrogate: "step", "clamp", "identity", "epsilon", "tangent" or "auxiliary"."""
     factor: Factor | None = None
     """The returned gradient over the true one, where that is a known constant."""
     belongs_to: int | None = None
     """Of a misplaced gradient: the input whose derivative it is."""
+    failed: tuple[SamplePoint, ...] = ()
+    """The trials that fit the code, under each of which it is wrong."""
 
     @property
     def input_name(self) -> str:
@@ -68,24 +75,34 @@ class Derivation:
         return self.outcome in (Conclusion.SCALED, Conclusion.WRONG, Conclusion.MISPLACED)
 
 
-def judge(function: FunctionPaths) -> list[Derivation]:
-    if function.intent.surrogate:
-        return []
-    verdicts = []
-    for slot in range(len(function.inputs)):
+class Judgement(NamedTuple):
+    verdicts: list[Derivation]
+    obstacles: dict[int, str]
+    """For each other input that gets a gradient: what kept that from being derived."""
+
+
+def judge(function: FunctionPaths) -> Judgement:
+    verdicts: list[Derivation] = []
+    obstacles: dict[int, str] = {}
+    for slot in range(0 if function.intent.surrogate else len(function.inputs)):
         paths = [path for path in function.finished_paths if path.gradient(slot)]
         on_paths = _judge_paths(function, paths, slot)
-        known = [verdict for verdict in on_paths if verdict]
+        known = [each for each in on_paths if isinstance(each, Derivation)]
         failing = [verdict for verdict in known if verdict.fails]
         if len(failing) < len(paths) or not function.is_exhaustive:
             failing = [verdict for verdict in failing if verdict.problem.is_trusted]
         deliberate = [verdict for verdict in known if verdict.outcome is Conclusion.SURROGATE]
-        right = known if all(v and v.outcome is Conclusion.RIGHT for v in on_paths) else []
+        right = [verdict for verdict in known if verdict.outcome is Conclusion.RIGHT]
         # A Function that is a surrogate on one path is not held to the derivative on another.
-        verdicts += (deliberate or failing or right)[:1]
+        if chosen := deliberate or failing or (right if len(right) == len(paths) else []):
+            verdicts.append(chosen[0])
+        elif paths:
+            reasons = (each for each in on_paths if isinstance(each, str))
+            obstacles[slot] = next(reasons, "a mismatch on a path that may never run")
     right_slots = {each.problem.slot for each in verdicts if not each.fails}
     others = [slot for slot in range(len(function.inputs)) if slot not in right_slots]
-    return [_placed(function, each, others) if each.fails else each for each in verdicts]
+    placed = [_placed(function, each, others) if each.fails else each for each in verdicts]
+    return Judgement(placed, obstacles)
 
 
 def judge_jvp(
@@ -99,22 +116,25 @@ def judge_jvp(
     for right in (each for each in of_backward if each.outcome is Conclusion.RIGHT):
         verdicts = []
         for path in model.finished_paths:
-            problem = pose_jvp(model, path, right.problem.slot, trained)
-            if problem is not None and problem.is_trusted:
-                with contextlib.suppress(OutOfReach, RecursionError):
+            with contextlib.suppress(OutOfReach):
+                problem = pose_jvp(model, path, right.problem.slot, trained)
+                if problem is not None and problem.is_trusted:
                     verdicts.append(_recall_or_solve(problem, function.intent))
-        failures += [each for each in verdicts if each and each.fails][:1]
+        failures += [each for each in verdicts if isinstance(each, Derivation) and each.fails][:1]
     return failures
 
 
-def symmetry_that_explains(verdict: Derivation, intent: Intent) -> str | None:
-    """The input that would make a failing gradient right, if it were always symmetric."""
+def domain_that_explains(verdict: Derivation, intent: Intent) -> tuple[str, str] | None:
+    """An input, and the domain in which it would make a failing gradient right."""
     problem = verdict.problem
-    for leaf in problem.tensors if problem.has_matrix_product and not problem.domains else ():
-        with contextlib.suppress(OutOfReach, RecursionError):
-            within = _recall_or_solve(replace(problem, domains={leaf: ("symmetric",)}), intent)
-            if within and within.outcome is Conclusion.RIGHT:
-                return problem.names[leaf]
+    if problem.has_factorisation:
+        return None
+    names = ["symmetric"] if problem.has_matrix_product or problem.is_matrix_function else []
+    names += ["positive-definite", "triangular"] if problem.is_matrix_function else []
+    for name, leaf in itertools.product(() if problem.domains else names, problem.tensors):
+        within = _recall_or_solve(replace(problem, domains={leaf: (name,)}, unrolled={}), intent)
+        if isinstance(within, Derivation) and within.outcome is Conclusion.RIGHT:
+            return problem.names[leaf], name
     return None
 
 
@@ -122,7 +142,7 @@ def _placed(function: FunctionPaths, verdict: Derivation, others: list[int]) -> 
     """Tries a failing gradient in each of the other slots."""
     path, slot = verdict.problem.path, verdict.problem.slot
     assert path.gradients and path.gradients.slots
-    for other in others:
+    for other in () if verdict.problem.rerun else others:
         terms, values = list(path.gradients.terms), list(path.gradients.slots)
         if other >= len(terms) or terms[other] is terms[slot] or not terms[slot].depends_on("grad"):
             continue
@@ -132,84 +152,154 @@ def _placed(function: FunctionPaths, verdict: Derivation, others: list[int]) -> 
         values[slot], values[other] = values[other], values[slot]
         swapped = replace(path, gradients=replace(path.gradients, terms=terms, slots=values))
         (there,) = _judge_paths(function, [swapped], other)
-        if there and there.outcome is Conclusion.RIGHT:
+        if isinstance(there, Derivation) and there.outcome is Conclusion.RIGHT:
             return replace(verdict, outcome=Conclusion.MISPLACED, belongs_to=other)
     return verdict
 
 
-def _judge_paths(function: FunctionPaths, paths: list[Path], slot: int) -> list[Derivation | None]:
-    verdicts: list[Derivation | None] = []
-    solved: dict[object, Derivation | None] = {}
+def _judge_paths(function: FunctionPaths, paths: list[Path], slot: int) -> list[Derivation | str]:
+    """For each path its verdict, or what stands in the way of one."""
+    results: list[Derivation | str] = []
+    solved: dict[object, Derivation | str] = {}
     for path in paths:
-        problem, verdict = pose(function, path, slot), None
-        if problem is not None:
-            settings = (*problem.fixed.items(), *problem.conditions.items(), problem.is_trusted)
-            key = (problem.gradient, *problem.outputs.values(), *settings)
-            if key not in solved:
-                solved[key] = None
-                with contextlib.suppress(OutOfReach, RecursionError):
-                    solved[key] = _recall_or_solve(problem, function.intent)
-            verdict = solved[key]
-        verdicts.append(verdict)
-        if verdict and verdict.outcome is Conclusion.SURROGATE:
+        try:
+            problem = pose(function, path, slot)
+        except OutOfReach as obstacle:
+            results.append(str(obstacle))
+            continue
+        key: tuple[object, ...] = (problem.gradient, *problem.outputs.values())
+        if problem.rerun:
+            decided = [each for each in path.decisions.items() if each[0].op != "needs_grad"]
+            key = tuple(each for each in decided if not is_about_a_loop(each[0]))
+        key += (*problem.fixed.items(), *problem.conditions.items(), problem.is_trusted)
+        if key not in solved:
+            solved[key] = _recall_or_solve(problem, function.intent)
+        results.append(result := solved[key])
+        if isinstance(result, Derivation) and result.outcome is Conclusion.SURROGATE:
             break
-    return verdicts
+    return results
 
 
-def _recall_or_solve(problem: Problem, intent: Intent) -> Derivation | None:
-    def solve() -> dict[str, Any] | None:
+def _recall_or_solve(problem: Problem, intent: Intent) -> Derivation | str:
+    def solve() -> dict[str, Any] | str:
+        try:
+            verdict = _solve(problem, intent)
+        except OutOfReach as obstacle:
+            return str(obstacle)
+        except RecursionError:
+            return "a formula that is too long"
         # Without the problem, which points into the source and would keep its whole tree alive.
-        if (verdict := _solve(problem, intent)) is None:
-            return None
         return {key: value for key, value in vars(verdict).items() if key != "problem"}
 
-    known = VERDICTS.recall(lambda: (problem.content, intent), solve)
-    return None if known is None else Derivation(problem=problem, **known)
+    # The terms of a path with loops do not spell out all that its verdict depends on.
+    known = solve() if problem.rerun else VERDICTS.recall(lambda: (problem.content, intent), solve)
+    return known if isinstance(known, str) else Derivation(problem=problem, **known)
 
 
-def _solve(problem: Problem, intent: Intent) -> Derivation | None:
-    verdict = _run_trials(problem, intent)
-    if not problem.epsilons or (verdict and not verdict.fails):
-        return verdict
-    nearly = _run_trials(problem.with_tiny_epsilons(), intent)
-    if nearly and nearly.outcome is Conclusion.RIGHT:
-        return replace(nearly, outcome=Conclusion.SURROGATE, kind="epsilon")
-    return nearly
+def _solve(problem: Problem, intent: Intent) -> Derivation:
+    """Tries the formulas as they are, and then under each assumption that is usually meant."""
+    verdict = None
+    try:
+        verdict = _Search(problem, intent).run()
+    except OutOfReach:
+        if not problem.epsilons:
+            raise
+    if problem.epsilons and (verdict is None or verdict.fails):
+        failed = verdict.failed if verdict else ()
+        problem = problem.with_tiny_epsilons()
+        verdict = replace(_Search(problem, intent).run(), failed=failed)
+        if verdict.outcome is Conclusion.RIGHT:
+            return replace(verdict, outcome=Conclusion.SURROGATE, kind="epsilon")
+    assert verdict is not None
+    if verdict.is_wrong and (held := problem.auxiliary_outputs):
+        with contextlib.suppress(OutOfReach):
+            if _Search(replace(problem, held=held), intent).run().outcome is Conclusion.RIGHT:
+                return replace(verdict, outcome=Conclusion.SURROGATE, kind="auxiliary")
+    return verdict
 
 
-def _run_trials(problem: Problem, intent: Intent) -> Derivation | None:
-    expected = 1.0 if intent.scale is None else intent.scale
-    tolerance = intent.rtol or TOLERANCE
-    failures: list[tuple[SamplePoint, Samples]] = []
-    guards = problem.guards
-    misfits, indices = set(), problem.indices
-    for trial in trials(problem):
-        if (trial.ranks, trial.options, trial.domains) in misfits:
-            continue
+class _Search:
+    """Looks for a trial under which the gradient is right or deliberate."""
+
+    def __init__(self, problem: Problem, intent: Intent) -> None:
+        self._problem, self._intent = problem, intent
+        self._failures: list[tuple[SamplePoint, Samples]] = []
+        self._rough_failures: list[SamplePoint] = []
+        self._misfits = Misfits(problem)
+
+    def run(self) -> Derivation:
+        problem, intent = self._problem, self._intent
+        for trials in rounds(problem):
+            self._failures, self._rough_failures = [], []
+            for trial in trials:
+                if (measured := self._measure(trial)) is None:
+                    continue
+                # A forward that is the identity only for some shapes is no identity.
+                measured.is_identity &= not self._failures
+                if verdict := _acquittal(problem, trial, measured, intent):
+                    return verdict
+                self._failures.append((trial, measured))
+                # No other shape can make a gradient right that ignores the incoming one.
+                if measured.has_slope and not problem.gradient.depends_on("grad"):
+                    return self._failure()
+            # Shapes that fit only because autograd sums a gradient down may be an accident.
+            if any(measured.has_own_shape for _, measured in self._failures):
+                return self._failure()
+        raise OutOfReach("shapes or values that no small example fits")
+
+    def _failure(self) -> Derivation:
+        verdict = _failure(self._problem, self._failures, self._intent)
+        failed = (*(trial for trial, _ in self._failures), *self._rough_failures)
+        return replace(verdict, failed=failed)
+
+    def _measure(self, trial: SamplePoint) -> Samples | None:
+        """None if the trial does not fit, says nothing, or only fails once more."""
+        problem = self._problem
+        if trial in self._misfits:
+            return None
         try:
+            rough = measure(problem, trial, is_rough=True)
+            if rough.is_flat:
+                return None
+            gap = rough.gap(1.0 if self._intent.scale is None else self._intent.scale)
+            if gap <= EXACT:
+                return rough
+            if gap > 10 * (self._intent.rtol or TOLERANCE) and self._adds_nothing(rough):
+                self._rough_failures.append(trial)
+                return None
             measured = measure(problem, trial)
-            if guards and measure(problem, trial, guards).gap(expected) <= tolerance:
-                return Derivation(Conclusion.SURROGATE, problem, measured, "epsilon")
-        except Misfit:
-            # Unless data is used to index, no other kind of it would fit these shapes either.
-            if not any(index.sources.intersection(problem.data) for index in indices):
-                misfits.add((trial.ranks, trial.options, trial.domains))
-            continue
-        # Flat everywhere that was sampled: these points say nothing.
-        if not any(measured.true) and not any(measured.got):
-            continue
-        if measured.gap(expected) <= tolerance:
-            return Derivation(Conclusion.RIGHT, problem, measured)
-        kind = surrogate_kind(problem, measured)
-        if kind and (intent.scale is None or measured.factor is None):
-            return Derivation(
-                Conclusion.SURROGATE, problem, measured, kind, _factor(problem, trial, measured)
-            )
-        failures.append((trial, measured))
-        # No other shape can make a gradient right that ignores the incoming one.
-        if any(measured.true) and not problem.gradient.depends_on("grad"):
-            break
-    return _failure(problem, failures, intent) if failures else None
+        except Misfit as misfit:
+            self._misfits.add(trial, misfit)
+            return None
+        return None if measured.is_flat else measured
+
+    def _adds_nothing(self, rough: Samples) -> bool:
+        alike = [t for t, each in self._failures if each.has_own_shape >= rough.has_own_shape]
+        return len({trial.forms for trial in alike}) >= FULLY_MEASURED
+
+
+def _acquittal(
+    problem: Problem, trial: SamplePoint, measured: Samples, intent: Intent
+) -> Derivation | None:
+    """The verdict, if the gradient is right or deliberate under this trial."""
+    expected, tolerance = 1.0 if intent.scale is None else intent.scale, intent.rtol or TOLERANCE
+    formulas = unrolled(problem, trial)
+    with contextlib.suppress(Misfit):
+        if (guards := formulas.guards) and measure(problem, trial, guards).gap(
+            expected
+        ) <= tolerance:
+            return Derivation(Conclusion.SURROGATE, problem, measured, "epsilon")
+    if measured.gap(expected) <= tolerance:
+        return Derivation(Conclusion.RIGHT, problem, measured)
+    if formulas.path.iterates and measured.factor is None:
+        raise OutOfReach("an iteration that may have to converge")
+    kind = surrogate_kind(formulas, measured)
+    if kind is None and measured.factor is None and is_in_tangent_space(formulas, trial):
+        kind = "tangent"
+    if kind and (intent.scale is None or measured.factor is None):
+        factor = _factor(problem, trial, measured)
+        return Derivation(Conclusion.SURROGATE, problem, measured, kind, factor)
+    return None
 
 
 def _factor(problem: Problem, trial: SamplePoint, measured: Samples) -> Factor | None:
@@ -218,21 +308,24 @@ def _factor(problem: Problem, trial: SamplePoint, measured: Samples) -> Factor |
 
 def _failure(
     problem: Problem, failures: list[tuple[SamplePoint, Samples]], intent: Intent
-) -> Derivation | None:
-    # A flat forward may just be saturated here.
-    if not all(any(measured.true) for _, measured in failures):
-        return None
-    if _may_be_precomputed(problem) or _may_name_a_unit_axis(problem):
-        return None
+) -> Derivation:
+    """Raises OutOfReach if the mismatch may have an innocent cause that no trial can show."""
     trial, measured = next((each for each in failures if each[1].factor is not None), failures[0])
+    formulas = unrolled(problem, trial)
+    if not all(measured.has_slope for _, measured in failures):
+        raise OutOfReach("a forward that is flat at the points tried")
+    if _may_be_precomputed(formulas):
+        raise OutOfReach("inputs that the caller may compute from each other")
+    if _may_name_a_unit_axis(formulas):
+        raise OutOfReach("an `einsum` that may broadcast")
     if measured.factor is None or not problem.gradient.depends_on("grad"):
         return Derivation(Conclusion.WRONG, problem, measured)
     factor = _factor(problem, trial, measured)
     names = {name for name, _ in factor.powers} if factor else set()
     if intent.scale is not None and (factor is None or names - {"N"}):
-        return None
-    if (factor is None or "N" in names) and _may_state_a_size(problem, trial, measured):
-        return None
+        raise OutOfReach("a declared scale that depends on an option")
+    if (factor is None or "N" in names) and _may_state_a_size(formulas, trial, measured):
+        raise OutOfReach("a number that may stand for a tensor's size")
     # With one number to a row, many a wrong formula is a multiple of the right one.
     if trial is not failures[0][0] and all(shape[-1:] in ((), (1,)) for shape in trial.shapes()):
         return Derivation(Conclusion.WRONG, problem, failures[0][1])
@@ -241,7 +334,7 @@ def _failure(
 
 def _may_be_precomputed(problem: Problem) -> bool:
     """Whether the caller may derive what only backward reads from what forward reads."""
-    own, options = problem.backward - problem.forward, set(problem.options)
+    own, options = problem.backward - problem.forward, set(problem.options) - set(problem.epsilons)
     is_pair = own & options and (problem.forward - problem.backward) & options
     return bool(is_pair or own.intersection(problem.tensors))
 

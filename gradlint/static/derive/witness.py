@@ -6,7 +6,7 @@ import contextlib
 import itertools
 import math
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,7 +15,7 @@ from gradlint.static.derive.evaluate import Point
 from gradlint.static.derive.measure import require_conditions
 from gradlint.static.derive.problem import Problem
 from gradlint.static.derive.tensor import Misfit, OutOfReach, Tensor, as_tensor, filled, sum_to
-from gradlint.static.derive.trials import DOMAINS, SamplePoint, draw, trials
+from gradlint.static.derive.trials import DOMAINS, SamplePoint, draw, unrolled
 from gradlint.static.terms import Term, subterms
 
 _MAX_NUMBERS = 24
@@ -46,14 +46,14 @@ class Witness:
         )
 
 
-def find_witness(problem: Problem) -> Witness | None:
+def find_witness(problem: Problem, failed: Sequence[SamplePoint]) -> Witness | None:
     """None if no point is small enough to state, or if the result depends on more than a point."""
     outputs = problem.path.outputs
     if any(term.op == "rand_like" for term in problem.forward | problem.backward):
         return None
     if outputs is None or len(outputs.terms) != len(problem.outputs):
         return None
-    for trial in _small_trials(problem):
+    for trial in _small_trials(problem, failed):
         rng = random.Random(0)
         for domain, spread in itertools.product(DOMAINS, (1, 1, 4)):
             with contextlib.suppress(Misfit, OutOfReach, RecursionError):
@@ -61,19 +61,19 @@ def find_witness(problem: Problem) -> Witness | None:
                     leaf: _rounded(value, domain, leaf in problem.domains or leaf in problem.data)
                     for leaf, value in draw(problem, trial, domain, rng, spread).items()
                 }
-                if witness := _witness_at(problem, trial, leaves):
+                if witness := _witness_at(unrolled(problem, trial), trial, leaves):
                     return witness
     return None
 
 
-def _small_trials(problem: Problem) -> list[SamplePoint]:
-    gradients = problem.path.gradients.terms if problem.path.gradients else []
-
+def _small_trials(whole: Problem, failed: Sequence[SamplePoint]) -> list[SamplePoint]:
     def count(trial: SamplePoint) -> int:
         return sum(map(math.prod, trial.shapes()))
 
     def fits(trial: SamplePoint) -> bool:
         try:
+            problem = unrolled(whole, trial)
+            gradients = problem.path.gradients.terms if problem.path.gradients else []
             point = Point(draw(problem, trial, "unit", random.Random(0), 1))
             for index, term in problem.outputs.items():
                 point.values[problem.incoming[index]] = filled(as_tensor(point(term)).shape, 1.0)
@@ -82,15 +82,15 @@ def _small_trials(problem: Problem) -> list[SamplePoint]:
             for given, term in zip(problem.path.inputs, gradients, strict=False):
                 if given.born in problem.tensors and term.sources:
                     with contextlib.suppress(OutOfReach):
-                        sum_to(as_tensor(point(term)), point(given.born).shape)
+                        sum_to(as_tensor(point(term)), as_tensor(point(given.born)).shape)
         except (Misfit, OutOfReach, RecursionError):
             return False
         return True
 
     sized = [
         replace(trial, size=size, options=tuple(round(each, 1) for each in trial.options))
-        for trial in trials(problem)
-        for size in (2, 3)
+        for trial in failed
+        for size in sorted({2, trial.size})
     ]
     small = sorted((trial for trial in sized if count(trial) <= _MAX_NUMBERS), key=count)
     return list(itertools.islice(filter(fits, small), _MAX_TRIALS))

@@ -8,9 +8,10 @@ import math
 import libcst as cst
 
 from gradlint.static import events
-from gradlint.static.interpreter import expressions, lengths, tensors
+from gradlint.static.interpreter import expressions, lengths, sizes, tensors
 from gradlint.static.interpreter import vocabulary as words
 from gradlint.static.interpreter.machine import Machine, Raised
+from gradlint.static.source import facts
 from gradlint.static.source.project import Assigned, Target
 from gradlint.static.source.scope import Scope
 from gradlint.static.values import Context, Frame, Items, Named, Value, items_of
@@ -19,7 +20,9 @@ _NUMBERS = {
     f"{module}.{name}": getattr(math, name)
     for module in ("math", "numpy", "torch")
     for name in ("pi", "e", "inf")
-}
+} | {"math.tau": math.tau}
+_LIMITS = {"eps": 1.2e-7, "resolution": 1e-6, "tiny": 1.2e-38, "max": 3.4e38, "min": -3.4e38}
+"""The attributes of `torch.finfo`, for float32."""
 _KEYWORDS = {"None": None, "True": True, "False": False}
 _MAX_FRAMES = 12
 
@@ -78,12 +81,7 @@ def named(m: Machine, target: Target, label: object, owner: Named | None = None)
 def _module_constant(m: Machine, assigned: Assigned) -> Value:
     """A number is taken as written. Flags and objects are often replaced from outside."""
     scope, outline = assigned
-    is_number = isinstance(outline, ast.Constant) and type(outline.value) in (int, float)
-    is_arithmetic = isinstance(outline, ast.BinOp | ast.UnaryOp) or (
-        isinstance(outline, ast.Call) and ast.unparse(outline.func).startswith("math.")
-    )
-    in_class = isinstance(scope.node, ast.ClassDef)
-    if (is_number or is_arithmetic) and not in_class and len(m.frames) < _MAX_FRAMES:
+    if _is_numeric(outline) and len(m.frames) < _MAX_FRAMES:
         span = scope.module.span(outline)
         m.frames.append(Frame(span, scope))
         m.handlers += 1
@@ -95,6 +93,14 @@ def _module_constant(m: Machine, assigned: Assigned) -> Value:
     return m.unknown(outline)
 
 
+def _is_numeric(outline: ast.expr) -> bool:
+    if isinstance(outline, ast.Call):
+        return ast.unparse(outline.func).startswith(("math.", "np.sqrt", "np.log"))
+    if isinstance(outline, ast.Tuple):
+        return all(map(_is_numeric, outline.elts))
+    return isinstance(outline, ast.BinOp | ast.UnaryOp) or facts.number_in(outline) is not None
+
+
 def read(m: Machine, owner: Value, name: str, node: cst.CSTNode) -> Value:
     if isinstance(owner, Context):
         return read_ctx(m, name, node)
@@ -104,9 +110,13 @@ def read(m: Machine, owner: Value, name: str, node: cst.CSTNode) -> Value:
     if isinstance(owner, Named):
         member = m.frame.scope.module.project.member(owner.target, name)
         is_class = isinstance(owner.target, Scope)
+        if isinstance(member, Assigned) and not _is_constant(member, name):
+            member = None
         return named(m, member, (owner.term, name), owner if is_class else None)
-    if name in ("values", "indices") and len(pair := items_of(owner) or []) == 2:
-        return pair[name == "indices"]
+    if name in words.FIELDS and words.FIELDS[name] < len(fields := items_of(owner) or []):
+        return fields[words.FIELDS[name]]
+    if owner.term.op == "finfo" and name in _LIMITS:
+        return m.const(_LIMITS[name])
     m.use(owner, node)
     if name in words.METADATA_ATTRIBUTES or name in ("shape", "T"):
         m.use_as_tensor(owner, node)
@@ -116,9 +126,16 @@ def read(m: Machine, owner: Value, name: str, node: cst.CSTNode) -> Value:
         return Value(m.terms.make("metadata", (owner.born.plain,), name))
     if name == "requires_grad":
         return Value(m.terms.make("needs_grad", (owner.born.plain,)))
-    if name in ("T", "mT", "data", "real", "imag"):
+    if name in ("T", "mT", "H", "mH", "data", "real", "imag"):
         return tensors.operate(m, name, [owner], {}, node)
     return Value(m.apply("attribute", [owner], name))
+
+
+def _is_constant(member: Assigned, name: str) -> bool:
+    """False for a number on a class or a module that is an enumeration's, or is assigned anew."""
+    ancestry = member.scope.module.project.ancestry(member.scope)
+    is_enum = any(isinstance(each, str) and each.startswith("enum.") for each in ancestry)
+    return not _is_numeric(member.value) or not (is_enum or facts.file_assigns(member.scope, name))
 
 
 def read_ctx(m: Machine, name: str, node: cst.CSTNode, is_called: bool = False) -> Value:
@@ -186,8 +203,16 @@ def _saved_names(node: cst.Call, values: list[Value] | None) -> list[str | None]
     return [a.value.value if isinstance(a.value, cst.Name) else None for a in node.args]
 
 
+def _resolved_index(m: Machine, where: Value) -> Value:
+    if isinstance(bounds := m.settled(where.term), slice):
+        return Value(m.apply("slice", map(m.const, (bounds.start, bounds.stop, bounds.step))))
+    return sizes.resolved(m, where)
+
+
 def subscript(m: Machine, owner: Value, where: Value, node: cst.CSTNode) -> Value:
     m.use(owner, node)
+    if m.sample and isinstance(owner, Items):
+        where = _resolved_index(m, where)
     position = where.term.data if where.is_const and type(where.term.data) is int else None
     if owner.term.op == "needs_input_grad" and position is not None:
         if not m.handlers:
@@ -198,6 +223,8 @@ def subscript(m: Machine, owner: Value, where: Value, node: cst.CSTNode) -> Valu
     if key := key_name(where):
         is_stored = (owner.born.plain, key) in m.stored
         return read(m, owner, key, node) if is_stored else Value(m.apply("attribute", [owner], key))
+    if owner in m.contents:
+        m.release([owner], node)
     if not isinstance(owner, Items):
         return lengths.counted(tensors.index(m, owner, where), lengths.sliced(owner, where.term))
     items = items_of(owner)
@@ -216,6 +243,8 @@ def subscript(m: Machine, owner: Value, where: Value, node: cst.CSTNode) -> Valu
             m.fault(events.Unpack(len(items), needed, is_exact=False, names=[]), node)
         if needed <= len(items):
             return items[position]
+        if m.sample:
+            raise Raised
     # Which item this is stays unknown, so a write through it could reach any of them.
     m.release(items or (), node)
     return owner.element or m.unknown("item", (owner, where))

@@ -6,10 +6,11 @@ import functools
 
 import libcst as cst
 
-from gradlint.static.interpreter import attributes, expressions, lengths, tensors
+from gradlint.static.interpreter import attributes, expressions, lengths, sizes, tensors
 from gradlint.static.interpreter.loops import MAX_UNROLLED
 from gradlint.static.interpreter.machine import Machine
 from gradlint.static.interpreter.vocabulary import PURE_BUILTINS
+from gradlint.static.terms import METADATA_OPS, subterms
 from gradlint.static.values import Context, Items, Named, Value, items_of
 
 _TYPES_OF_NONE = ("types.NoneType", "builtins.object")
@@ -21,6 +22,11 @@ def call_builtin(m: Machine, name: str, args: list[Value], node: cst.Call) -> Va
         return m.sequence([], name == "list") if name in ("tuple", "list") else None
     if name in ("getattr", "hasattr", "setattr"):
         return _reflect(m, name, args, node)
+    if name == "range" and m.sample:
+        m.path.iterates |= _is_iteration_count(args)
+        args = [sizes.resolved(m, each) for each in args]
+    elif name in ("tuple", "list", "reversed", "enumerate", "zip", "sum"):
+        args = [sizes.iterated(m, each) for each in args]
     first = args[0]
     if name in ("tuple", "list", "reversed", "enumerate", "zip", "range"):
         items = _iterate(m, name, args)
@@ -61,9 +67,24 @@ def call_builtin(m: Machine, name: str, args: list[Value], node: cst.Call) -> Va
         return Value(m.apply("same", [first]))
     if name == "float" and isinstance(first.term.data, int | float):
         return first
-    if name in ("abs", "pow") or (name in ("min", "max") and len(args) == 2):
-        return Value(m.apply(name + "imum" * (name in ("min", "max")), args))
+    if name == "float" and first.term.data in ("inf", "-inf"):
+        return m.const(float(first.term.data))
+    if name == "int" and len(args) == 1:
+        return Value(m.apply("int", args))
+    if name == "slice" and len(args) <= 3:
+        none = m.const(None)
+        return Value(m.apply("slice", [none, first, none] if len(args) == 1 else [*args, none][:3]))
+    if name in ("min", "max") and (compared := items_of(first) if len(args) == 1 else args):
+        return functools.reduce(lambda a, b: Value(m.apply(f"{name}imum", (a, b))), compared)
+    if name in ("abs", "pow"):
+        return Value(m.apply(name, args))
     return m.unknown(name, args) if name in PURE_BUILTINS else None
+
+
+def _is_iteration_count(bounds: list[Value]) -> bool:
+    """Whether a range follows from no tensor's size."""
+    terms = subterms(bound.term for bound in bounds)
+    return not any(term.op in METADATA_OPS for term in terms)
 
 
 def _iterate(m: Machine, name: str, args: list[Value]) -> list[Value] | None:
@@ -104,6 +125,8 @@ def _reflect(m: Machine, name: str, args: list[Value], node: cst.Call) -> Value 
 def call_list_method(
     m: Machine, owner: Items, name: str, args: list[Value], node: cst.Call
 ) -> Value:
+    if m.sample and (result := _rearrange_list(m, owner, name, args)):
+        return result
     added = (args if name == "append" else items_of(args[0])) if len(args) == 1 else None
     is_flat = added is not None and not any(
         isinstance(item, Items) and item.is_list for item in added
@@ -114,6 +137,26 @@ def call_list_method(
     surplus = None
     if name in ("append", "extend", "insert") and not m.loops:
         surplus = lengths.joined([owner, *args]) if name == "extend" else lengths.joined([owner], 1)
+    contents = [owner.term, *map(m.term_of, args)]
     m.release([owner, *args], node)
+    if owner.is_list:
+        owner.term = m.terms.make("opaque", (owner.term, *contents), node)
     owner.surplus = surplus
     return m.unknown(node, [owner, *args])
+
+
+def _rearrange_list(m: Machine, owner: Items, name: str, args: list[Value]) -> Value | None:
+    position = sizes.resolved(m, args[0]).term.data if args else -1
+    if owner.items is None or type(position) is not int:
+        return None
+    if name == "numel":
+        return Value(m.apply(name, [owner]))
+    if name == "pop" and -len(owner.items) <= position < len(owner.items):
+        return owner.items.pop(position)
+    if name == "reverse":
+        owner.items.reverse()
+    elif name == "insert" and len(args) == 2 and not isinstance(args[1], Items):
+        owner.items.insert(position, args[1])
+    else:
+        return None
+    return m.const(None)

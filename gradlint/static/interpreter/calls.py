@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 
 import libcst as cst
+from libcst.helpers import get_full_name_for_node
 
 from gradlint.core import conventions, ops
 from gradlint.static.events import Differentiation, Phase
@@ -20,6 +21,7 @@ from gradlint.static.interpreter import vocabulary as words
 from gradlint.static.interpreter.machine import Machine, Unfollowable
 from gradlint.static.source.module import SyntaxSite
 from gradlint.static.source.scope import Scope, dotted_name
+from gradlint.static.terms import Unfollowed
 from gradlint.static.values import Closure, Context, Frame, Items, Named, Value
 
 MAX_CALL_DEPTH = 3
@@ -64,8 +66,18 @@ def call(m: Machine, node: cst.Call) -> Value:
         if method == "backward":
             _note_differentiation(m, receiver, keywords.get("inputs"), node)
         return _method(m, receiver, method, args, keywords, is_exact, node)
-    result = _known(m, callee, args, keywords, node) if is_exact else None
-    return result or _unknown(m, [callee, *args, *keywords.values()], "call", node)
+    if is_exact and (result := _known(m, callee, args, keywords, node)):
+        return result
+    is_torch = (
+        isinstance(callee, Named) and str(callee.target).rpartition(".")[0] in words.NAMESPACES
+    )
+    if is_torch and not is_exact and not any(each.star == "**" for each in node.args):
+        # Only the number of arguments is unknown, as in `torch.zeros(*shape)`.
+        result = m.unknown(callee.term.data, args)
+        result.is_tensor = callee.term.data.rpartition(".")[2] in words.TENSOR_RESULTS
+        m.release([*args, *keywords.values()], node)
+        return result
+    return _unknown(m, [callee, *args, *keywords.values()], node)
 
 
 def _differentiate(
@@ -77,7 +89,7 @@ def _differentiate(
     if roots := given.get("outputs") or given.get("tensors"):
         _note_differentiation(m, roots, inputs, node)
     surplus = inputs.surplus if inputs and is_grad else None
-    result = _unknown(m, [callee, *args, *keywords.values()], "call", node)
+    result = _unknown(m, [callee, *args, *keywords.values()], node)
     return lengths.counted(result, surplus)
 
 
@@ -91,9 +103,10 @@ def _note_differentiation(m: Machine, roots: Value, inputs: Value | None, node: 
     m.fault(Differentiation(list(reached)), node)
 
 
-def _unknown(m: Machine, parts: list[Value], label: str, node: cst.Call) -> Value:
-    result = m.unknown(label, parts)
-    m.release(parts, node)
+def _unknown(m: Machine, parts: list[Value], node: cst.Call) -> Value:
+    callee = Unfollowed(get_full_name_for_node(node.func) or "an expression")
+    result = m.unknown(callee, parts)
+    m.release(parts, node, callee)
     return result
 
 
@@ -112,10 +125,12 @@ def _method(
             m.use_as_tensor(receiver, node)
         return builtins.call_list_method(m, receiver, name, args, node)
     given = [*args, *keywords.values()]
+    if receiver in m.path.arrays and name in words.ARRAY_METHODS:
+        return _numpy(m, words.ARRAY_METHODS[name], [receiver, *args], keywords, node)
     is_torch = receiver.is_tensor or name.endswith("_") or name in words.TENSOR_METHODS
     takes_code = not _CODE.isdisjoint(map(type, given))
     if not is_torch or takes_code or name == "backward" or type(receiver) is not Value:
-        return _unknown(m, [receiver, *given], name, node)
+        return _unknown(m, [receiver, *given], node)
     if not is_exact and not (len(args) == 1 and args[0].term.op in ("shape", "size")):
         args = [m.unknown(node, args)]
     if name in words.ONE_TENSOR or name in ("size", "dim", "numel"):
@@ -200,16 +215,20 @@ def _library(
         return None if keywords else builtins.call_builtin(m, name, args, node)
     if not _CODE.isdisjoint(map(type, (*args, *keywords.values()))):
         return None
-    if dotted in ("torch.linalg.norm", "torch.linalg.vector_norm") and len(args) == 1:
-        module, name = "torch", "norm"
-    if module in words.NAMESPACES and not name.startswith("_"):
-        result = tensors.operate(m, name, args, keywords, node)
+    if dotted in words.RENAMED:
+        return tensors.operate(m, words.RENAMED[dotted], args, keywords, node)
+    if dotted == "torch.Size" and len(args) == 1:
+        return builtins.call_builtin(m, "tuple", args, node)
+    # aten's own operators, such as its backwards, may write into any of their arguments.
+    is_plain = name in words.TENSOR_RESULTS or module != "torch.ops.aten"
+    if module in words.NAMESPACES and is_plain and not name.startswith("_"):
+        result = tensors.operate(m, words.NAMESPACES[module] + name, args, keywords, node)
         result.is_tensor &= module != "math"
         return result
-    if module == "numpy" and words.NUMPY_ARITIES.get(name) == len(args) and "where" not in keywords:
-        result = tensors.operate(m, name, args, keywords, node)
-        result.is_tensor &= any(each.base.is_tensor for each in args)
-        return result
+    name_in_numpy = dotted.removeprefix("numpy.")
+    is_shared = len(args) in words.NUMPY_ARITIES.get(name_in_numpy, ()) and "where" not in keywords
+    if dotted.startswith("numpy.") and is_shared:
+        return _numpy(m, words.NUMPY_NAMES.get(name_in_numpy, name_in_numpy), args, keywords, node)
     if module == "torch.distributed" and name in ops.WRITING_COLLECTIVES:
         target = args[0] if args else keywords.get("tensor")
         if target is not None and type(target) is Value and not target.is_const:
@@ -217,3 +236,12 @@ def _library(
     elif module == "numpy" and type(target := keywords.get("out")) is Value and not target.is_const:
         m.write(target, m.unknown(name, args).term, "out=", node)
     return None
+
+
+def _numpy(m: Machine, name: str, args: list[Value], keywords: Keywords, node: cst.Call) -> Value:
+    result = tensors.operate(m, name, args, keywords, node)
+    result.is_tensor &= any(each.base.is_tensor for each in args)
+    # Given a tensor, most of NumPy's functions return one.
+    if name in words.MAKE_ARRAYS or any(each in m.path.arrays for each in args):
+        m.path.arrays.add(result)
+    return result

@@ -9,11 +9,14 @@ from __future__ import annotations
 import ast
 import contextlib
 from dataclasses import dataclass, replace
+from typing import Any
 
 import libcst as cst
 
 from gradlint.config.intent import Intent
 from gradlint.core import conventions
+from gradlint.static.derive.evaluate import Point
+from gradlint.static.derive.tensor import Misfit, OutOfReach, Tensor, filled
 from gradlint.static.events import Mark, Phase
 from gradlint.static.interpreter import attributes, calls, functions, lengths
 from gradlint.static.interpreter.decisions import Decisions, chosen_option, is_plausible
@@ -30,6 +33,8 @@ from gradlint.static.values import Frame, Items, Value
 MAX_PATHS = 16
 MAX_TOTAL_STEPS = 2400
 """No further path is started once a Function has cost this many steps."""
+MAX_RERUN_STEPS = 20_000
+"""For all the runs that write out the loops of one Function."""
 MAX_STEPS_FOR_HELPERS = 800
 """Nor, after this many, one that differs only inside a helper."""
 
@@ -124,6 +129,7 @@ def _explore(
     terms, steps = TermTable(), 0
     policies: list[tuple[int, bool, Term | None]] = [(-1, True, None), (-1, False, None)]
     explored: list[Decisions] = []
+    model.rerun = _Reruns(model, terms, (forward, setup, backward))
     while policies:
         depth, take_branches, flipped = policies.pop(0)
         if flipped and any(run.would_repeat(take_branches, flipped) for run in explored):
@@ -146,6 +152,44 @@ def _explore(
             policies += [(depth, take_branches, term) for term, depth in m.decisions.free.items()]
             # The Function's own branches come before those of its helpers.
             policies.sort(key=lambda policy: policy[0])
+
+
+class _Reruns:
+    """Follows paths again at example inputs. The gradients of all inputs share these runs."""
+
+    def __init__(
+        self,
+        model: FunctionModel,
+        terms: TermTable,
+        methods: tuple[_FoundMethod, _FoundMethod | None, _FoundMethod | None],
+    ) -> None:
+        self._model, self._terms, self._methods = model, terms, methods
+        self._results: dict[tuple[object, ...], Path | Misfit] = {}
+        self._steps = 0
+
+    def __call__(self, path: Path, inputs: dict[Term, Any]) -> Path:
+        key = (path, *inputs, repr(list(inputs.values())))
+        if key not in self._results:
+            self._results[key] = self._run(path, inputs)
+        if isinstance(result := self._results[key], Misfit):
+            raise result
+        return result
+
+    def _run(self, path: Path, inputs: dict[Term, Any]) -> Path | Misfit:
+        if self._steps > MAX_RERUN_STEPS:
+            raise OutOfReach("a loop, with too many shapes to try")
+        m = Machine(self._terms, Decisions(self._terms, True, None))
+        m.sample = Point(inputs)
+        m.decisions.made |= path.decisions
+        try:
+            _PathRun(m, self._model).through(*self._methods)
+        except (Raised, Misfit):
+            return Misfit(*m.consulted)
+        except Unfollowable as error:
+            raise OutOfReach("code that cannot be followed") from error
+        finally:
+            self._steps += m.steps
+        return m.path
 
 
 def _rate(path: Path, decisions: Decisions, model: FunctionModel) -> None:
@@ -209,6 +253,9 @@ class _PathRun:
             Value(m.terms.make("input", data=index), each.annotation.endswith("Tensor"))
             for index, each in enumerate(self.model.inputs)
         ]
+        if m.sample:
+            for value in path.inputs:
+                value.is_tensor = isinstance(m.sample.values.get(value.term), Tensor)
         m.has_star_inputs = forward.has_star
         rest: Value | None = None
         if forward.has_star:
@@ -228,7 +275,14 @@ class _PathRun:
                 gradients, rest = self._tangents(), None
             else:
                 gradients, rest = self._incoming(backward, path.outputs)
+            self._sample_gradients(path.inputs if m.is_forward_mode else path.output_values)
             path.gradients = self._call(backward, [m.ctx, *gradients], rest)
+
+    def _sample_gradients(self, primals: list[Value]) -> None:
+        m = self.m
+        for gradient, primal in zip(m.path.incoming, primals, strict=False):
+            if m.sample and isinstance(example := m.example(primal.term), Tensor):
+                m.sample.values[gradient.term] = filled(example.shape, 0.5)
 
     def _tangents(self) -> list[Value]:
         m = self.m
@@ -283,4 +337,6 @@ class _PathRun:
 
     def _is_single(self, value: Value) -> bool:
         """Forward's result is taken for one output unless unknown code made it."""
+        if self.m.sample:
+            return True
         return self.m.phase is Phase.FORWARD and value.born.op not in ("opaque", "attribute")

@@ -7,11 +7,19 @@ from typing import Any, NamedTuple
 
 import libcst as cst
 
-from gradlint.static.interpreter import attributes, calls, lengths, loops, statements, tensors
+from gradlint.static.interpreter import (
+    attributes,
+    calls,
+    lengths,
+    loops,
+    sizes,
+    statements,
+    tensors,
+)
 from gradlint.static.interpreter.machine import MAX_STEPS, Machine, Unfollowable
 from gradlint.static.source.module import SyntaxSite
 from gradlint.static.terms import Term
-from gradlint.static.values import Closure, Value, items_of
+from gradlint.static.values import Closure, Items, Value, items_of
 
 OPERATORS = {
     "Add": "add",
@@ -46,7 +54,7 @@ def evaluate(m: Machine, node: cst.CSTNode) -> Value:
     # Half of all expressions are local names.
     if type(node) is cst.Name and (local := m.frames[-1].names.get(node.value)):
         return local
-    return handler(m, node)
+    return sizes.spread(m, handler(m, node)) if m.sample else handler(m, node)
 
 
 def holds(m: Machine, node: cst.BaseExpression, assume: bool | None = None) -> bool:
@@ -116,8 +124,15 @@ def _display(m: Machine, node: cst.Tuple | cst.List) -> Value:
 
 def _container(m: Machine, node: cst.Dict | cst.Set) -> Value:
     values = [evaluate(m, element.value) for element in node.elements]
-    m.release(values, node)
-    return m.unknown(node, values)
+    result = m.unknown(node, values)
+    keys = [getattr(element, "key", None) for element in node.elements]
+    names = [attributes.key_name(evaluate(m, key)) for key in keys if type(key) is cst.SimpleString]
+    if len(names) == len(values) and not m.loops and all(type(each) is Value for each in values):
+        m.contents[result] = values
+        m.stored |= {(result.born.plain, f"{n}"): v for n, v in zip(names, values, strict=True)}
+    else:
+        m.release(values, node)
+    return result
 
 
 def _binary(m: Machine, node: cst.BinaryOperation) -> Value:
@@ -164,11 +179,18 @@ def compare(m: Machine, operator: str, left: Value, right: Value, node: cst.CSTN
         return tensors.binary(m, OPERATORS[operator], left, right, node)
     elif operator in ("Is", "IsNot") and right.is_const:
         result = tensors.binary(m, "eq", left, right, node)
+    elif operator in ("In", "NotIn") and _are_settled_integers(m, left, right):
+        result = m.const(m.settled(left.term) in m.settled(m.term_of(right)))
     else:
         result = m.unknown(operator.replace("Not", ""), (left, right))
     if "Not" not in operator:
         return result
     return m.const(not result.term.data) if result.is_const else Value(m.apply("not", [result]))
+
+
+def _are_settled_integers(m: Machine, number: Value, listed: Value) -> bool:
+    items = items_of(listed) if m.sample else None
+    return items is not None and all(type(m.settled(v.term)) is int for v in (number, *items))
 
 
 def _conditional(m: Machine, node: cst.IfExp) -> Value:
@@ -190,8 +212,16 @@ def position(m: Machine, node: cst.Subscript) -> Value:
         else:
             assert isinstance(part, cst.Index)
             value = evaluate(m, part.value)
-            parts.append(m.unknown(node, [value]) if part.star else value)
+            parts.append(m.unknown(node, [value]) if part.star else _as_index(m, value))
     return parts[0] if len(parts) == 1 else m.sequence(parts)
+
+
+def _as_index(m: Machine, value: Value) -> Value:
+    """In an index, a list of numbers counts as a tensor, and a list of slices as a tuple."""
+    items = items_of(value) if isinstance(value, Items) and value.is_list else None
+    if items and not any(item.is_tensor or item.term.op == "slice" for item in items):
+        return Value(m.apply("tensor", [value]), is_tensor=True)
+    return value
 
 
 def _subscript(m: Machine, node: cst.Subscript) -> Value:

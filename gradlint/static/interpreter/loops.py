@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import libcst as cst
 
-from gradlint.static.interpreter import expressions, lengths, statements
+from gradlint.static.interpreter import expressions, lengths, sizes, statements
 from gradlint.static.interpreter.machine import Machine
 from gradlint.static.values import Frame, Items, Sharing, Value, items_of
 
@@ -17,7 +17,7 @@ Comprehension = cst.ListComp | cst.GeneratorExp | cst.SetComp | cst.DictComp
 
 
 def for_loop(m: Machine, node: cst.For) -> statements.Control:
-    iterable = expressions.evaluate(m, node.iter)
+    iterable = sizes.iterated(m, expressions.evaluate(m, node.iter))
     items = items_of(iterable)
     if items is None or len(items) > MAX_UNROLLED:
         surplus = None if m.loops else iterable.surplus
@@ -32,16 +32,25 @@ def for_loop(m: Machine, node: cst.For) -> statements.Control:
     for item in list(items):
         statements.assign(m, node.target, item)
         flow = statements.run(m, node.body)
-        if flow in (statements.Control.BREAK, statements.Control.RETURN):
+        if _leaves_loop(flow):
             break
     return _after(m, node, flow)
 
 
 def while_loop(m: Machine, node: cst.While) -> statements.Control:
+    if m.sample:
+        flow, m.path.iterates = statements.Control.NEXT, True
+        while not _leaves_loop(flow) and expressions.holds(m, node.test):
+            flow = statements.run(m, node.body)
+        return _after(m, node, flow)
     with _unknown_iterations(m, node):
         expressions.evaluate(m, node.test)
         flow = statements.run(m, node.body)
     return _after(m, node, flow)
+
+
+def _leaves_loop(flow: statements.Control) -> bool:
+    return flow in (statements.Control.BREAK, statements.Control.RETURN)
 
 
 def _after(m: Machine, node: cst.For | cst.While, flow: statements.Control) -> statements.Control:
@@ -64,7 +73,8 @@ def _unknown_iterations(m: Machine, node: cst.CSTNode) -> Iterator[None]:
     changed = {name: value for name, value in frame.names.items() if before.get(name) is not value}
     carried = m.unknown(node, [*changed.values(), *(before[n] for n in changed if n in before)])
     for name in changed:
-        frame.names[name] = m.unknown(name, [carried])
+        is_tensor = changed[name].is_tensor and before.get(name, changed[name]).is_tensor
+        frame.names[name] = Value(m.apply("opaque", [carried], name), is_tensor)
     if frame.returned is not None:
         frame.returned = m.unknown(node, [frame.returned, carried])
 
@@ -72,7 +82,7 @@ def _unknown_iterations(m: Machine, node: cst.CSTNode) -> Iterator[None]:
 def _any_item(m: Machine, iterable: Value, node: cst.CSTNode) -> Value:
     if isinstance(iterable, Items) and iterable.element:
         return iterable.element
-    item = m.unknown(node, [iterable])
+    item = m.unknown(node, [m.unknown("iteration", [iterable])])
     if iterable.born.op == "opaque" and iterable.born.data == "range":
         m.counters.add(item)
     if iterable.is_tensor or iterable.born.op in ("chunk", "split", "unbind"):
@@ -91,19 +101,25 @@ def comprehension(m: Machine, node: Comprehension) -> Value:
     try:
         iterable = expressions.evaluate(m, node.for_in.iter)
         surplus = None if node.for_in.ifs or node.for_in.inner_for_in else iterable.surplus
+        decided = len(m.decisions.made)
         is_exact = _generate(m, node, node.for_in, iterable, results)
+        tests = list(m.decisions.made)[decided:]
     finally:
         m.frames.pop()
     if isinstance(node, cst.SetComp | cst.DictComp):
         return m.unknown(node, results)
     if is_exact:
         return m.sequence(results, True)
-    return lengths.counted(m.open_sequence(node, results, True), surplus)
+    result = m.open_sequence(node, results, True)
+    if node.for_in.ifs:
+        m.path.selections[result] = tests
+    return lengths.counted(result, surplus)
 
 
 def _generate(
     m: Machine, node: Comprehension, clause: cst.CompFor, iterable: Value, results: list[Value]
 ) -> bool:
+    iterable = sizes.iterated(m, iterable)
     items = items_of(iterable)
     is_exact = items is not None and len(items) <= MAX_UNROLLED
     unknown = int(not is_exact)

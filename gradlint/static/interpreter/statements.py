@@ -7,9 +7,20 @@ from collections.abc import Callable
 from typing import Any
 
 import libcst as cst
+from libcst.helpers import get_full_name_for_node
 
+from gradlint.static.derive.tensor import Tensor
 from gradlint.static.events import Unpack, Write
-from gradlint.static.interpreter import attributes, expressions, lengths, loops, matching, tensors
+from gradlint.static.interpreter import (
+    attributes,
+    expressions,
+    lengths,
+    loops,
+    matching,
+    sizes,
+    tensors,
+)
+from gradlint.static.interpreter import vocabulary as words
 from gradlint.static.interpreter.machine import Machine, Raised, Unfollowable
 from gradlint.static.values import Context, Items, Sharing, Value, items_of
 
@@ -48,13 +59,14 @@ def assign(m: Machine, target: cst.BaseExpression, value: Value) -> None:
         owner, where = expressions.evaluate(m, target.value), expressions.position(m, target)
         _assign_item(m, owner, where, value, target)
     elif isinstance(target, cst.Tuple | cst.List):
-        _unpack(m, target, value)
+        _unpack(m, target, sizes.iterated(m, value))
     else:
         raise Unfollowable
 
 
 def _assign_item(m: Machine, owner: Value, where: Value, value: Value, node: cst.CSTNode) -> None:
     if isinstance(owner, Items):
+        where = sizes.resolved(m, where)
         items, index = owner.items, where.term.data if where.is_const else None
         in_range = items and type(index) is int and -len(items) <= index < len(items)
         if items and in_range and not m.loops and owner not in (value, *(items_of(value) or ())):
@@ -103,10 +115,12 @@ def _unknown_part(
     if whole.term.op == "needs_input_grad" and not stars:
         return attributes.subscript(m, whole, m.const(index), target)
     position = index - len(target.elements) if stars and index > stars[0] else index
-    count = m.const(None if stars else len(target.elements))
-    is_shape = whole.term.op in ("shape", "size")
-    parts = (whole, m.const(position), count)
-    part = Value(m.apply("unpack", parts)) if is_shape else m.unknown("part", parts)
+    count = None if stars else len(target.elements)
+    if whole.term.op in ("shape", "size") and count and len(whole.term.args) == 1:
+        m.path.ranks[whole.term.args[0]] = count
+    if whole.term.op in ("shape", "size", *words.PIECES):
+        return sizes.part(m, whole, position, count)
+    part = m.unknown("part", (whole, m.const(position), m.const(count)))
     return part.share_memory_of(whole, Sharing.VIEW) if whole.base is not whole else part
 
 
@@ -132,10 +146,13 @@ def _augmented(m: Machine, node: cst.AugAssign) -> None:
             old.surplus = None if m.loops else new.surplus
             new = old
     elif not isinstance(node.target, cst.Subscript) and not isinstance(new, Items):
-        if old.is_tensor or old.base.is_tensor:
+        example = m.example(old.term)
+        if isinstance(example, int | float):
+            pass  # A number is rebound, and no other name sees the change.
+        elif old.is_tensor or old.base.is_tensor or isinstance(example, Tensor):
             m.write(old, new.term, "augmented assignment", node)
             return
-        if old.term.sources and type(old) is Value:
+        elif old.term.sources and type(old) is Value:
             # A tensor would change in place and a number would not; other names get neither.
             if old.input_index is not None:
                 m.record(Write(old, "augmented assignment", new.term), node)
@@ -226,8 +243,10 @@ def _define(m: Machine, node: cst.FunctionDef | cst.ClassDef) -> None:
 def _import(m: Machine, node: cst.Import | cst.ImportFrom) -> None:
     for alias in () if isinstance(node.names, cst.ImportStar) else node.names:
         name = alias.evaluated_alias or alias.evaluated_name.partition(".")[0]
-        is_module = isinstance(node, cst.Import)
-        target = (alias.evaluated_name if alias.asname else name) if is_module else None
+        target: str | None = alias.evaluated_name if alias.asname else name
+        if isinstance(node, cst.ImportFrom):
+            module = node.module and not node.relative and get_full_name_for_node(node.module)
+            target = f"{module}.{alias.evaluated_name}" if module in words.NAMESPACES else None
         m.frame.names[name] = attributes.named(m, target, name)
 
 

@@ -10,7 +10,7 @@ import libcst as cst
 
 from gradlint.core import ops
 from gradlint.static.events import Operation
-from gradlint.static.interpreter import lengths
+from gradlint.static.interpreter import lengths, sizes
 from gradlint.static.interpreter import vocabulary as words
 from gradlint.static.interpreter.machine import Machine, Unfollowable
 from gradlint.static.terms import METADATA_OPS, Term, subterms
@@ -44,6 +44,11 @@ def binary(m: Machine, op: str, left: Value, right: Value, node: cst.CSTNode) ->
             except ArithmeticError as error:
                 raise Unfollowable from error
     result = Value(_noted(m, m.apply(op, (left, right)), node), left.is_tensor or right.is_tensor)
+    if (
+        all(each in m.path.arrays or each.is_const for each in (left, right))
+        and result.term.sources
+    ):
+        m.path.arrays.add(result)
     if op in ("add", "sub", "mul", "div"):
         m.made_from[result] = (left, right)
     return lengths.counted(result, lengths.shifted(op, left, right))
@@ -65,6 +70,7 @@ def _on_sequences(m: Machine, op: str, left: Value, right: Value, node: cst.CSTN
         added = other.items if op == "add" and isinstance(other, Items) else None
         if added is not None and len(ours.items) + len(added) <= _MAX_REPEAT:
             return m.sequence(ours.items + added, ours.is_list)
+        other = sizes.resolved(m, other)
         times = other.term.data if other.is_const else None
         if op == "mul" and isinstance(times, int) and times * len(ours.items) <= _MAX_REPEAT:
             repeated = m.sequence(ours.items * times, ours.is_list)
@@ -83,11 +89,13 @@ def operate(
     keywords = {k: v for k, v in keywords.items() if k not in words.PLACEMENT_KEYWORDS}
     if not args and "input" in keywords:
         args = [keywords.pop("input")]
+    if len(args) == 1 and "other" in keywords:
+        args = [*args, keywords.pop("other")]
     m.note_operands(leaf for value in (*args, *keywords.values()) for leaf in value.leaves())
     if args and name in words.ONE_TENSOR:
         for operand in args[0].leaves() if name in ("stack", "cat") else args[:1]:
             m.use(operand, node)
-        if name not in ("stack", "cat", "tensor", "as_tensor"):
+        if name not in words.TAKE_SEQUENCES:
             m.use_as_tensor(args[0], node)
         if name in ("add", "sub", "mul", "div", "matmul", "mm", "bmm") and len(args) > 1:
             m.use(args[1], node)
@@ -106,7 +114,7 @@ def operate(
     if isinstance(target, Items):
         m.release([target, *args], node)
     elif how in words.RESHAPES_IN_PLACE:
-        target.term = result.term
+        target.term, m.reshaped = result.term, True
     else:
         m.write(target, result.term, how, node)
         target.is_tensor = True
@@ -122,13 +130,17 @@ def _pure(m: Machine, name: str, args: list[Value], keywords: Keywords, node: cs
         if name == "data_ptr":
             m.addresses.setdefault(term, []).append(first)
         return Value(term)
-    if name == "view":
-        m.record(Operation(name, first, args[1:]), node)
+    if name == "view" or (name in ("sum", "mean") and (len(args) > 1 or "dim" in keywords)):
+        m.record(Operation(name, first, [*args[1:], *keywords.values()]), node)
     if name in ("max", "min") and _names_a_dimension(args, keywords):
         return m.sequence(
             [_pure(m, prefix + name, args, keywords, node) for prefix in ("a", "arg")]
         )
-    is_tensor = name in words.ONE_TENSOR or (name == "where" and len(args) == 3)
+    if name in words.TUPLE_LENGTHS:
+        whole, count = Value(_term(m, name, args, keywords, node)), words.TUPLE_LENGTHS[name]
+        results = [sizes.part(m, whole, position, count).term for position in range(count)]
+        return m.sequence([Value(term, is_tensor=True) for term in results])
+    is_tensor = name in words.TENSOR_RESULTS or (name == "where" and len(args) == 3)
     result = Value(_term(m, name, args, keywords, node), is_tensor)
     if name in ("sum", "mean"):
         m.made_from[result] = (first,)
@@ -137,8 +149,13 @@ def _pure(m: Machine, name: str, args: list[Value], keywords: Keywords, node: cs
     elif name in words.CASTS or name in words.VIEWS_OR_COPIES:
         is_copy = name not in words.CASTS - {"contiguous"} and first.born.op in words.REORDERS
         result.share_memory_of(first, Sharing.UNKNOWN if is_copy else Sharing.MAYBE)
-    if name == "cpu" or (name == "to" and any(each.term.data == "cpu" for each in args[1:])):
-        m.path.offloaded.add(result)
+    if name in words.CASTS:
+        is_offloaded = name == "to" and any(each.term.data == "cpu" for each in args[1:])
+        m.path.conversions[result] = ("cpu" if is_offloaded else name, first)
+    if name == "numpy":
+        m.path.arrays.add(result)
+    if name.startswith("einops."):
+        result.share_memory_of(first, Sharing.UNKNOWN)
     if "copy" in keywords or result.born.op in ("trunc", "bool"):
         result.sharing = Sharing.UNKNOWN if result.base is not result else result.sharing
     return result
@@ -162,20 +179,31 @@ def _term(m: Machine, name: str, args: list[Value], keywords: Keywords, node: cs
         ]
         quantises = any(words.QUANTISED_DTYPE.fullmatch(str(target)) for target in targets)
         if name in words.INTEGER_CASTS or quantises:
-            return make("trunc", (terms[0],))
+            is_float = any("float8" in str(target) for target in targets)
+            return make("trunc", (terms[0],), "float8" if is_float else None)
+        if isinstance(args[0], Items):
+            terms[0] = make("tensor", (terms[0],))
         return make("bool" if "torch.bool" in targets else "same", (terms[0],))
     if name in words.SAME_VALUES:
         return make("same", (terms[0],))
+    if name == "new":
+        # `x.new([1, 2])` and `x.new(array)` take data; `x.new(2, 3)` and `x.new(shape)` take sizes.
+        is_data = any(each in m.path.arrays or getattr(each, "is_list", False) for each in args[1:])
+        name = "new_tensor" if is_data else "new_empty"
     if name in METADATA_OPS:
         terms[0] = terms[0].plain
     elif name in words.SHAPED_LIKE_OTHER and len(terms) == 2:
         name, terms[1] = name.removesuffix("_as"), make("shape", (terms[1].plain,))
     elif name == "copy" and len(terms) > 1:
         name, terms = "expand", [terms[1], make("shape", (terms[0].plain,))]
+    elif name == "bernoulli" and len(terms) <= 2 and not keywords:
+        terms = [make("rand_like", (terms[0].plain,)), terms[-1]]
     elif name in ("zero", "fill"):
         name, terms[0] = "zeros_like" if name == "zero" else "full_like", terms[0].plain
     terms += [m.apply("keyword", [v], key) for key, v in keywords.items() if key != "dtype"]
-    return _noted(m, make(name, tuple(terms)), node)
+    term = _noted(m, make(name, tuple(terms)), node)
+    dtype = keywords.get("dtype")
+    return make("bool", (term,)) if dtype and dtype.term.data == "torch.bool" else term
 
 
 def _noted(m: Machine, term: Term, node: cst.CSTNode) -> Term:
@@ -186,7 +214,7 @@ def _noted(m: Machine, term: Term, node: cst.CSTNode) -> Term:
 
 def index(m: Machine, tensor: Value, where: Value) -> Value:
     result = Value(m.apply("index", (tensor, where)), tensor.is_tensor)
-    parts = where.leaves()
+    parts = [sizes.resolved(m, part) for part in where.leaves()]
     if any(part.is_tensor for part in parts) or tensor.term.op in METADATA_OPS:
         return result
     is_basic = all(part.is_const or part.term.op == "slice" or part in m.counters for part in parts)

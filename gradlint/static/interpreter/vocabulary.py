@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import re
 
+from gradlint.static.derive.evaluate import OPERATIONS
+
 
 def _words(text: str) -> frozenset[str]:
     return frozenset(text.split())
@@ -16,7 +18,27 @@ SYNONYMS = {
     "arctan": "atan",
     "clip": "clamp",
     "concat": "cat",
+    "concatenate": "cat",
+    "conj_physical": "conj",
     "divide": "div",
+    "arcsinh": "asinh",
+    "arccosh": "acosh",
+    "arctanh": "atanh",
+    "arctan2": "atan2",
+    "fix": "trunc",
+    "ger": "outer",
+    "H": "T",
+    "mH": "mT",
+    "adjoint": "mT",
+    "moveaxis": "movedim",
+    "swapaxes": "transpose",
+    "swapdims": "transpose",
+    "gammaln": "lgamma",
+    "linalg.inv": "inverse",
+    **{
+        f"linalg.{name}": name
+        for name in _words("det slogdet cholesky cross matmul matrix_exp matrix_power")
+    },
     "expit": "sigmoid",
     "fabs": "abs",
     "greater": "gt",
@@ -30,26 +52,75 @@ SYNONYMS = {
     "subtract": "sub",
     "true_divide": "div",
 }
-NAMESPACES = ("torch", "torch.nn.functional", "torch.special", "torch.Tensor", "math")
-NUMPY_ARITIES = {
-    **dict.fromkeys(_words("exp expm1 log log1p sqrt square abs sign sin cos tan tanh arctan"), 1),
-    **dict.fromkeys(_words("maximum minimum power matmul"), 2),
-    **dict.fromkeys(_words("where clip"), 3),
-    **dict.fromkeys(_words("sum mean"), 1),
+NAMESPACES = {
+    **dict.fromkeys(("torch", "torch.nn.functional", "torch.special", "torch.Tensor", "math"), ""),
+    "torch.ops.aten": "",
+    "torch.linalg": "linalg.",
+    "torch.nn.grad": "grad.",
+    "einops": "einops.",
 }
-"""NumPy's functions that agree with torch's, given this many positional arguments."""
+"""Modules of functions without hidden effects, and the prefix of each one's operations."""
+RENAMED = {
+    "torch.nn.functional.unfold": "im2col",
+    "torch.autograd.Variable": "detach",
+    "torch.autograd.variable.Variable": "detach",
+}
+
+NUMPY_ARITIES: dict[str, tuple[int, ...]] = {
+    **dict.fromkeys(
+        _words(
+            "exp expm1 log log1p log2 log10 sqrt square abs absolute sign sin cos tan sinh cosh"
+            " tanh arcsin arccos arctan floor ceil array asarray zeros ones zeros_like ones_like"
+            " eye diag tril triu linalg.inv linalg.det linalg.norm"
+        ),
+        (1,),
+    ),
+    **dict.fromkeys(
+        _words("maximum minimum power matmul dot multiply divide expand_dims linalg.solve"), (2,)
+    ),
+    **dict.fromkeys(_words("sum mean prod max min cumsum concatenate stack"), (1, 2)),
+    **dict.fromkeys(_words("where clip"), (3,)),
+    "einsum": (2, 3, 4),
+}
+"""NumPy's functions that agree with one of torch's, given this many positional arguments."""
+NUMPY_NAMES = {
+    "array": "tensor",
+    "asarray": "as_tensor",
+    "dot": "numpy.dot",
+    "expand_dims": "unsqueeze",
+    "max": "amax",
+    "min": "amin",
+}
+ARRAY_METHODS = {"astype": "to", "copy": "clone", "dot": "numpy.dot", "max": "amax", "min": "amin"}
+MAKE_ARRAYS = _words("tensor as_tensor zeros ones eye")
+
+PIECES = _words("chunk split unbind")
+"""These return views, whose number depends on a size."""
+TUPLE_LENGTHS = {
+    **dict.fromkeys(_words("sort topk var_mean slogdet linalg.eigh"), 2),
+    **dict.fromkeys(_words("svd linalg.svd"), 3),
+}
+FIELDS = {
+    **dict.fromkeys(_words("values eigenvalues U"), 0),
+    **dict.fromkeys(_words("indices eigenvectors logabsdet S"), 1),
+    **dict.fromkeys(_words("V Vh"), 2),
+}
+"""The place of each named result of those operations."""
+TAKE_SEQUENCES = _words("stack cat tensor as_tensor einops.rearrange")
 
 VIEWS = _words(
     "view view_as t T mT transpose permute squeeze unsqueeze expand expand_as broadcast_to narrow"
-    " select diagonal as_strided unfold movedim swapaxes detach data numpy from_numpy real imag"
+    " select diagonal as_strided unfold movedim detach data numpy from_numpy real imag"
     " chunk split unbind unflatten view_as_real view_as_complex"
 )
-REORDERS = _words("t T mT transpose permute movedim swapaxes expand expand_as broadcast_to")
+REORDERS = _words("t T mT transpose permute movedim expand expand_as broadcast_to")
 """Views that are hardly ever contiguous, so that `contiguous` and `reshape` copy them."""
 VIEWS_OR_COPIES = _words("reshape reshape_as flatten ravel")
 CASTS = _words("to type type_as float double half bfloat16 contiguous cpu cuda as_tensor")
 INTEGER_CASTS = _words("int long short char byte")
-QUANTISED_DTYPE = re.compile(r"torch\.(?:u?int\d*|long|short|float8\w*|\w*(?:Long|Int|Byte)Tensor)")
+QUANTISED_DTYPE = re.compile(
+    r"torch\.(?:u?int\d*|long|short|float8\w*|\w*(?:Long|Int|Byte)Tensor)|numpy\.u?int\d*|builtins\.int"
+)
 SAME_VALUES = _words("clone detach data item")
 """The result holds the same numbers in the same shape."""
 SHAPED_LIKE_OTHER = _words("view_as reshape_as expand_as resize_as")
@@ -74,9 +145,17 @@ ONE_TENSOR = (
         " gt ge lt le eq ne tril triu log1p expm1 erf erfc tan atan asin acos sinh cosh softplus"
         " silu gelu elu leaky_relu hardtanh logsigmoid maximum minimum lerp addcmul addcdiv addmm"
         " dot mv outer var std norm prod amax amin argmax argmin logsumexp arange one_hot"
+        " new conj tile roll repeat_interleave cumprod logcumsumexp argsort diag diag_embed atan2"
+        " index_copy index_fill index_put masked_select take_along_dim addmv baddbmm nan_to_num"
     )
 )
-"""These return a single tensor."""
+"""These return a single tensor, and a method with such a name shows its owner to be one."""
+TENSOR_RESULTS = ONE_TENSOR | (
+    frozenset(OPERATIONS)
+    - PIECES
+    - frozenset(TUPLE_LENGTHS)
+    - _words("size dim numel numpy tolist max min where any all")
+)
 
 TENSOR_METHODS = (
     ONE_TENSOR
@@ -86,7 +165,8 @@ TENSOR_METHODS = (
     | frozenset(SYNONYMS)
     | _words(
         "size dim numel item max min log2 log10 where any all trunc logical_and logical_or"
-        " logical_not topk sort"
+        " logical_not topk sort svd slogdet tolist isnan isinf isfinite"
+        " inverse det logdet cholesky cross trace diff matrix_power matrix_exp"
     )
 )
 """A method with one of these names is taken for the tensor method, whatever it is called on."""

@@ -110,7 +110,7 @@ LAST_INPUTS = [
     ("p", "ctx.p = p; return 2 * x + p", "learnt", False),
     ("p", "ctx.p = p; return 2 * x + ctx.p", "learnt", False),
     ("p", "return 2 * x + (p or 0)", "learnt", False),
-    ("p", "return 2 * x + locals()['p']", "learnt", False),
+    ("p", "return 2 * x.clone() + locals()['p']", "learnt", False),
     ("p", "return torch.add(2 * x, other=p)", "learnt", False),
     ("p: float", "return 2 * x + p", "learnt", False),
     ("p: 'float | torch.Tensor'", "return 2 * x + p", "1.0", False),
@@ -145,6 +145,32 @@ def test_none_is_safe_for_an_input_that_only_names_a_dimension(tmp_path):
     path.write_text(SHORT.format(parameter="p", forward=forward, argument="0"))
     check("--fix", path)
     assert "return 2 * grad, None" in path.read_text()
+
+
+@pytest.mark.parametrize(
+    ("inputs", "returned", "has_fix"),
+    [
+        ("group, q, k, scale", "first, second, None", False),
+        ("group: int, q, k, scale: int", "first, second, None", False),
+        ("q, k, group, scale", "first, second, None", True),
+    ],
+)
+def test_no_none_is_added_where_the_gradients_may_be_shifted(inputs, returned, has_fix, tmp_path):
+    source = f"""import torch
+from fused import kernel
+class Op(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, {inputs}):
+        ctx.save_for_backward(q, k)
+        return kernel(q, k, group, scale)
+    @staticmethod
+    def backward(ctx, grad):
+        first, second = kernel(grad, *ctx.saved_tensors)
+        return {returned}
+"""
+    (path := tmp_path / "op.py").write_text(source)
+    assert check("--fix", "--unsafe-fixes", path).exit_code == (0 if has_fix else 1)
+    assert (path.read_text() != source) == has_fix
 
 
 def test_a_backward_that_a_subclass_shares_has_no_safe_fix(tmp_path):

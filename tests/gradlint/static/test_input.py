@@ -153,13 +153,13 @@ def test_a_base_is_found_however_it_is_imported(name, imports, base, tmp_path):
     [(KeyError("k"), ["GL101"], 1), (RecursionError(), ["GL001", "GL101"], 0)],
 )
 def test_a_fault_in_gradlint_costs_only_one_function(error, codes, faults, tmp_path, monkeypatch):
-    def findings(definition, *rest, real=checker._findings):
+    def findings(definition, *rest, real=checker._apply_rules):
         if definition.name == "First":
             raise error
         return real(definition, *rest)
 
     monkeypatch.delenv("GRADLINT_DEBUG")
-    monkeypatch.setattr(checker, "_findings", findings)
+    monkeypatch.setattr(checker, "_apply_rules", findings)
     write(tmp_path, {"op.py": WRONG.replace("Triple", "First") + WRONG})
     result = checker.Checker().check(str(tmp_path / "op.py"), Settings())
     assert [finding.code for finding in result.findings] == codes
