@@ -33,6 +33,11 @@ WRITING_COLLECTIVES = frozenset(
 )
 """In `torch.distributed`, these write their first argument."""
 
+READ_ONE_TRIANGLE = frozenset(
+    "linalg_eigh linalg_eigvalsh linalg_cholesky linalg_cholesky_ex cholesky".split()
+)
+"""They take their matrix for a symmetric one."""
+
 
 def canonical(name: str) -> str:
     """torch's main name for an op that has several: `clip_` is `clamp_`."""

@@ -13,26 +13,43 @@ from torch import Tensor
 from gradlint.runtime.explain.approximation import leniently
 from gradlint.runtime.numerics import tolerances
 from gradlint.runtime.numerics.closeness import distance, magnitude
+from gradlint.runtime.numerics.differences import slope_and_bend
 from gradlint.runtime.numerics.differentiable import Differentiable, Gradients, Points
 from gradlint.runtime.numerics.formula import judge
 from gradlint.runtime.numerics.judgement import Agreement
-from gradlint.runtime.numerics.vectors import flatten, real_size, unflatten
+from gradlint.runtime.numerics.step_search import QUICK_STEP
+from gradlint.runtime.numerics.vectors import flatten, inner, real_size, unflatten
 from gradlint.runtime.replay.replay import Replay
 
 _Map = Callable[[Tensor], Tensor]
 
 
 def is_exact_where_unique(replay: Replay, index: int) -> bool:
+    unique = unique_part_of(replay, index)
+    return bool(unique and leniently(judge(unique, index, thorough=False)) is Agreement.AGREES)
+
+
+def unique_part_of(replay: Replay, index: int) -> Differentiable | None:
+    """None if no output is a factor of this input with any freedom."""
     matrix = replay.points[index]
     if matrix.dim() < 2:
-        return False
+        return None
     is_symmetric = matrix.shape[-1] == matrix.shape[-2] and _is_near(matrix, matrix.mH)
     outputs = [output.detach() for output in replay.run().outputs]
     maps = [(_unique_part if is_symmetric else _span)(output, matrix) for output in outputs]
-    if not any(maps):
+    return (
+        _UniquePart(replay, index if is_symmetric else None, outputs, maps) if any(maps) else None
+    )
+
+
+def loss_ignores_freedom(replay: Replay, unique: Differentiable, index: int) -> bool:
+    """Whether the gradient is the true one for the incoming gradient of the real step."""
+    if (real := replay.real_cotangent) is None:
         return False
-    unique = _UniquePart(replay, index if is_symmetric else None, outputs, maps)
-    return leniently(judge(unique, index, thorough=False)) is Agreement.AGREES
+    direction = unique.direction(index, seed=0)
+    slope, _ = slope_and_bend(replay, {index: direction}, QUICK_STEP)
+    measured, claimed = inner(real, slope), inner(replay.vjp(real.clone())[index], direction)
+    return abs(claimed - measured) < tolerances.APPROXIMATE * abs(measured)
 
 
 def _unique_part(output: Tensor, matrix: Tensor) -> _Map | None:

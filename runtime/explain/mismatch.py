@@ -10,8 +10,9 @@ from gradlint.config.intent import Intent
 from gradlint.results.evidence import Answer
 from gradlint.runtime.codes import incorrect_gradient, surrogate_gradient
 from gradlint.runtime.evidence import Evidence, Fault, declared, excused, failed, held, undecided
-from gradlint.runtime.explain import approximation, wording
+from gradlint.runtime.explain import approximation, solvers, wording
 from gradlint.runtime.explain.jumps import jump_in
+from gradlint.runtime.explain.learnt_domains import held_in_domain
 from gradlint.runtime.explain.manifolds import declaration_for
 from gradlint.runtime.explain.surrogates import UNTOLD, kinds_of
 from gradlint.runtime.numerics import tolerances
@@ -69,34 +70,20 @@ def _of_mismatches(
     if intent.scale is not None:
         return [_held_to_scale(call, judgement, intent.scale) for judgement in wrong.values()]
     for index, judgement in list(wrong.items()):
-        is_negligible = approximation.is_negligible(call, judgement, intent)
-        is_solver = (
-            not is_negligible
-            and call.callee.is_custom
-            and approximation.is_solver_error(replay, judgement)
-        )
-        if not (is_negligible or is_solver):
-            continue
-        # What is small for random incoming gradients may be all that there is of the real one.
-        closer = look_closer(judgement) if call.callee.is_custom and not intent.rtol else judgement
-        if closer is not judgement and (
-            is_negligible or approximation.gap_of(closer) > tolerances.LOOSE_SOLVER
-        ):
-            wrong[index] = closer
-            continue
-        kind = "solver" if is_solver else "approximate"
-        note = wording.surrogate_note(call, kind, judgement) if call.callee.is_third_party else None
-        is_declared = approximation.gap_of(judgement) <= (intent.rtol or 0.0)
-        evidence.append(
-            declared(APPROXIMATION, index) if is_declared else excused(APPROXIMATION, index, note)
-        )
-        del wrong[index]
+        found = _as_approximation(replay, judgement, intent)
+        if isinstance(found, Evidence):
+            evidence.append(found)
+            del wrong[index]
+        else:
+            wrong[index] = found
     if wrong and call.callee.is_custom:
         right = [each for each in judgements if each.result is not Agreement.DISAGREES]
         for index, kind in kinds_of(replay, [*wrong.values(), *right]).items():
             judgement = wrong.pop(index)
             if kind == UNTOLD:
                 evidence.append(undecided(kind, index))
+            elif exact := held_in_domain(replay, index, kind):
+                evidence.append(exact)
             else:
                 note = wording.surrogate_note(call, kind, judgement)
                 if kind == "constrained":
@@ -110,6 +97,33 @@ def _of_mismatches(
     # A note would make light of a Function that is at fault.
     evidence = [dataclasses.replace(each, fault=None) for each in evidence]
     return [Evidence(Answer.FAILED, index, fault=fault) for index in wrong] + evidence
+
+
+def _as_approximation(replay: Replay, judgement: Judgement, intent: Intent) -> Evidence | Judgement:
+    """The evidence, if the gap comes of approximating. Otherwise the mismatch that stands."""
+    call, (index,) = replay.call, judgement.indices
+    is_custom = call.callee.is_custom
+    is_declared = approximation.gap_of(judgement) <= (intent.rtol or 0.0)
+    is_negligible = approximation.is_negligible(call, judgement, intent)
+    resolution = solvers.resolution_of_solver(replay, judgement) if is_custom else None
+    if resolution and not is_negligible:
+        return held(index, resolution)
+    is_solver = is_custom and not is_negligible and solvers.is_solver_error(replay, judgement)
+    if not (is_negligible or is_solver):
+        return judgement
+    # What is small for random incoming gradients may be all that there is of the real one.
+    closer = look_closer(judgement) if is_custom and not intent.rtol else judgement
+    if closer is not judgement and (
+        is_negligible or approximation.gap_of(closer) > tolerances.LOOSE_SOLVER
+    ):
+        return closer
+    if resolution:
+        return held(index, resolution)
+    if is_declared:
+        return declared(APPROXIMATION, index)
+    kind = "solver" if is_solver else "approximate"
+    note = wording.surrogate_note(call, kind, judgement) if call.callee.is_third_party else None
+    return excused(APPROXIMATION, index, note)
 
 
 def _naming_domains(fault: Fault, replay: Replay, indices: Sequence[int]) -> Fault:

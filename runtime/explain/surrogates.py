@@ -107,7 +107,7 @@ def _of_steps(
             return True
         first, second = (each[index] for each in comparison.vjps[:2])
         if first is None or second is None or not any(comparison.claimed):
-            return _is_codebook(replay, index)
+            return _is_codebook(replay, index) or _is_unreached_bound(replay, index)
         if torch.equal(first.to_dense(), second.to_dense()):
             return sum(replay.output_sizes()) == 1  # It ignores the incoming gradient.
         if jumps(index):
@@ -143,6 +143,18 @@ def _is_codebook(replay: Replay, index: int) -> bool:
     """The output is picked from this weight, which a loss term or an average of its own trains."""
     codes, outputs = replay.points[index], replay.run().outputs
     return codes.dim() > 1 and bool(torch.isin(as_real(outputs[0]), as_real(codes)).all())
+
+
+def _is_unreached_bound(replay: Replay, index: int) -> bool:
+    """A quantiser's clipping level, as in PACT, which learns only from the values beyond it."""
+    if not estimators.is_scale(replay, index):
+        return False
+    bound = float(replay.points[index].abs().max())
+    peaks = {i: float(point.abs().max()) for i, point in replay.points.items() if i != index}
+    larger = replay.at({i: replay.points[i] * (4 * bound / peaks[i]) for i in peaks if peaks[i]})
+    if not larger.claim(index).any():
+        return False
+    return estimators.is_estimator(larger, judge(larger, index, thorough=False))
 
 
 def _is_guarded(replay: Replay, judgement: Judgement) -> bool:

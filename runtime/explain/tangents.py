@@ -28,7 +28,7 @@ _QUATERNION_AT = {4: 0, 5: 0, 7: 3, 8: 3}
 def exact_in_tangent_space(replay: Replay, indices: Sequence[int]) -> list[int]:
     """Those of these inputs whose gradient is right, once that convention is undone."""
     with contextlib.suppress(ReplayError):
-        function = _InTangentSpace(replay)
+        function = InTangentSpace(replay)
         if function.has_group:
             return [index for index in indices if _agrees(function, index)]
     return []
@@ -42,7 +42,9 @@ def _agrees(function: Differentiable, index: int) -> bool:
     return judgement.result is Agreement.AGREES or is_close
 
 
-class _InTangentSpace(Differentiable):
+class InTangentSpace(Differentiable):
+    """The call, with its gradients turned from that convention into plain ones."""
+
     def __init__(self, replay: Replay) -> None:
         super().__init__()
         self._replay, self.points, self.precision = replay, replay.points, replay.precision

@@ -38,7 +38,8 @@ def judge_region(function: Differentiable, index: int, region: Region) -> Judgem
     trials: dict[Agreement, list[Judgement]] = {result: [] for result in Agreement}
     agreeing, failing = trials[Agreement.AGREES], trials[Agreement.DISAGREES]
     unresolved = 0
-    for seed, plan in enumerate(_PLANS.get(function.precision, (*_LONG, LinePlan(2**-5)))):
+    plans = _PLANS.get(function.precision, (*_LONG, LinePlan(2**-5)))
+    for seed, plan in enumerate(_LONG if function.needs_long_steps else plans):
         try:
             if (line := draw_line(function, index, region, plan, seed)) is None:
                 continue

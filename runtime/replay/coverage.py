@@ -6,6 +6,7 @@ import collections
 import contextlib
 import dis
 import functools
+import os
 import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -105,14 +106,13 @@ class Coverage:
         taken = {way for each in ran for way in _ways_out(*each) if way in ran}
         return len(taken) + len(self.sides)
 
-    def never_ran_in_backward(self) -> list[int]:
-        """The lines of the branches that were not taken, apart from those that only raise."""
+    def never_ran_in_backward(self) -> list[tuple[str, int]]:
+        """The file and line of each branch that was not taken, unless it only raises."""
         ran = self.forward | self.backward
         ways = {way for each in self.backward for way in _ways_out(*each)} - ran
-        tests = {test.at for test, _ in self.one_sided() if test.at in self.backward}
-        return sorted(
-            {*(_line_of(way) for way in ways if not _raises(*way)), *map(_line_of, tests)}
-        )
+        missed = {way for way in ways if not _raises(*way)}
+        missed |= {test.at for test, _ in self.one_sided() if test.at in self.backward}
+        return sorted({(os.path.basename(at[0].co_filename), _line_of(at)) for at in missed})
 
 
 class CoverageMeter:

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from gradlint.core.extent import Place
-from gradlint.results.evidence import Entry, note_entry
+from gradlint.results.evidence import DOMAIN, Answer, Entry, note_entry
 from gradlint.results.process import Results
 from gradlint.results.status import Status
 from gradlint.runtime.evidence import REAL_STEP, SECOND_DERIVATIVE, Verdict, status_of
@@ -137,13 +137,18 @@ class NodeCounter:
 
     def note_evidence(self, name: str, call: Call, verdict: Verdict) -> None:
         for each in verdict.evidence:
+            entries = self._results.evidence.setdefault(name, {})
             key = (each.check, None if each.index is None else call.input_name(each.index))
             reason = each.fault.message if each.fault else each.reason
             entry = Entry(each.answer, each.resolution, reason)
-            note_entry(self._results.evidence.setdefault(name, {}), key, entry)
+            note_entry(entries, key, entry)
+            if each.learnt_domain:
+                note_entry(entries, (DOMAIN, key[1]), Entry(Answer.HELD, None, each.learnt_domain))
 
 
 def _second_order_status(verdict: Verdict) -> Status:
     if evidence := verdict.on(SECOND_DERIVATIVE):
         return status_of(evidence)[0]
-    return Status.SURROGATE if verdict.status is Status.SURROGATE else Status.SKIPPED
+    is_restricted = any(each.learnt_domain for each in verdict.evidence)
+    is_excused = verdict.status is Status.SURROGATE or is_restricted
+    return Status.SURROGATE if is_excused else Status.SKIPPED

@@ -187,9 +187,9 @@ class Explorer:
 
 
 def _of_coverage(coverage: Coverage) -> Evidence:
-    if lines := coverage.never_ran_in_backward():
-        where = f"line{'s' * (len(lines) > 1)} {listed([str(line) for line in lines])}"
-        return not_asked(f"a branch of backward never ran, on {where}")
+    if places := coverage.never_ran_in_backward():
+        where = listed([f"{name}:{line}" for name, line in places])
+        return not_asked(f"a branch of backward never ran, at {where}")
     branches = coverage.branches()
     return held(reason=f"all of backward ran, with {branches} branch{'es' * (branches != 1)} taken")
 

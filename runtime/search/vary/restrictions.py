@@ -62,6 +62,8 @@ def _of_size(trials: Trials, variant: OfSize, trial: VariantTrial) -> VariantRes
         halved = sizes.with_size(real, group, (group.size + 1) // 2)
         if not trials.holds(sizes.with_size(halved, group, group.size)):
             return _UNKEPT
+    if _raises(trial) and _is_misread(trials, variant, trial):
+        return VariantRestriction("forward misreads that size too", is_worth_a_note=False)
     if variant.whole is not None:
         if _raises(trial) or not trials.holds(sizes.with_size(real, variant.whole, variant.size)):
             return VariantRestriction("the two may be meant to be equal", not _raises(trial))
@@ -82,6 +84,17 @@ def _of_size(trials: Trials, variant: OfSize, trial: VariantTrial) -> VariantRes
         return None
     return VariantRestriction(
         "no other size holds either, so this one may be fixed", not _raises(trial)
+    )
+
+
+def _is_misread(trials: Trials, variant: OfSize, trial: VariantTrial) -> bool:
+    """Whether an output has lost its input's shape, as when two unequal halves broadcast."""
+    pairs = zip(trials.call.outputs, trial.call.outputs, strict=False)
+    return any(
+        real.like.shape == trials.real.tensors[index].shape
+        and varied.like.shape not in (real.like.shape, variant.arguments.tensors[index].shape)
+        for real, varied in pairs
+        for index, _ in variant.group.axes[:1]
     )
 
 

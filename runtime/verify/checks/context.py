@@ -39,8 +39,11 @@ class CheckContext:
 
     @property
     def status(self) -> Status:
-        """What the checks so far have made of the gradient, hazards aside."""
-        return Verdict([e for e in self.evidence if e.is_decisive or not e.fails]).status
+        """What the checks so far have made of the gradient, hazards aside. Later checks move the
+        inputs freely, so to them a gradient that holds only in a learnt domain is a surrogate."""
+        status = Verdict([e for e in self.evidence if e.is_decisive or not e.fails]).status
+        is_restricted = any(each.learnt_domain for each in self.evidence)
+        return Status.SURROGATE if is_restricted and status is Status.VERIFIED else status
 
     @functools.cached_property
     def probe(self) -> Probe:

@@ -13,8 +13,8 @@ from gradlint.core.findings import Severity
 from gradlint.results.evidence import FORMULA, Answer
 from gradlint.runtime.codes import RuntimeRule
 from gradlint.runtime.evidence import Fault
-from gradlint.runtime.explain.approximation import has_stopping_rule
 from gradlint.runtime.explain.mismatch import APPROXIMATION
+from gradlint.runtime.explain.solvers import has_stopping_rule
 from gradlint.runtime.internals import is_nested_forward_ad
 from gradlint.runtime.numerics import tolerances
 from gradlint.runtime.replay.replay import ReplayError

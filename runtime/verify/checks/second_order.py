@@ -9,7 +9,8 @@ import torch
 from gradlint.results.status import Status
 from gradlint.runtime.codes import incorrect_second_derivative
 from gradlint.runtime.evidence import SECOND_DERIVATIVE, Evidence, Fault, failed, held, undecided
-from gradlint.runtime.explain.approximation import gap_of, has_stopping_rule, is_negligible
+from gradlint.runtime.explain.approximation import gap_of, is_negligible
+from gradlint.runtime.explain.solvers import has_stopping_rule
 from gradlint.runtime.explain.wording import derivative, off_by
 from gradlint.runtime.numerics import tolerances
 from gradlint.runtime.numerics.formula import check_formula

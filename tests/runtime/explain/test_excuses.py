@@ -183,29 +183,6 @@ def test_a_loose_solver_is_a_note_whatever_its_tolerance_is_called(trace_call):
     assert "% from the true gradient" in finding.message
 
 
-@pytest.mark.parametrize(("factor", "found"), [(1, "solver"), (1.05, "GL501")])
-def test_a_solver_whose_slope_lags_its_value(function, trace_call, factor, found):
-    point = torch.linspace(-1, 1, 16, dtype=torch.float64)
-
-    def solve(x, z, patience):
-        for _ in range(20):
-            z, old = (z / 2 + x).tanh(), z
-            if not (patience := patience - bool((z - old).abs().max() < 2e-4)):
-                break
-        return z
-
-    # From a warm start the value is exact at once, and the slope has had only five iterations.
-    start = solve(point, point, 20)
-
-    def backward(grad, x):
-        slope = 1 - solve(x, start, 5) ** 2
-        return factor * grad * slope / (1 - slope / 2)
-
-    solver = function(lambda x: solve(x, start, 5), backward)
-    (finding,) = trace_call(solver, point).findings
-    assert finding.evidence.get("kind", finding.code) == found
-
-
 def test_a_coefficient_is_no_tolerance_whatever_it_is_called(trace_call):
     class Ridge(torch.autograd.Function):
         @staticmethod
@@ -294,3 +271,16 @@ def test_a_clamp_just_inside_the_domain_of_acos_is_a_guard(function, trace_call)
     )
     report = trace_call(angle, torch.tensor([1.0, -1.0, 0.3, 0.5, 0.99999]))
     assert [each.severity for each in report.findings] == ["note"]
+
+
+@pytest.mark.parametrize(("sign", "fails"), [(1, False), (-1, True), (0, True)])
+def test_a_clipping_level_that_no_value_reaches_yet(function, trace_call, sign, fails):
+    def forward(x, level):
+        return (torch.minimum(x.relu(), level) * 15 / level).round() * level / 15
+
+    def backward(grad, x, level):
+        return grad * ((x > 0) & (x < level)), sign * (grad * (x >= level)).sum()
+
+    level = nn.Parameter(torch.tensor(10.0))
+    report = trace_call(lambda x: function(forward, backward)(x, level), torch.randn(16, 8))
+    assert bool(report.failing()) == fails

@@ -8,7 +8,11 @@ import gradlint
 
 
 def kinds(report):
-    return [f.evidence["kind"] if f.severity == "note" else f.code for f in report.findings]
+    """The findings, or else the domains within which the Function is verified."""
+    found = [f.evidence["kind"] if f.severity == "note" else f.code for f in report.findings]
+    (evidence,) = report.summary["evidence"].values()
+    is_verified = report.summary["verified"] == report.summary["nodes"]
+    return found or [domain for domain in evidence["domains"].values() if is_verified]
 
 
 def rotate(quaternion, point):
@@ -17,7 +21,10 @@ def rotate(quaternion, point):
     return point + real * twice + torch.linalg.cross(vector, twice)
 
 
-@pytest.mark.parametrize(("factor", "found"), [(1, "tangent"), (-1, "GL501"), (1.02, "GL501")])
+TANGENT = "with gradients in a rotation's tangent space"
+
+
+@pytest.mark.parametrize(("factor", "found"), [(1, TANGENT), (-1, "GL501"), (1.02, "GL501")])
 def test_a_gradient_in_the_tangent_space_of_a_pose(function, trace_call, factor, found):
     point = torch.randn(5, 3)
 
@@ -35,8 +42,8 @@ def test_a_gradient_in_the_tangent_space_of_a_pose(function, trace_call, factor,
 @pytest.mark.parametrize(
     ("spread", "found"),
     [
-        (lambda true: (true + true.T) / 2, "constrained"),
-        (lambda true: true.tril() + true.triu(1).T, "constrained"),
+        (lambda true: (true + true.T) / 2, "symmetric"),
+        (lambda true: true.tril() + true.triu(1).T, "symmetric"),
         (lambda true: true.T, "GL501"),
         (lambda true: true + true.T, "GL501"),
     ],
@@ -48,6 +55,26 @@ def test_a_symmetric_leaf(function, trace_call, spread, found):
         lambda grad, matrix: spread(grad.outer(vector.to(matrix.dtype))),
     )
     assert kinds(trace_call(product, root + root.T)) == [found]
+
+
+@pytest.mark.parametrize(
+    ("make", "found"),
+    [
+        (lambda weight: weight.tril().exp().tril(), "lower-triangular"),
+        (lambda weight: weight, "GL501"),
+        (lambda weight: weight.to(torch.float64), "GL501"),
+    ],
+)
+def test_a_triangle_is_a_domain_only_if_the_caller_computes_it(function, trace_call, make, found):
+    square = function(torch.square, lambda grad, x: 2 * grad * x + grad.triu(1))
+    report = trace_call(lambda weight: square(make(weight)), torch.randn(4, 4).tril())
+    assert kinds(report) == [found]
+
+
+def test_a_fault_within_the_learnt_domain_fails(function, trace_call):
+    square = function(torch.square, lambda grad, x: 2.1 * grad * x + grad.triu(1))
+    report = trace_call(lambda weight: square(weight.exp().tril()), torch.randn(4, 4))
+    assert kinds(report) == ["GL501"]
 
 
 @pytest.mark.parametrize(("slope", "status"), [(2, "verified"), (3, "failed")])
@@ -84,7 +111,10 @@ def test_a_root_that_is_free_to_rotate(function, trace_call, factor, found):
 
     root = torch.randn(4, 4).double()
     call = function(forward, lambda grad, matrix: factor * grad @ forward(matrix).inverse())
-    assert kinds(trace_call(call, root @ root.T + torch.eye(4))) == [found]
+    matrix = root @ root.T + torch.eye(4)
+    assert kinds(trace_call(call, matrix)) == [found]
+    (of_square,) = kinds(trace_call(lambda x: (factor := call(x)) @ factor.T, matrix))
+    assert of_square.startswith("under a loss that ignores" if found == "factor" else found)
 
 
 @pytest.mark.parametrize(("factor", "found"), [(1, "factor"), (2, "GL501")])

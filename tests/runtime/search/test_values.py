@@ -147,7 +147,7 @@ def test_a_branch_of_backward_that_never_ran_is_named(function):
 
     entry = evidence(trace(lambda: function(torch.sin, backward)(leaf(8))), "coverage")
     line = backward.__code__.co_firstlineno + 2
-    assert entry["reason"] == f"a branch of backward never ran, on line {line}"
+    assert entry["reason"] == f"a branch of backward never ran, at test_values.py:{line}"
     plain = function(torch.sin, lambda g, x: g * x.cos())
     assert evidence(trace(lambda: plain(leaf(8))), "coverage")["answer"] == "held"
 
