@@ -29,15 +29,15 @@ from gradlint.static.derive.tensor import (
 )
 
 
-def _length(x: Any, dim: Any) -> int:
+def length_along(x: Any, dim: Any) -> int:
     return as_tensor(x).shape[axis(dim, as_tensor(x).rank)]
 
 
 def _long(x: Any, dim: Any) -> int:
     """Nobody scans or flips a single number, and on one the operation would be an identity."""
-    if _length(x, dim) == 1:
+    if length_along(x, dim) == 1:
         raise Misfit
-    return _length(x, dim)
+    return length_along(x, dim)
 
 
 def cat(tensors: Any, dim: Any = 0) -> Tensor:
@@ -63,7 +63,7 @@ def stack(tensors: Any, dim: Any = 0) -> Tensor:
 
 
 def _split(x: Any, split_size: Any, dim: Any = 0) -> tuple[Tensor, ...]:
-    rows = range(_length(x, dim))
+    rows = range(length_along(x, dim))
     if type(split_size) is not tuple:
         starts = rows[:: as_int(split_size)]
         return tuple(pick(x, dim, rows[start : start + split_size]) for start in starts)
@@ -73,22 +73,36 @@ def _split(x: Any, split_size: Any, dim: Any = 0) -> tuple[Tensor, ...]:
     return tuple(pick(x, dim, rows[start:end]) for start, end in itertools.pairwise(ends))
 
 
+def _tensor_split(x: Any, chunks: Any, dim: Any = 0) -> tuple[Tensor, ...]:
+    if type(chunks) is not tuple:
+        return _chunk(x, chunks, dim)
+    rows, ends = range(length_along(x, dim)), (0, *chunks, None)
+    return tuple(pick(x, dim, rows[start:end]) for start, end in itertools.pairwise(ends))
+
+
 def _chunk(x: Any, chunks: Any, dim: Any = 0) -> tuple[Tensor, ...]:
     # Code that asks for equal parts may rely on getting them.
-    if _length(x, dim) % as_int(chunks):
+    if length_along(x, dim) % as_int(chunks):
         raise Misfit
-    return _split(x, _length(x, dim) // chunks, dim)
+    return _split(x, length_along(x, dim) // chunks, dim)
 
 
-def _unbind(x: Any, dim: Any = 0) -> tuple[Tensor, ...]:
+def unbind(x: Any, dim: Any = 0) -> tuple[Tensor, ...]:
     along = axis(dim, as_tensor(x).rank)
     shape = x.shape[:along] + x.shape[along + 1 :]
     return tuple(part._replace(shape=shape) for part in _split(x, 1, dim))
 
 
-def _flip(x: Any, *dim: Any, dims: Any = None) -> Tensor:
-    for each in as_shape(dim or [dims]):
+def _flip(x: Any, *dim0: Any, dims: Any = None, dim: Any = None) -> Tensor:
+    """torch takes the dimensions one by one or as `dims`, and NumPy as `axis`."""
+    for each in as_shape(dim0 or [dim if dims is None else dims]):
         x = pick(x, each, range(_long(x, each))[::-1])
+    return as_tensor(x)
+
+
+def _rot90(x: Any, turns: Any = 1, dims: Any = (0, 1)) -> Tensor:
+    for _ in range(as_int(turns) % 4):
+        x = transpose(_flip(x, dims[1]), *dims)
     return as_tensor(x)
 
 
@@ -117,7 +131,7 @@ def _repeat(x: Any, *repeats: Any) -> Tensor:
 
 def _repeat_interleave(x: Any, repeats: Any, dim: Any = None) -> Tensor:
     x, dim = (reshape(x, -1), 0) if dim is None else (x, dim)
-    count = element_count((_length(x, dim), as_int(repeats)))
+    count = element_count((length_along(x, dim), as_int(repeats)))
     return pick(x, dim, [row // repeats for row in range(count)])
 
 
@@ -135,7 +149,7 @@ def _pad(x: Any, pad: Any, mode: Any = "constant", value: Any = None) -> Tensor:
     if mode not in _SOURCE_ROWS:
         raise OutOfReach(f"padding in the mode {mode!r}")
     for back, (before, after) in enumerate(zip(widths[::2], widths[1::2], strict=True), 1):
-        size, dim = _length(tensor, -back), tensor.rank - back
+        size, dim = length_along(tensor, -back), tensor.rank - back
         element_count((size + before + after,))
         border = filled((*tensor.shape[:dim], 1, *tensor.shape[dim + 1 :]), value or 0.0)
         rows = [_SOURCE_ROWS[mode](row, size) for row in range(-before, size + after)]
@@ -154,7 +168,7 @@ def _unfold(x: Any, dim: Any, length: Any, step: Any) -> Tensor:
     return taken(tensor, (*shape, length), offsets((*shape, length), tuple(steps)))
 
 
-def _on_rows(x: Any, dim: Any, change: Callable[[list[float]], Any]) -> Tensor:
+def on_rows(x: Any, dim: Any, change: Callable[[list[float]], Any]) -> Tensor:
     """Applies `change` to each row along the dimension."""
     size, tensor = _long(x, dim), transpose(x, dim, -1)
     starts = range(0, len(tensor.data), size)
@@ -163,14 +177,21 @@ def _on_rows(x: Any, dim: Any, change: Callable[[list[float]], Any]) -> Tensor:
 
 
 def _scan(combine: Callable[[float, float], float]) -> Callable[..., Tensor]:
-    return lambda x, dim: _on_rows(x, dim, lambda row: itertools.accumulate(row, combine))
+    return lambda x, dim: on_rows(x, dim, lambda row: itertools.accumulate(row, combine))
+
+
+def _diff(x: Any, n: Any = 1, dim: Any = -1, prepend: Any = None, append: Any = None) -> Tensor:
+    result = cat(tuple(each for each in (prepend, x, append) if each is not None), dim)
+    for _ in range(as_int(n)):
+        result = on_rows(result, dim, lambda row: map(operator.sub, row[1:], row))
+    return result
 
 
 def _argsort(x: Any, dim: Any = -1, descending: Any = False, *, stable: Any = False) -> Tensor:
     def order(row: list[float]) -> list[int]:
         return sorted(range(len(row)), key=row.__getitem__, reverse=bool(descending))
 
-    return _on_rows(x, dim, order)
+    return on_rows(x, dim, order)
 
 
 def _sort(x: Any, dim: Any = -1, descending: Any = False, *, stable: Any = False) -> Any:
@@ -178,9 +199,22 @@ def _sort(x: Any, dim: Any = -1, descending: Any = False, *, stable: Any = False
     return gather(x, dim, order), order
 
 
+def _median(x: Any, dim: Any, keepdim: Any = False) -> Any:
+    middle = (length_along(x, dim) - 1) // 2
+    return tuple((_split(e, 1, dim) if keepdim else unbind(e, dim))[middle] for e in _sort(x, dim))
+
+
+def _cummax(x: Any, dim: Any) -> Any:
+    def leaders(row: list[float]) -> Any:
+        return itertools.accumulate(range(len(row)), lambda a, b: a if row[a] > row[b] else b)
+
+    order = on_rows(x, dim, leaders)
+    return gather(x, dim, order), order
+
+
 def _topk(x: Any, k: Any, dim: Any = -1, largest: Any = True, sorted: Any = True) -> Any:
     # To take every element is to take nothing away.
-    if as_int(k) >= _length(x, dim):
+    if as_int(k) >= length_along(x, dim):
         raise Misfit
     return tuple(pick(each, dim, range(k)) for each in _sort(x, dim, largest))
 
@@ -198,13 +232,19 @@ def _triangle_indices(op: str, height: Any, width: Any, offset: Any = 0) -> Tens
     return transpose(from_nested(list(pairs)), 0, 1)
 
 
-def _interpolate(x: Any, *, scale_factor: Any, mode: Any = "nearest") -> Tensor:
+def _interpolate(
+    x: Any, size: Any = None, scale_factor: Any = None, mode: Any = "nearest"
+) -> Tensor:
     if mode != "nearest":
         raise OutOfReach(f"interpolation in the mode {mode!r}")
-    if as_tensor(x).rank < 3 or scale_factor != int(scale_factor):
+    if as_tensor(x).rank < 3:
         raise Misfit
-    for dim in range(2, x.rank):
-        x = _repeat_interleave(x, int(scale_factor), dim)
+    for dim, old in enumerate(x.shape[2:], 2):
+        given = size or scale_factor
+        new = (given[dim - 2] if type(given) is tuple else given) * (1 if size else old)
+        if new % old:
+            raise Misfit
+        x = _repeat_interleave(x, int(new // old), dim)
     return as_tensor(x)
 
 
@@ -215,10 +255,16 @@ def _glu(x: Any, dim: Any = -1) -> Any:
 OPERATIONS: dict[str, Callable[..., Any]] = {
     "cat": cat,
     "stack": stack,
+    "hstack": lambda tensors: cat(tensors, int(as_tensor(tensors[0]).rank > 1)),
+    "vstack": lambda tensors: (cat if as_tensor(tensors[0]).rank > 1 else stack)(tensors),
     "split": _split,
+    "tensor_split": _tensor_split,
     "chunk": _chunk,
-    "unbind": _unbind,
+    "unbind": unbind,
     "flip": _flip,
+    "fliplr": lambda x: _flip(x, 1),
+    "flipud": lambda x: _flip(x, 0),
+    "rot90": _rot90,
     "roll": _roll,
     "tile": _tile,
     "repeat": _repeat,
@@ -232,10 +278,12 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "cumsum": _scan(operator.add),
     "cumprod": _scan(operator.mul),
     "logcumsumexp": _scan(lambda a, b: max(a, b) + math.log1p(math.exp(-abs(a - b)))),
-    "diff": lambda x, *, dim=-1: _on_rows(x, dim, lambda row: map(operator.sub, row[1:], row)),
+    "diff": _diff,
     "argsort": _argsort,
     "sort": _sort,
     "topk": _topk,
+    "median": _median,
+    "cummax": _cummax,
     "tril": lambda x, diagonal=0: _triangle(x, lambda height: height <= as_int(diagonal)),
     "triu": lambda x, diagonal=0: _triangle(x, lambda height: height >= as_int(diagonal)),
 }

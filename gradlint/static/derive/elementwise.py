@@ -24,8 +24,8 @@ def _tanh_gelu(x: float) -> float:
     return x * (1 + math.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2
 
 
-def _gelu(x: float) -> float:
-    return x * (1 + math.erf(x / math.sqrt(2))) / 2
+def _ndtr(x: float) -> float:
+    return math.erfc(-x / math.sqrt(2)) / 2
 
 
 def _clamp(x: float, min: float = -math.inf, max: float = math.inf) -> float:
@@ -41,6 +41,14 @@ def _digamma(x: float) -> float:
     at = x + shift
     series = math.log(at) - 1 / (2 * at) - 1 / (12 * at**2) + 1 / (120 * at**4) - 1 / (252 * at**6)
     return series - sum(1 / (x + step) for step in range(shift))
+
+
+def _erfinv(y: float) -> float:
+    """By Newton's method."""
+    x = 0.0 if abs(y) < 1 else math.nan
+    for _ in range(20):
+        x -= (math.erf(x) - y) * math.sqrt(math.pi) / 2 * math.exp(x * x)
+    return x
 
 
 def _is_finite(x: float) -> bool:
@@ -99,7 +107,11 @@ _NUMERIC: dict[str, Callable[..., float]] = {
     "softplus": _softplus,
     "silu": lambda x: x * _sigmoid(x),
     "mish": lambda x: x * math.tanh(_softplus(x)),
-    "gelu": _gelu,
+    "gelu": lambda x: x * _ndtr(x),
+    "gelu_backward": lambda g, x: g * (_ndtr(x) + x * math.exp(-x * x / 2) / math.sqrt(math.tau)),
+    "silu_backward": lambda g, x: g * _sigmoid(x) * (1 + x * _sigmoid(-x)),
+    "sigmoid_backward": lambda g, y: g * y * (1 - y),
+    "tanh_backward": lambda g, y: g * (1 - y * y),
     "relu": lambda x: _clamp(x, 0),
     "relu6": lambda x: _clamp(x, 0, 6),
     "leaky_relu": lambda x, negative_slope=0.01: x if x > 0 else x * negative_slope,
@@ -124,7 +136,10 @@ _NUMERIC: dict[str, Callable[..., float]] = {
     "logaddexp": lambda a, b: b + _softplus(a - b, threshold=40),
     "xlogy": lambda x, y: x * math.log(y) if x else 0.0,
     "sinc": lambda x: math.sin(math.pi * x) / (math.pi * x) if x else 1.0,
-    "ndtr": lambda x: math.erfc(-x / math.sqrt(2)) / 2,
+    "ndtr": _ndtr,
+    "erfinv": _erfinv,
+    "deg2rad": math.radians,
+    "rad2deg": math.degrees,
     "digamma": _digamma,
     "frac": lambda x: x - math.trunc(x),
     # Here every undefined result is NaN, even where torch has an infinity, so none is replaced.

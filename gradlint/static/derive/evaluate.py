@@ -10,6 +10,7 @@ from typing import Any
 from gradlint.static.derive import (
     axes,
     elementwise,
+    fourier,
     indexing,
     linalg,
     patterns,
@@ -18,17 +19,26 @@ from gradlint.static.derive import (
     shapes,
     windows,
 )
-from gradlint.static.derive.tensor import Misfit, OutOfReach
+from gradlint.static.derive.tensor import Misfit, OutOfReach, Tensor, as_tensor
 from gradlint.static.terms import Term, Unfollowed, subterms
 
-_MODULES = (axes, elementwise, indexing, linalg, patterns, products, reductions, shapes, windows)
+_MODULES = (
+    axes, elementwise, fourier, indexing, linalg, patterns, products, reductions, shapes, windows,
+)  # fmt: skip
 OPERATIONS = {name: function for each in _MODULES for name, function in each.OPERATIONS.items()}
-_EVALUABLE = {*OPERATIONS, "const", "input", "grad", "keyword", "overwritten"}
-_KEYWORD_SYNONYMS = {"axis": "dim", "keepdims": "keepdim"}
+_EVALUABLE = {*OPERATIONS, "const", "input", "grad", "keyword", "overwritten", "autograd"}
+_KEYWORD_SYNONYMS = {
+    "axis": "dim",
+    "keepdims": "keepdim",
+    "split_size_or_sections": "split_size",
+    "num_groups": "groups",
+}
 _DIFFERENT_IN_NUMPY = frozenset(
-    "var std max min dot transpose view flatten resize repeat split sort size".split()
+    "var std max min dot transpose view flatten resize repeat split sort size nonzero".split()
 )
 MAX_TERMS = 1000
+STEP = 1e-6
+"""Of a finite difference."""
 
 
 def is_within_reach(terms: Iterable[Term]) -> bool:
@@ -126,9 +136,29 @@ class Point:
             self.values[term] = term.data if term.op == "const" else self._compute(term)
         return self.values[term]
 
+    def _gradient(self, output: Term, leaf: Term, incoming: Term) -> Tensor:
+        """What `torch.autograd.grad` returns, by central differences."""
+        value, result, weights = (as_tensor(self(each)) for each in (leaf, output, incoming))
+        if weights.shape != result.shape:
+            raise Misfit
+        later = {term for term in subterms([output]) if leaf in subterms([term])}
+        kept = {term: each for term, each in self.values.items() if term not in later}
+
+        def total(element: int, step: float) -> float:
+            data = [number + step * (at == element) for at, number in enumerate(value.data)]
+            moved = as_tensor(Point(kept | {leaf: Tensor(value.shape, data)})(output))
+            return sum(w * n for w, n in zip(weights.data, moved.data, strict=False))
+
+        elements = range(len(value.data))
+        return Tensor(
+            value.shape, [(total(e, STEP) - total(e, -STEP)) / (2 * STEP) for e in elements]
+        )
+
     def _compute(self, term: Term) -> Any:
         if term.op == "overwritten":
             return self(term.args[1])
+        if term.op == "autograd":
+            return self._gradient(*term.args)
         if term.op not in OPERATIONS:
             raise OutOfReach(_obstacle(term) or "code that cannot be followed")
         args, keywords, values = [], {}, self.values

@@ -170,6 +170,24 @@ def _scatter(
     return _written(x, targets, expand(source, index.shape).data, adds)
 
 
+def _nonzero(x: Any, *, as_tuple: Any = False) -> Any:
+    points = itertools.product(*map(range, as_tensor(x).shape))
+    rows = list(itertools.compress(points, x.data))
+    if not rows or not x.rank:
+        raise Misfit
+    return tuple(map(from_nested, zip(*rows, strict=True))) if as_tuple else from_nested(rows)
+
+
+def _masked_scatter(x: Any, where: Any, source: Any) -> Tensor:
+    targets = [at for at, is_set in enumerate(expand(as_tensor(where), x.shape).data) if is_set]
+    return _written(x, targets, as_tensor(source).data[: len(targets)])
+
+
+def _bincount(index: Any, *, minlength: Any = 0) -> Tensor:
+    count = element_count((max(int(max(_rows(index).data)) + 1, as_int(minlength)),))
+    return Tensor((count,), [float(index.data.count(label)) for label in range(count)])
+
+
 def _diagonal(x: Any, offset: Any = 0, dim1: Any = 0, dim2: Any = 1) -> Tensor:
     tensor = as_tensor(x)
     down, across, steps = axis(dim1, tensor.rank), axis(dim2, tensor.rank), strides(tensor.shape)
@@ -231,6 +249,9 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "index_copy": lambda x, dim, index, source: _put_rows(x, dim, index, source, False),
     "index_fill": lambda x, dim, index, value: _assign(x, _along(x, dim, _rows(index)), value),
     "masked_select": lambda x, where: _index(x, expand(where, x.shape)._replace(is_mask=True)),
+    "masked_scatter": _masked_scatter,
+    "nonzero": _nonzero,
+    "bincount": _bincount,
     "embedding": lambda index, weight: _index(weight, as_tensor(index)._replace(is_mask=False)),
     "gather": gather,
     "take_along_dim": lambda x, index, dim: gather(x, dim, index),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import pickle
 import random
@@ -10,15 +11,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gradlint.static.derive.domains import along
-from gradlint.static.derive.evaluate import Point
+from gradlint.static.derive.evaluate import STEP, Point
 from gradlint.static.derive.memo import DERIVATIVES, spelling
 from gradlint.static.derive.problem import Problem
 from gradlint.static.derive.roles import FLAT_IN_PLACES
-from gradlint.static.derive.tensor import Misfit, Tensor, as_tensor, filled, sum_to
+from gradlint.static.derive.tensor import Misfit, OutOfReach, Tensor, as_tensor, filled, sum_to
 from gradlint.static.derive.trials import DOMAINS, SamplePoint, draw, sample, unrolled
 from gradlint.static.terms import Term, subterms
 
-_STEP = 1e-6
 _ROUNDING = 1e-15
 _ELEMENTS = 24
 _MOST_MOVED, _FEW_MOVED = 27, 6
@@ -131,6 +131,8 @@ def _add_point(
         returned = as_tensor(point(problem.gradient))
         got = sum_to(returned, value.shape).data
         result.has_own_shape &= returned.shape == value.shape
+    if complex in map(type, itertools.chain(got, *(each.data for each in outputs.values()))):
+        raise OutOfReach("a complex result")
     if within:
         singly = len(value.data)
     elif is_rough:
@@ -217,11 +219,11 @@ def _differences(
 
     true = []
     for direction in directions:
-        above, below = moved(direction, _STEP), moved(direction, -_STEP)
+        above, below = moved(direction, STEP), moved(direction, -STEP)
         if not len(above) == len(below) == len(weights):
             raise Misfit
         change = sum(w * (a - b) for w, a, b in zip(weights, above, below, strict=True))
-        true.append(change / (2 * _STEP))
+        true.append(change / (2 * STEP))
     if not any(true):
         return true, 0.0
-    return true, _ROUNDING * max(map(abs, above), default=0) * len(above) / _STEP
+    return true, _ROUNDING * max(map(abs, above), default=0) * len(above) / STEP

@@ -1,4 +1,4 @@
-"""The operations of einops, which are given by a pattern such as `b (h d) -> b h d`."""
+"""Operations that a pattern such as `b (h d) -> b h d` describes: einops, and pixel shuffles."""
 
 from __future__ import annotations
 
@@ -89,4 +89,10 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "einops.repeat": _rearranged,
     "einops.reduce": _reduced,
     "einops.einsum": _einsum,
+    "pixel_shuffle": lambda x, step: _rearranged(
+        x, "... (c i j) h w -> ... c (h i) (w j)", i=step, j=step
+    ),
+    "pixel_unshuffle": lambda x, step: _rearranged(
+        x, "... c (h i) (w j) -> ... (c i j) h w", i=step, j=step
+    ),
 }

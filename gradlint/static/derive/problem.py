@@ -123,10 +123,13 @@ class Problem:
         return tuple(found)
 
     @property
-    def writes_at_indices(self) -> bool:
-        """Forward stores at indices that it is given, which callers then keep distinct."""
+    def has_distinct_indices(self) -> bool:
+        """Forward stores at indices that it is given, or backward inverts them as a permutation."""
         stores = [t for t in self.forward if t.op in ("assign", "scatter", "index_copy")]
-        return any(index.sources.intersection(self.data) for index in roles.selectors(stores))
+        inverted = [t for t in self.backward - self.forward if t.op in ("argsort", "sort")]
+        inverted += [t for t in self.backward if t.op in ("assign", "scatter") and _counts_up(t)]
+        indices = (*roles.selectors(stores), *inverted)
+        return any(index.sources.intersection(self.data) for index in indices)
 
     @property
     def is_quadratic_form(self) -> bool:
@@ -179,7 +182,7 @@ def pose(function: FunctionPaths, path: Path, slot: int) -> Problem:
         raise OutOfReach("a number of outputs that is not known")
     if not gradient.sources:
         needs_sizes([gradient])
-        raise OutOfReach("a gradient that is constant")
+        raise OutOfReach("a gradient that no input is seen to reach")
     used = {index for term in path.gradients.terms for index in term.depends_on("grad")}
     outputs = {
         index: term
@@ -230,7 +233,7 @@ def _posed(
     problem.is_forward_mode, domains = function.is_forward_mode, dict(function.intent.domains)
     terms = forward | backward
     selectors, dimensions = roles.selectors(terms), roles.dimensions(terms)
-    counts = roles.counts(terms)
+    counts, tensors = roles.counts(terms), roles.tensors(terms)
     problem.rerun = function.rerun if has_loops else None
     for index, (value, declared) in enumerate(zip(path.inputs, function.inputs, strict=True)):
         leaf, name = value.born, declared.name
@@ -239,7 +242,7 @@ def _posed(
             continue
         if within := (*domains.get(name, ()), *domains.get(str(index), ())):
             problem.domains[leaf] = within
-        is_shaped = not set(within).issubset(["positive"])
+        is_shaped = leaf in tensors or not set(within).issubset(["positive"])
         if index in trained:
             problem.tensors.append(leaf)
         elif declared.annotation not in _SCALAR_ANNOTATIONS and (
@@ -258,6 +261,12 @@ def _posed(
             ):
                 problem.epsilons.append(leaf)
     return problem
+
+
+def _counts_up(store: Term) -> bool:
+    """As in `inverse[order] = arange(n)`."""
+    value = store.args[-1]
+    return not value.sources and any(term.op == "arange" for term in subterms([value]))
 
 
 def _read_conditions(path: Path, has_loops: bool) -> tuple[dict[Term, Any], dict[Term, bool], bool]:

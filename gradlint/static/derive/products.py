@@ -9,8 +9,10 @@ import string
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from gradlint.static.derive.axes import OPERATIONS as AXES
 from gradlint.static.derive.indexing import pick
-from gradlint.static.derive.shapes import transpose, unsqueeze
+from gradlint.static.derive.reductions import reduce
+from gradlint.static.derive.shapes import reshape, transpose, unsqueeze
 from gradlint.static.derive.tensor import (
     Misfit,
     Shape,
@@ -124,6 +126,19 @@ def _outer(a: Any, b: Any) -> Any:
     return pointwise(operator.mul, (unsqueeze(a, 1), b))
 
 
+def _kron(a: Any, b: Any) -> Tensor:
+    blocks = einsum("ij,kl->ikjl", a, b)
+    return reshape(blocks, a.shape[0] * b.shape[0], -1)
+
+
+def _attention(a: Any, b: Any, x: Any, *, is_causal: Any = False, scale: Any = None) -> Tensor:
+    """Of the queries `a`, the keys `b` and the values `x`."""
+    scale = as_tensor(a).shape[-1] ** -0.5 if scale is None else scale
+    weights = pointwise(lambda n, by: math.exp(n * by), (matmul(a, transpose(b, -1, -2)), scale))
+    weights = AXES["tril"](weights) if is_causal else weights
+    return matmul(pointwise(operator.truediv, (weights, reduce(sum, weights, -1, True))), x)
+
+
 def _cross(a: Any, b: Any, dim: Any = -1) -> Any:
     """Without `dim`, torch takes the first dimension of size 3, which in real use is the last."""
     shape = as_tensor(a).shape
@@ -145,6 +160,10 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "baddbmm": _added_product((3, 3)),
     "linear": _linear,
     "outer": _outer,
+    "inner": lambda a, b: _tensordot(a, b, (-1, -1)),
+    "kron": _kron,
+    "linalg.multi_dot": lambda tensors: functools.reduce(matmul, tensors),
+    "scaled_dot_product_attention": _attention,
     "einsum": einsum,
     "tensordot": _tensordot,
     "cross": _cross,

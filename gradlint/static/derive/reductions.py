@@ -10,7 +10,7 @@ from typing import Any
 
 from gradlint.static.derive.elementwise import OPERATIONS as ELEMENTWISE
 from gradlint.static.derive.indexing import gather
-from gradlint.static.derive.shapes import unsqueeze
+from gradlint.static.derive.shapes import reshape, unsqueeze
 from gradlint.static.derive.tensor import (
     Misfit,
     OutOfReach,
@@ -69,6 +69,11 @@ def _var(
 
 def _var_mean(x: Any, dim: Any = None, *, keepdim: Any = False, **options: Any) -> Any:
     return _var(x, dim, keepdim=keepdim, **options), reduce(mean, x, dim, keepdim)
+
+
+def _std_mean(x: Any, dim: Any = None, **options: Any) -> Any:
+    variance, centre = _var_mean(x, dim, **options)
+    return ELEMENTWISE["sqrt"](variance), centre
 
 
 def _vector_norm(x: Any, ord: Any = 2, dim: Any = None, keepdim: Any = False) -> Tensor:
@@ -136,21 +141,76 @@ def _layer_norm(
     return scaled if bias is None else pointwise(operator.add, (scaled, bias))
 
 
+def _per_channel(values: Any, like: Tensor) -> Tensor:
+    """A vector, shaped so that it broadcasts along the second dimension of `like`."""
+    if as_tensor(values).shape != like.shape[1:2]:
+        raise Misfit
+    return reshape(values, -1, *[1] * (like.rank - 2))
+
+
+def _group_norm(x: Any, groups: Any, weight: Any = None, bias: Any = None, eps: Any = 1e-5) -> Any:
+    if as_tensor(x).shape[1] % groups:
+        raise Misfit
+    rows = reshape(x, x.shape[0], groups, -1)
+    return affine(reshape(_layer_norm(rows, rows.shape[-1], eps=eps), x.shape), weight, bias)
+
+
+def _batch_norm(
+    x: Any,
+    running_mean: Any,
+    running_var: Any,
+    weight: Any = None,
+    bias: Any = None,
+    training: Any = False,
+    momentum: Any = 0.1,
+    eps: Any = 1e-5,
+) -> Any:
+    if training:
+        running_var, running_mean = _var_mean(x, (0, *range(2, x.rank)), unbiased=False)
+    operands = (x, _per_channel(running_mean, x), _per_channel(running_var, x), eps)
+    scaled = pointwise(lambda n, centre, var, tiny: (n - centre) / math.sqrt(var + tiny), operands)
+    return affine(scaled, weight, bias)
+
+
+def affine(x: Tensor, weight: Any, bias: Any) -> Tensor:
+    """Scales and shifts each channel."""
+    for combine, values in ((operator.mul, weight), (operator.add, bias)):
+        x = x if values is None else pointwise(combine, (x, _per_channel(values, x)))
+    return x
+
+
+def _prelu(x: Any, weight: Any) -> Any:
+    slope = weight if len(as_tensor(weight).data) == 1 else _per_channel(weight, as_tensor(x))
+    return ELEMENTWISE["leaky_relu"](x, slope)
+
+
 def _reduced(losses: Tensor, reduction: Any) -> Tensor:
     if reduction not in ("none", "sum", "mean"):
         raise OutOfReach("a `reduction` that is not known")
     return losses if reduction == "none" else reduce(sum if reduction == "sum" else mean, losses)
 
 
-def _nll_loss(x: Any, target: Any, *, reduction: Any = "mean") -> Tensor:
+def _kl_div(x: Any, other: Any, *, reduction: Any = "mean") -> Any:
+    losses = as_tensor(pointwise(lambda log, p: p and p * (math.log(p) - log), (x, other)))
+    if reduction == "batchmean":
+        return pointwise(operator.truediv, (reduce(sum, losses), as_tensor(x).shape[0]))
+    return _reduced(losses, reduction)
+
+
+def _nll_loss(x: Any, target: Any, *, reduction: Any = "mean", ignore_index: Any = -100) -> Tensor:
+    if ignore_index in as_tensor(target).data:
+        raise Misfit
     chosen = gather(x, 1, unsqueeze(target, 1))
     return _reduced(Tensor(target.shape, [-number for number in chosen.data]), reduction)
 
 
-def _cross_entropy(logits: Any, target: Any, *, reduction: Any = "mean") -> Tensor:
-    logs = _log_softmax(logits, 1)
-    if as_tensor(target).shape != logs.shape:
-        return _nll_loss(logs, target, reduction=reduction)
+def _cross_entropy(
+    x: Any, target: Any, *, reduction: Any = "mean", label_smoothing: Any = 0, **options: Any
+) -> Tensor:
+    logs = _log_softmax(x, 1)
+    logs = ELEMENTWISE["lerp"](logs, reduce(mean, logs, 1, True), label_smoothing)
+    if options or as_tensor(target).shape != logs.shape:
+        return _nll_loss(logs, target, reduction=reduction, **options)
     return _reduced(reduce(sum, pointwise(lambda p, log: -p * log, (target, logs)), 1), reduction)
 
 
@@ -182,7 +242,11 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "var": _var,
     "var_mean": _var_mean,
     "std": lambda x, dim=None, *rest, **named: ELEMENTWISE["sqrt"](_var(x, dim, *rest, **named)),
+    "std_mean": _std_mean,
     "norm": _norm,
+    "linalg.matrix_norm": lambda x, ord="fro", dim=(-2, -1), keepdim=False: _linalg_norm(
+        x, ord, dim, keepdim
+    ),
     "linalg.norm": _linalg_norm,
     "linalg.vector_norm": _vector_norm,
     "log_softmax": _log_softmax,
@@ -192,6 +256,10 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "cdist": _cdist,
     "rms_norm": _rms_norm,
     "layer_norm": _layer_norm,
+    "group_norm": _group_norm,
+    "batch_norm": _batch_norm,
+    "prelu": _prelu,
+    "kl_div": _kl_div,
     "nll_loss": _nll_loss,
     "cross_entropy": _cross_entropy,
     "mse_loss": _loss(lambda x, y: (x - y) ** 2),

@@ -13,7 +13,7 @@ from gradlint.static.terms import Term, subterms
 GUARDING_OPS = ("add", "sub", "clamp", "clamp_min", "clamp_max", "maximum", "max", "keyword")
 FLAT_IN_PLACES = frozenset(
     "hardtanh relu relu6 amax amin argmax argmin where masked_fill assign topk threshold hardshrink"
-    " softshrink hardsigmoid".split()
+    " softshrink hardsigmoid write_view".split()
 ).union(COMPARISONS, ops.CLAMPS, ops.EXTREMES)
 """Clamps and selections, whose result does not depend on some of the elements."""
 _SINGULAR_OPS = frozenset(
@@ -23,14 +23,16 @@ _SINGULAR_OPS = frozenset(
 """Operations whose value or slope is infinite somewhere."""
 _MASK_POSITIONS = {"where": 0, "masked_fill": 1, "logical_not": 0}
 # Parameters of the operations, as this package spells them.
+_TENSORS = ("x", "a", "b", "like", "weight", "tensors")
 _SELECTORS = ("index", "where", "target")
 _DIMENSIONS = ("dim", "dims", "dim0", "dim1", "dim2", "start_dim", "end_dim")
 _EXTENTS = ("start", "stop", "length", "split_size", "chunks", "k")
 _COUNTS = (
     *_EXTENTS,
-    *"row step repeats shifts pad kernel_size stride padding dilation groups".split(),
+    *"row step turns repeats shifts pad kernel_size stride padding dilation groups".split(),
 )
 _RANKED_OPS = {"view", "reshape", "index", "unpack", *windows.OPERATIONS}
+_ALSO_ON_NUMBERS = "same int len index numel prod max min sum conj real".split()
 _LARGEST_SIZE = 9
 
 
@@ -43,6 +45,11 @@ def selectors(terms: Iterable[Term]) -> set[Term]:
         elif not _reads_a_size(term):
             found += arguments_for(term, _SELECTORS)
     return set(_items(found))
+
+
+def tensors(terms: Iterable[Term]) -> set[Term]:
+    """The terms that an operation takes for tensors, and would refuse if they were numbers."""
+    return set(_passed((term for term in terms if term.op not in _ALSO_ON_NUMBERS), _TENSORS))
 
 
 def dimensions(terms: Iterable[Term]) -> set[Term]:

@@ -9,6 +9,7 @@ from typing import Any
 from gradlint.static.derive import tensor as tensors
 from gradlint.static.derive.tensor import (
     Misfit,
+    OutOfReach,
     Tensor,
     as_int,
     as_shape,
@@ -87,6 +88,19 @@ def _noise(like: Any) -> Tensor:
     return Tensor(tensor.shape, [(0.1 + 0.618 * index) % 1 for index in range(len(tensor.data))])
 
 
+def _meshgrid(*vectors: Any, indexing: Any = "ij") -> tuple[Tensor, ...]:
+    if indexing != "ij":
+        raise OutOfReach("this form of `meshgrid`")
+    vectors = vectors[0] if type(vectors[0]) is tuple else vectors
+    trailing = range(len(vectors))[::-1]
+    return _broadcast(*(reshape(v, -1, *[1] * n) for v, n in zip(vectors, trailing, strict=True)))
+
+
+def _broadcast(*operands: Any) -> tuple[Tensor, ...]:
+    shape = tensors.joint_shape([as_tensor(each).shape for each in operands])
+    return tuple(tensors.expand(as_tensor(each), shape) for each in operands)
+
+
 def _one_hot(index: Any, num_classes: Any) -> Tensor:
     labels, classes = as_tensor(index), range(as_int(num_classes))
     if not labels.rank or any(label not in classes for label in labels.data):
@@ -142,7 +156,7 @@ def _number(value: Any) -> float:
 
 
 OPERATIONS: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys(("numpy", "from_numpy", "tolist", "conj"), lambda x: x),
+    **dict.fromkeys(("numpy", "from_numpy", "tolist"), lambda x: x),
     "same": _same,
     "tuple": lambda *items: items,
     "int": lambda x: int(_number(x)),
@@ -165,6 +179,8 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "permute": lambda x, *dims: tensors.permute(x, [axis(d, x.rank) for d in as_shape(dims)]),
     "expand": _expand,
     "broadcast_to": _expand,
+    "broadcast_tensors": _broadcast,
+    "meshgrid": _meshgrid,
     "sum_to_size": lambda x, *sizes: tensors.sum_to(as_tensor(x), as_shape(sizes)),
     "movedim": _movedim,
     "unflatten": _unflatten,

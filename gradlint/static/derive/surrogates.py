@@ -36,7 +36,10 @@ def surrogate_kind(problem: Problem, measured: Samples) -> str | None:
         leaf for term in varying if term.op in _QUANTISERS for leaf in term.sources
     } & learned
     # Another input's rounding explains nothing about a gradient, such as a bias's, that reads none.
-    if problem.wanted in rounded or (rounded and problem.gradient.depends_on("input")):
+    is_rounded = problem.wanted in rounded or (rounded and problem.gradient.depends_on("input"))
+    # `sign(x) * sqrt(abs(x))` has a slope everywhere, and its sign explains no constant factor.
+    is_scaled = measured.factor is not None and all(measured.true)
+    if is_rounded and not (is_scaled and {term.op for term in varying} & _QUANTISERS == {"sign"}):
         return "step"
     is_clamped = any(term.op in FLAT_IN_PLACES for term in varying)
     if is_clamped and not measured.has_slope:

@@ -30,6 +30,7 @@ _PLAIN = ("nn", "n", "", "nnn", "n1")
 _IMAGES = ("nnnn", "n", "nn", "nnn", "")
 _EVEN_IMAGES = ("22nn", "2", "nn", "")
 _VOLUMES = ("nnnnn", "n", "")
+_DEPTHWISE = ("nnn", "n1n", "nnnn", "n1nn", "n")
 _ONE_CHANNEL = ("n1n", "n1nn", "n", "1n", "")
 
 
@@ -85,7 +86,7 @@ def rounds(problem: Problem) -> Iterator[Iterator[SamplePoint]]:
     # A dimension that an option splits into groups must be large enough to hold them.
     reshapes = [term for term in problem.forward if term.op in ("view", "reshape")]
     splits = any(arg in problem.options for term in reshapes for arg in term.args)
-    first = [(_PLAIN, size) for size in (3, *sizes)] + [(("nw",), 3)] * splits
+    first = [(_PLAIN, size) for size in (3, *sizes)] + [(("nw", "nnw"), 3)] * splits
     if roles.depends_on_rank(problem.forward | problem.backward) and not problem.domains:
         first.append((_IMAGES, 3))
     yield _trials(problem, first)
@@ -104,6 +105,8 @@ def rounds(problem: Problem) -> Iterator[Iterator[SamplePoint]]:
         (_IMAGES, 2),
         (_VOLUMES, 2),
     ]
+    if any(term.op.startswith("conv") for term in problem.forward):
+        later.insert(0, (_DEPTHWISE, 3))
     for family in later:
         if family not in first:
             yield _trials(problem, [family])
@@ -124,7 +127,7 @@ def _trials(
         for values in (fractions, range(3, 3 + total))
     )
     kinds = _DATA_KINDS if problem.data else _DATA_KINDS[:1]
-    if problem.writes_at_indices:
+    if problem.has_distinct_indices:
         kinds = (*kinds[:-1], "distinct")
     kinds += ("symmetric",) * problem.is_quadratic_form
     settings = list(itertools.product(kinds, option_sets, problem.readings))

@@ -9,7 +9,7 @@ import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from gradlint.static.derive.shapes import reshape
+from gradlint.static.derive.reductions import affine
 from gradlint.static.derive.tensor import (
     Misfit,
     Shape,
@@ -18,7 +18,6 @@ from gradlint.static.derive.tensor import (
     as_shape,
     as_tensor,
     element_count,
-    pointwise,
     strides,
 )
 
@@ -101,14 +100,6 @@ def _convolved(count: int, operands: list[Any], wanted: int, *settings: Any) -> 
     return Tensor(shape, data)
 
 
-def _biased(result: Tensor, bias: Any) -> Any:
-    if bias is None:
-        return result
-    if as_tensor(bias).shape != result.shape[1:2]:
-        raise Misfit
-    return pointwise(operator.add, (result, reshape(bias, -1, *[1] * (result.rank - 2))))
-
-
 def _conv(
     count: int,
     x: Any,
@@ -119,7 +110,8 @@ def _conv(
     dilation: Any = 1,
     groups: Any = 1,
 ) -> Any:
-    return _biased(_convolved(count, [None, x, weight], 0, stride, padding, dilation, groups), bias)
+    result = _convolved(count, [None, x, weight], 0, stride, padding, dilation, groups)
+    return affine(result, None, bias)
 
 
 def _conv_transpose(
@@ -137,9 +129,8 @@ def _conv_transpose(
     axes = zip(as_tensor(x).shape[2:], _per_axis(count, output_padding), *window, strict=True)
     sizes = [(n - 1) * s - 2 * p + d * (k - 1) + extra + 1 for n, extra, k, s, p, d in axes]
     shape = (x.shape[0], weight.shape[1] * as_int(groups), *sizes)
-    return _biased(
-        _convolved(count, [x, shape, weight], 1, stride, padding, dilation, groups), bias
-    )
+    result = _convolved(count, [x, shape, weight], 1, stride, padding, dilation, groups)
+    return affine(result, None, bias)
 
 
 def _conv_gradient(
@@ -172,6 +163,13 @@ def _pool(
         groups[plane * areas[0] + target].append(x.data[plane * areas[1] + source])
     cells = math.prod(window.kernel)
     return Tensor(shape, [sum(group) / cells if averages else max(group) for group in groups])
+
+
+def _adaptive_average(count: int, x: Any, kept: Any) -> Tensor:
+    sizes = list(zip(as_tensor(x).shape[2:], _per_axis(count, kept), strict=True))
+    if any(old % new for old, new in sizes):
+        raise Misfit
+    return _pool(count, True, x, tuple(old // new for old, new in sizes))
 
 
 def _columns(image: Shape, window: _Window) -> tuple[Shape, list[tuple[int, int]]]:
@@ -214,5 +212,6 @@ for _count in (1, 2, 3):
         f"grad.conv{_count}d_input": functools.partial(_conv_gradient, _count, 1),
         f"grad.conv{_count}d_weight": functools.partial(_conv_gradient, _count, 2),
         f"avg_pool{_count}d": functools.partial(_pool, _count, True),
+        f"adaptive_avg_pool{_count}d": functools.partial(_adaptive_average, _count),
         f"max_pool{_count}d": functools.partial(_pool, _count, False),
     }

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from gradlint.static.derive.domains import along
-from gradlint.static.derive.evaluate import Point
+from gradlint.static.derive.evaluate import STEP, Point
 from gradlint.static.derive.measure import require_conditions
 from gradlint.static.derive.problem import Problem
 from gradlint.static.derive.tensor import Misfit, OutOfReach, Tensor, as_tensor, filled, sum_to
@@ -20,7 +20,6 @@ from gradlint.static.terms import Term, subterms
 
 _MAX_NUMBERS = 24
 _MAX_TRIALS = 40
-_STEP = 1e-6
 # Four digits are shown, and the difference must be plain in them.
 _VISIBLE = 5e-3
 
@@ -145,11 +144,11 @@ def _slopes(problem: Problem, point: Point, value: Tensor) -> list[list[float]]:
 
     here, rows = moved(0, 0.0), []
     for element in range(len(value.data)):
-        above, below = moved(element, _STEP), moved(element, -_STEP)
+        above, below = moved(element, STEP), moved(element, -STEP)
         if not len(above) == len(below) == len(here):
             raise Misfit
         sides = [
-            ((a - h) / _STEP, (h - b) / _STEP) for a, h, b in zip(above, here, below, strict=True)
+            ((a - h) / STEP, (h - b) / STEP) for a, h, b in zip(above, here, below, strict=True)
         ]
         if not all(
             math.isfinite(a) and math.isclose(a, b, rel_tol=1e-3, abs_tol=1e-4) for a, b in sides

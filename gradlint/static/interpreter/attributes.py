@@ -23,6 +23,7 @@ _NUMBERS = {
 } | {"math.tau": math.tau}
 _LIMITS = {"eps": 1.2e-7, "resolution": 1e-6, "tiny": 1.2e-38, "max": 3.4e38, "min": -3.4e38}
 """The attributes of `torch.finfo`, for float32."""
+_NUMERIC_CALLS = ("math.", "np.sqrt", "np.log", "torch.tensor", "torch.sqrt", "torch.log")
 _KEYWORDS = {"None": None, "True": True, "False": False}
 _MAX_FRAMES = 12
 
@@ -72,16 +73,18 @@ def named(m: Machine, target: Target, label: object, owner: Named | None = None)
     if isinstance(target, str) and target in _NUMBERS:
         return m.const(_NUMBERS[target])
     if isinstance(target, Assigned):
-        return _module_constant(m, target)
+        return _module_constant(m, target, str(label[-1] if type(label) is tuple else label))
     if target is None:
         return m.unknown(label)
     return Named(m.terms.make("opaque", data=target), target, owner)
 
 
-def _module_constant(m: Machine, assigned: Assigned) -> Value:
-    """A number is taken as written. Flags and objects are often replaced from outside."""
+def _module_constant(m: Machine, assigned: Assigned, name: str) -> Value:
+    """Numbers are taken as written. Flags and objects are often replaced from outside."""
     scope, outline = assigned
     if _is_numeric(outline) and len(m.frames) < _MAX_FRAMES:
+        if isinstance(outline, ast.List | ast.Call) and facts.file_mutates(m.frame.scope, name):
+            return m.unknown(outline)
         span = scope.module.span(outline)
         m.frames.append(Frame(span, scope))
         m.handlers += 1
@@ -95,8 +98,9 @@ def _module_constant(m: Machine, assigned: Assigned) -> Value:
 
 def _is_numeric(outline: ast.expr) -> bool:
     if isinstance(outline, ast.Call):
-        return ast.unparse(outline.func).startswith(("math.", "np.sqrt", "np.log"))
-    if isinstance(outline, ast.Tuple):
+        return ast.unparse(outline.func).startswith(_NUMERIC_CALLS)
+    # A list of one number is often a cell that other code writes.
+    if isinstance(outline, ast.Tuple) or (isinstance(outline, ast.List) and len(outline.elts) > 1):
         return all(map(_is_numeric, outline.elts))
     return isinstance(outline, ast.BinOp | ast.UnaryOp) or facts.number_in(outline) is not None
 
@@ -168,6 +172,8 @@ def store(m: Machine, owner: Value, name: str, value: Value, node: cst.CSTNode) 
         owner.attributes[name] = value
         if name == "to_save":
             owner.saved = owner.saved_surplus = None
+    elif name == "requires_grad" and value.term.data is True:
+        tensors.track(m, owner)
     elif name == "data":
         # The tensor is pointed at other memory; its own is not written.
         owner.term = m.unknown(node, [value]).term

@@ -71,6 +71,8 @@ def call_builtin(m: Machine, name: str, args: list[Value], node: cst.Call) -> Va
         return m.const(float(first.term.data))
     if name == "int" and len(args) == 1:
         return Value(m.apply("int", args))
+    if name == "round" and len(args) == 1:
+        return Value(m.apply("int", [Value(m.apply(name, args))]))
     if name == "slice" and len(args) <= 3:
         none = m.const(None)
         return Value(m.apply("slice", [none, first, none] if len(args) == 1 else [*args, none][:3]))

@@ -8,6 +8,7 @@ import libcst as cst
 from libcst.helpers import get_full_name_for_node
 
 from gradlint.core import conventions, ops
+from gradlint.static.derive.evaluate import is_within_reach
 from gradlint.static.events import Differentiation, Phase
 from gradlint.static.interpreter import (
     attributes,
@@ -21,14 +22,15 @@ from gradlint.static.interpreter import vocabulary as words
 from gradlint.static.interpreter.machine import Machine, Unfollowable
 from gradlint.static.source.module import SyntaxSite
 from gradlint.static.source.scope import Scope, dotted_name
-from gradlint.static.terms import Unfollowed
-from gradlint.static.values import Closure, Context, Frame, Items, Named, Value
+from gradlint.static.terms import Unfollowed, subterms
+from gradlint.static.values import Closure, Context, Frame, Items, Named, Value, items_of
 
 MAX_CALL_DEPTH = 3
 MAX_HELPER_STATEMENTS = 30
 MAX_HELPER_NODES = 600
 _NESTED_BACKWARD = ("torch.autograd.grad", "torch.autograd.backward")
 
+_GRAD_PARAMETERS = {"outputs", "inputs", "grad_outputs", "retain_graph", "create_graph"}
 _CODE = {Context, Closure}
 
 Keywords = dict[str, Value]
@@ -49,7 +51,10 @@ def call(m: Machine, node: cst.Call) -> Value:
         if each.keyword:
             keywords[each.keyword.value] = expressions.evaluate(m, each.value)
         elif each.star == "**":
-            args, is_exact = [*args, expressions.evaluate(m, each.value)], False
+            mapping = expressions.evaluate(m, each.value)
+            keywords |= (known := expressions.keywords_in(m, mapping))
+            if not known:
+                args, is_exact = [*args, mapping], False
 
     if isinstance(receiver, Context):
         if attributes.call_ctx(m, method, args if is_exact else None, node):
@@ -84,13 +89,33 @@ def _differentiate(
     m: Machine, callee: Named, args: list[Value], keywords: Keywords, node: cst.Call
 ) -> Value:
     is_grad = callee.target == "torch.autograd.grad"
-    given = dict(zip(("outputs", "inputs")[: 1 + is_grad], args, strict=False)) | keywords
+    given = (
+        dict(zip(("outputs", "inputs", "grad_outputs")[: 1 + 2 * is_grad], args, strict=False))
+        | keywords
+    )
     inputs = given.get("inputs")
     if roots := given.get("outputs") or given.get("tensors"):
         _note_differentiation(m, roots, inputs, node)
+    if is_grad and roots and inputs and (known := _gradients(m, roots, inputs, given)):
+        return known
     surplus = inputs.surplus if inputs and is_grad else None
     result = _unknown(m, [callee, *args, *keywords.values()], node)
     return lengths.counted(result, surplus)
+
+
+def _gradients(m: Machine, roots: Value, inputs: Value, given: Keywords) -> Value | None:
+    """Of one output that backward has computed anew, with respect to detached copies."""
+    incoming, leaves = given.get("grad_outputs", m.const(1.0)), items_of(inputs) or [inputs]
+    operands = [*(items_of(roots) or [roots]), *(items_of(incoming) or [incoming])]
+    if len(operands) != 2 or given.keys() - _GRAD_PARAMETERS:
+        return None
+    output, weight = (each.term for each in operands)
+    used = set(m.leaves).intersection(subterms([output]))
+    if not used.issuperset(each.term for each in leaves) or not is_within_reach([output, weight]):
+        return None
+    m.note_operands([*operands, *leaves])
+    terms = (m.terms.make("autograd", (output, each.term, weight)) for each in leaves)
+    return m.sequence([Value(term, is_tensor=True) for term in terms])
 
 
 def _note_differentiation(m: Machine, roots: Value, inputs: Value | None, node: cst.Call) -> None:
@@ -104,7 +129,7 @@ def _note_differentiation(m: Machine, roots: Value, inputs: Value | None, node: 
 
 
 def _unknown(m: Machine, parts: list[Value], node: cst.Call) -> Value:
-    callee = Unfollowed(get_full_name_for_node(node.func) or "an expression")
+    callee = Unfollowed((get_full_name_for_node(node.func) or "an expression").removeprefix("None"))
     result = m.unknown(callee, parts)
     m.release(parts, node, callee)
     return result
@@ -211,8 +236,13 @@ def _library(
     m: Machine, dotted: str, args: list[Value], keywords: Keywords, node: cst.Call
 ) -> Value | None:
     module, _, name = dotted.rpartition(".")
+    if dotted == "builtins.dict" and keywords and not args:
+        return expressions.dictionary(m, list(keywords), list(keywords.values()), node)
+    if dotted == "builtins.map" and len(args) == 2 and (items := items_of(args[1])):
+        mapped = [_known(m, args[0], [item], {}, node) for item in items]
+        return m.sequence(list(filter(None, mapped)), is_list=True) if all(mapped) else None
     if module == "builtins":
-        return None if keywords else builtins.call_builtin(m, name, args, node)
+        return None if keywords.keys() - {"strict"} else builtins.call_builtin(m, name, args, node)
     if not _CODE.isdisjoint(map(type, (*args, *keywords.values()))):
         return None
     if dotted in words.RENAMED:
@@ -229,6 +259,8 @@ def _library(
     is_shared = len(args) in words.NUMPY_ARITIES.get(name_in_numpy, ()) and "where" not in keywords
     if dotted.startswith("numpy.") and is_shared:
         return _numpy(m, words.NUMPY_NAMES.get(name_in_numpy, name_in_numpy), args, keywords, node)
+    if module == "scipy.special" and name in words.SCIPY_FUNCTIONS and not keywords:
+        return _numpy(m, name, args, keywords, node)
     if module == "torch.distributed" and name in ops.WRITING_COLLECTIVES:
         target = args[0] if args else keywords.get("tensor")
         if target is not None and type(target) is Value and not target.is_const:

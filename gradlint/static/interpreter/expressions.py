@@ -124,15 +124,27 @@ def _display(m: Machine, node: cst.Tuple | cst.List) -> Value:
 
 def _container(m: Machine, node: cst.Dict | cst.Set) -> Value:
     values = [evaluate(m, element.value) for element in node.elements]
-    result = m.unknown(node, values)
     keys = [getattr(element, "key", None) for element in node.elements]
-    names = [attributes.key_name(evaluate(m, key)) for key in keys if type(key) is cst.SimpleString]
-    if len(names) == len(values) and not m.loops and all(type(each) is Value for each in values):
+    names = [key.raw_value for key in keys if type(key) is cst.SimpleString]
+    return dictionary(m, names, values, node)
+
+
+def dictionary(m: Machine, keys: list[str], values: list[Value], node: cst.CSTNode) -> Value:
+    """Its items are followed if each has a string for its key."""
+    result = m.unknown(node, values)
+    if len(keys) == len(values) and not m.loops and all(type(each) is Value for each in values):
         m.contents[result] = values
-        m.stored |= {(result.born.plain, f"{n}"): v for n, v in zip(names, values, strict=True)}
+        m.stored |= {(result.born.plain, f"[{k!r}]"): v for k, v in zip(keys, values, strict=True)}
     else:
         m.release(values, node)
     return result
+
+
+def keywords_in(m: Machine, mapping: Value) -> dict[str, Value]:
+    """What `**mapping` passes; empty if that is not known."""
+    if mapping.term is not mapping.born or mapping not in m.contents:
+        return {}
+    return {key[2:-2]: v for (owner, key), v in m.stored.items() if owner is mapping.born.plain}
 
 
 def _binary(m: Machine, node: cst.BinaryOperation) -> Value:

@@ -58,6 +58,8 @@ class Machine:
         self.sample: Point | None = None
         # The values in each dictionary that was written out with strings for keys.
         self.contents: dict[Value, list[Value]] = {}
+        # The detached copies on which backward has set `requires_grad`.
+        self.leaves: list[Term] = []
         self.consulted: list[Term] = []
         self.steps = 0
         # Enclosing loops that run an unknown number of times, and `try` blocks with handlers.

@@ -71,6 +71,8 @@ def _assign_item(m: Machine, owner: Value, where: Value, value: Value, node: cst
         in_range = items and type(index) is int and -len(items) <= index < len(items)
         if items and in_range and not m.loops and owner not in (value, *(items_of(value) or ())):
             items[index or 0] = value
+        elif m.sample and items is not None and where.is_const and not in_range:
+            raise Raised
         else:
             surplus = None if where.term.op == "slice" else owner.surplus
             m.release([owner, value], node)

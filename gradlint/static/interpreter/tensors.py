@@ -9,7 +9,7 @@ from typing import Any
 import libcst as cst
 
 from gradlint.core import ops
-from gradlint.static.events import Operation
+from gradlint.static.events import Operation, Phase
 from gradlint.static.interpreter import lengths, sizes
 from gradlint.static.interpreter import vocabulary as words
 from gradlint.static.interpreter.machine import Machine, Unfollowable
@@ -99,6 +99,8 @@ def operate(
             m.use_as_tensor(args[0], node)
         if name in ("add", "sub", "mul", "div", "matmul", "mm", "bmm") and len(args) > 1:
             m.use(args[1], node)
+    if name == "requires_grad_" and args:
+        track(m, args[0])
     if (name in ops.KEEP_VALUES and args) or (name == "copy_" and len(set(args)) == 1):
         return args[0]
 
@@ -121,6 +123,13 @@ def operate(
     return target
 
 
+def track(m: Machine, tensor: Value) -> None:
+    """Tell a detached copy that requires a gradient from the other tensors with the same values."""
+    if m.phase is Phase.BACKWARD and tensor.term.op == "same" and type(tensor) is Value:
+        tensor.term = m.terms.make("same", (tensor.term,), len(m.leaves))
+        m.leaves.append(tensor.term)
+
+
 def _pure(m: Machine, name: str, args: list[Value], keywords: Keywords, node: cst.CSTNode) -> Value:
     if not args:
         return m.unknown(name, keywords.values())
@@ -136,7 +145,9 @@ def _pure(m: Machine, name: str, args: list[Value], keywords: Keywords, node: cs
         return m.sequence(
             [_pure(m, prefix + name, args, keywords, node) for prefix in ("a", "arg")]
         )
-    if name in words.TUPLE_LENGTHS:
+    if name == "where" and len(args) == 1:
+        name, keywords = "nonzero", {"as_tuple": m.const(True)}
+    if name in words.TUPLE_LENGTHS and (name != "median" or _names_a_dimension(args, keywords)):
         whole, count = Value(_term(m, name, args, keywords, node)), words.TUPLE_LENGTHS[name]
         results = [sizes.part(m, whole, position, count).term for position in range(count)]
         return m.sequence([Value(term, is_tensor=True) for term in results])
@@ -153,6 +164,8 @@ def _pure(m: Machine, name: str, args: list[Value], keywords: Keywords, node: cs
         is_offloaded = name == "to" and any(each.term.data == "cpu" for each in args[1:])
         m.path.conversions[result] = ("cpu" if is_offloaded else name, first)
     if name == "numpy":
+        m.path.arrays.add(result)
+    if first in m.path.arrays and name in ("T", "reshape", "transpose", "sum", "mean"):
         m.path.arrays.add(result)
     if name.startswith("einops."):
         result.share_memory_of(first, Sharing.UNKNOWN)
@@ -186,10 +199,16 @@ def _term(m: Machine, name: str, args: list[Value], keywords: Keywords, node: cs
         return make("bool" if "torch.bool" in targets else "same", (terms[0],))
     if name in words.SAME_VALUES:
         return make("same", (terms[0],))
-    if name == "new":
+    if name == "new" and args[1:] == args[:1]:
+        return make("same", (terms[0],))
+    if name == "rand":
+        name, terms = "rand_like", [make("zeros", tuple(terms))]
+    if name in ("new", *words.LEGACY_CONSTRUCTORS):
         # `x.new([1, 2])` and `x.new(array)` take data; `x.new(2, 3)` and `x.new(shape)` take sizes.
-        is_data = any(each in m.path.arrays or getattr(each, "is_list", False) for each in args[1:])
-        name = "new_tensor" if is_data else "new_empty"
+        is_data = any(
+            each in m.path.arrays or getattr(each, "is_list", False) for each in args[-1:]
+        )
+        name = "new_" * (name == "new") + ("tensor" if is_data else "empty")
     if name in METADATA_OPS:
         terms[0] = terms[0].plain
     elif name in words.SHAPED_LIKE_OTHER and len(terms) == 2:
@@ -215,6 +234,8 @@ def _noted(m: Machine, term: Term, node: cst.CSTNode) -> Term:
 def index(m: Machine, tensor: Value, where: Value) -> Value:
     result = Value(m.apply("index", (tensor, where)), tensor.is_tensor)
     parts = [sizes.resolved(m, part) for part in where.leaves()]
+    if tensor in m.path.arrays and any(part.term.op == "slice" for part in parts):
+        m.path.arrays.add(result)
     if any(part.is_tensor for part in parts) or tensor.term.op in METADATA_OPS:
         return result
     is_basic = all(part.is_const or part.term.op == "slice" or part in m.counters for part in parts)

@@ -27,9 +27,12 @@ SYNONYMS = {
     "arctan2": "atan2",
     "fix": "trunc",
     "ger": "outer",
-    "H": "T",
-    "mH": "mT",
-    "adjoint": "mT",
+    "H": "mH",
+    "adjoint": "mH",
+    "resolve_conj": "clone",
+    "row_stack": "vstack",
+    "argwhere": "nonzero",
+    "psi": "digamma",
     "moveaxis": "movedim",
     "swapaxes": "transpose",
     "swapdims": "transpose",
@@ -56,6 +59,7 @@ NAMESPACES = {
     **dict.fromkeys(("torch", "torch.nn.functional", "torch.special", "torch.Tensor", "math"), ""),
     "torch.ops.aten": "",
     "torch.linalg": "linalg.",
+    "torch.fft": "fft.",
     "torch.nn.grad": "grad.",
     "einops": "einops.",
 }
@@ -71,19 +75,30 @@ NUMPY_ARITIES: dict[str, tuple[int, ...]] = {
         _words(
             "exp expm1 log log1p log2 log10 sqrt square abs absolute sign sin cos tan sinh cosh"
             " tanh arcsin arccos arctan floor ceil array asarray zeros ones zeros_like ones_like"
-            " eye diag tril triu linalg.inv linalg.det linalg.norm"
+            " eye diag tril triu linalg.inv linalg.det linalg.norm linalg.pinv linalg.cholesky"
+            " linalg.slogdet arcsinh arctanh reciprocal negative trace hstack vstack fliplr flipud"
+            " ascontiguousarray copy transpose ravel arange"
         ),
         (1,),
     ),
     **dict.fromkeys(
-        _words("maximum minimum power matmul dot multiply divide expand_dims linalg.solve"), (2,)
+        _words(
+            "maximum minimum power matmul dot multiply divide add subtract expand_dims linalg.solve"
+            " outer inner kron cross reshape arctan2 hypot logaddexp full_like broadcast_to"
+        ),
+        (2,),
     ),
-    **dict.fromkeys(_words("sum mean prod max min cumsum concatenate stack"), (1, 2)),
-    **dict.fromkeys(_words("where clip"), (3,)),
+    **dict.fromkeys(_words("sum mean prod max min cumsum cumprod concatenate stack flip"), (1, 2)),
+    **dict.fromkeys(_words("where clip swapaxes moveaxis"), (3,)),
     "einsum": (2, 3, 4),
 }
 """NumPy's functions that agree with one of torch's, given this many positional arguments."""
+SCIPY_FUNCTIONS = _words("erf erfc erfinv expit logit gammaln digamma psi ndtr xlogy")
+"""Those of `scipy.special` that agree with torch's."""
 NUMPY_NAMES = {
+    "ascontiguousarray": "as_tensor",
+    "copy": "clone",
+    "transpose": "T",
     "array": "tensor",
     "asarray": "as_tensor",
     "dot": "numpy.dot",
@@ -92,12 +107,13 @@ NUMPY_NAMES = {
     "min": "amin",
 }
 ARRAY_METHODS = {"astype": "to", "copy": "clone", "dot": "numpy.dot", "max": "amax", "min": "amin"}
+LEGACY_CONSTRUCTORS = _words("Tensor FloatTensor DoubleTensor")
 MAKE_ARRAYS = _words("tensor as_tensor zeros ones eye")
 
-PIECES = _words("chunk split unbind")
+PIECES = _words("chunk split tensor_split unbind meshgrid broadcast_tensors")
 """These return views, whose number depends on a size."""
 TUPLE_LENGTHS = {
-    **dict.fromkeys(_words("sort topk var_mean slogdet linalg.eigh"), 2),
+    **dict.fromkeys(_words("sort topk median cummax var_mean std_mean slogdet linalg.eigh"), 2),
     **dict.fromkeys(_words("svd linalg.svd"), 3),
 }
 FIELDS = {
@@ -106,12 +122,14 @@ FIELDS = {
     **dict.fromkeys(_words("V Vh"), 2),
 }
 """The place of each named result of those operations."""
-TAKE_SEQUENCES = _words("stack cat tensor as_tensor einops.rearrange")
+TAKE_SEQUENCES = _words(
+    "stack cat hstack vstack tensor as_tensor einops.rearrange linalg.multi_dot"
+)
 
 VIEWS = _words(
     "view view_as t T mT transpose permute squeeze unsqueeze expand expand_as broadcast_to narrow"
     " select diagonal as_strided unfold movedim detach data numpy from_numpy real imag"
-    " chunk split unbind unflatten view_as_real view_as_complex"
+    " chunk split tensor_split unbind unflatten view_as_real view_as_complex"
 )
 REORDERS = _words("t T mT transpose permute movedim expand expand_as broadcast_to")
 """Views that are hardly ever contiguous, so that `contiguous` and `reshape` copy them."""
@@ -132,7 +150,7 @@ METADATA_METHODS = _words("stride is_contiguous element_size is_floating_point i
 PLACEMENT_KEYWORDS = _words("device memory_format layout non_blocking requires_grad")
 
 ONE_TENSOR = (
-    (VIEWS - _words("chunk split unbind numpy"))
+    (VIEWS - _words("chunk split tensor_split unbind numpy"))
     | VIEWS_OR_COPIES
     | (CASTS - {"type"})
     | INTEGER_CASTS
@@ -151,10 +169,10 @@ ONE_TENSOR = (
 )
 """These return a single tensor, and a method with such a name shows its owner to be one."""
 TENSOR_RESULTS = ONE_TENSOR | (
-    frozenset(OPERATIONS)
+    LEGACY_CONSTRUCTORS.union(OPERATIONS)
     - PIECES
     - frozenset(TUPLE_LENGTHS)
-    - _words("size dim numel numpy tolist max min where any all")
+    - _words("size dim numel numpy tolist max min where any all nonzero")
 )
 
 TENSOR_METHODS = (
@@ -166,7 +184,8 @@ TENSOR_METHODS = (
     | _words(
         "size dim numel item max min log2 log10 where any all trunc logical_and logical_or"
         " logical_not topk sort svd slogdet tolist isnan isinf isfinite"
-        " inverse det logdet cholesky cross trace diff matrix_power matrix_exp"
+        " inverse det logdet cholesky cross trace diff matrix_power matrix_exp median cummax"
+        " nonzero masked_scatter rot90 erfinv lgamma digamma"
     )
 )
 """A method with one of these names is taken for the tensor method, whatever it is called on."""

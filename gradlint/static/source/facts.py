@@ -6,10 +6,13 @@ The syntax tree gives every answer. The text only says which parts of a large fi
 from __future__ import annotations
 
 import ast
+import re
 from collections.abc import Container, Iterator
 
 from gradlint.static.source.module import spans_any
 from gradlint.static.source.scope import Definition, Scope, dotted_name
+
+_MUTATOR = re.compile(r"\w+_|data|append|extend|insert|pop|clear|remove|reverse|sort")
 
 
 def last_name(node: ast.AST) -> str:
@@ -50,6 +53,15 @@ def file_attributes(scope: Scope, name: str) -> list[ast.Attribute]:
 
 def file_assigns(scope: Scope, attribute: str) -> bool:
     return any(isinstance(each.ctx, ast.Store) for each in file_attributes(scope, attribute))
+
+
+def file_mutates(scope: Scope, name: str) -> bool:
+    """Whether the scope's file changes the list or the tensor of this name in place."""
+    return any(
+        isinstance(node.ctx, ast.Store) or _MUTATOR.fullmatch(last_name(node))
+        for _, node in nodes_near(scope, name)
+        if isinstance(node, ast.Attribute | ast.Subscript) and last_name(node.value) == name
+    )
 
 
 def own_attributes(method: Scope, kind: type[ast.expr_context]) -> list[str]:

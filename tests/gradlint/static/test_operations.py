@@ -150,6 +150,32 @@ EXPRESSIONS = [
     F.embedding(j // 2, m) + F.glu(x)[0, :, :, None] + linalg.pinv(x)[0, :, 0]
     F.interpolate(image, scale_factor=2.0) + torch.ops.aten.silu(v[0])
     torch.cdist(x, y) + F.cosine_similarity(x, y, -1)[..., None]
+    torch.hstack([m, m]) + torch.hstack([v, v]) + torch.vstack([v, v, v]).repeat(1, 2) + torch.vstack([m, m]).view(3, 8)
+    x.tensor_split(2, -1)[1] + torch.tensor_split(x, [1, 3], dim=2)[1] + m.fliplr()[:, :2] + m.flipud()[:, 2:]
+    m.rot90() + torch.rot90(x, -1, (1, 2))
+    x.median(2).values + x.median(dim=2, keepdim=True)[1][..., 0] + x.cummax(2).values[..., 2] + x.cummax(2)[1][..., 3]
+    F.interpolate(image, size=(8, 15))
+    a, b = torch.meshgrid(m[:, 0], v, indexing="ij"); a - b + torch.broadcast_tensors(v, x)[0]
+    x[torch.where(x > 0)] + x[(x > 0).nonzero(as_tuple=True)] + (x > 0).nonzero()[:, 1]
+    x.masked_scatter(m > 0, y) + torch.bincount(i, minlength=4) + p.erfinv() + x.deg2rad() + x.rad2deg()
+    torch.std_mean(x, 2)[0] + linalg.matrix_norm(x)[:, None] + F.kl_div(x, p, reduction="batchmean")
+    F.group_norm(x, 3, v[:3], v[1:]) + F.group_norm(x, 1) + F.prelu(x, v[:3]) + F.prelu(x, v[:1])
+    F.cross_entropy(m, i, ignore_index=1)
+    F.adaptive_avg_pool2d(image, (2, 1)) + F.adaptive_avg_pool1d(x, 1).sum() + F.adaptive_avg_pool3d(image[None], 1).sum()
+    F.pixel_shuffle(image.view(1, 4, 4, 5), 2).flatten() + F.pixel_unshuffle(image.view(2, 1, 4, 10), 2).flatten()
+    torch.kron(m, j.double()) + torch.inner(x, m).sum() + linalg.multi_dot([v, m.t(), m]).sum()
+    F.scaled_dot_product_attention(x, y, p) + F.scaled_dot_product_attention(x, y, p, is_causal=True, scale=0.3)
+    torch.view_as_real(torch.fft.fft(x) + torch.fft.ifft(x, 3, 1, "ortho") + torch.fft.fft2(x) * torch.fft.ifft2(y))
+    torch.fft.irfft(torch.fft.rfft(x, n=7) * torch.fft.rfft(v, n=7).conj(), n=7)[..., :6] + torch.fft.irfft(torch.complex(x, y))
+    torch.complex(x, y).mH.imag + torch.view_as_complex(x.view(2, 3, 2, 2)).real.sum()
+    first, second = map(lambda t: t * 2, (x, y)); first - second
+    torch.from_numpy(np.flip(np.outer(v.numpy(), v.numpy()), axis=1).copy() + np.transpose(m.numpy())[:, :1].copy())
+    F.cross_entropy(m, i, label_smoothing=0.2) + F.cross_entropy(x, p, label_smoothing=0.2)
+    F.batch_norm(x, None, None, v[:3], training=True) + F.batch_norm(x, v[:3], p[0, :, 0], bias=v[1:])
+    torch.diff(x, 2, 1, prepend=y[:, :1], append=p[:, :1]) * round(x.size(1) * 0.6)
+    aten = torch.ops.aten; aten.gelu_backward(y, x) + aten.silu_backward(y, x) + aten.sigmoid_backward(y, p) + aten.tanh_backward(y, p)
+    options = dict(dim=1, keepdim=True); x.sum(**options) + torch.DoubleTensor([1, 2, 3, 4]) + v.new(v)
+    shape = [1] * x.dim(); shape[1] = -1; m[:, 0].view(shape)
     torch.triu_indices(3, 3, 1) + torch.tril_indices(2, 3)
     kept = {"a": x * 2, "b": 3}; kept["a"].add_(1); kept["a"] * kept["b"]
     torch.from_numpy(np.dot(m.numpy(), v.numpy()).astype(np.float64) + np.max(m.numpy(), axis=1))
