@@ -6,6 +6,9 @@ from __future__ import annotations
 class Monitor:
     """Listens to nothing, which is all that a `gradlint.trace()` block needs."""
 
+    stops_program = False
+    """Whether gradlint chooses where the trace ends. The end of a block is the user's choice."""
+
     def replaying(self, subject: str, path: str | None, line: int | None) -> None:
         """A replay begins; if the process dies now, that call is to blame."""
 

@@ -26,6 +26,8 @@ _GRACE_SECONDS = 5.0
 
 
 class _JournalKeeper(Monitor):
+    stops_program = True
+
     def __init__(self, journal: Journal, results: Results) -> None:
         self._plan, self._supervisor = journal.read_plan()
         # After `exec`, the count of steps goes on from where the process had got to.

@@ -13,7 +13,7 @@ from gradlint.runtime.evidence import Fault
 from gradlint.runtime.explain.wording import off_by
 from gradlint.runtime.numerics import tolerances
 from gradlint.runtime.record.call import Call
-from gradlint.runtime.record.memory import Snapshot, StorageWrite
+from gradlint.runtime.record.memory import DATA_ASSIGNMENT, Snapshot, StorageWrite
 
 
 def cause_of(call: Call, index: int, relative_gap: float, *, is_surrogate: bool) -> Fault | None:
@@ -38,6 +38,9 @@ def cause_of(call: Call, index: int, relative_gap: float, *, is_surrogate: bool)
     if call.site.checkpoint is not None:
         return recomputation_fault(call, symptom, evidence)
     may_differ = is_surrogate or call.saves_through_hooks
+    for write in (each for item in call.inputs for each in item.snapshot.later_writes()):
+        if write.operation == DATA_ASSIGNMENT and not may_differ:
+            return _overwritten(call, write, symptom, evidence)
     if call.callee.is_custom and not may_differ and relative_gap > tolerances.STALE_BEYOND_DOUBT:
         return Fault(
             stale_state.RULE,

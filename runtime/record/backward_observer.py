@@ -49,7 +49,7 @@ class ObservedGradients:
     is_partial: bool = False
     """Only some inputs were asked for, so the others' gradients may rightly be absent."""
     is_mixed: bool = False
-    """It has no one gradient: a second derivative's joined it, or it got a batch of them."""
+    """It has no one gradient: one entered it midway, or it got a batch of them."""
     is_lost: bool = False
     """A gradient could not be kept."""
     shares_incoming: bool = False
@@ -212,8 +212,7 @@ class BackwardObserver:
         call = owner.call
         if call not in self.flows:
             self.flows[call] = ObservedGradients(self._wants(call, create_graph))
-            # Those nodes send gradient into the middle of the call, past its outputs.
-            self.flows[call].is_mixed = call.has_second_order_nodes and not call.callee.is_custom
+            self.flows[call].is_mixed = call.is_entered_midway and not call.callee.is_custom
         flow = self.flows[call]
         if owner.is_derived:
             flow.derived_nodes[owner.order] += 1
@@ -223,7 +222,10 @@ class BackwardObserver:
         flow.creates_graph |= create_graph
         flow.is_partial |= partial
         for position, output in owner.receives.items():
-            if position < len(incoming) and (kept := self._keep(flow, incoming[position])):
+            gradient = incoming[position] if position < len(incoming) else None
+            if gradient is not None and flow.is_kept and position in owner.viewed_as:
+                gradient = gradient.detach().reshape(owner.viewed_as[position])
+            if kept := self._keep(flow, gradient):
                 flow.incoming[output] = kept
         if call.callee.is_custom:
             present = [gradient for gradient in incoming if gradient is not None]

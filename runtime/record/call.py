@@ -104,7 +104,8 @@ class Call:
     """An eager run beside it has finished its backward, so its ops are checked one by one."""
     is_released: bool = False
     was_counted: bool = False
-    has_second_order_nodes: bool = False
+    is_entered_midway: bool = False
+    """Some gradient reaches its inner nodes without passing through its outputs."""
     second_order_status: Status | None = None
 
     @property

@@ -29,6 +29,7 @@ from gradlint.runtime.record.provenance import (
     ProvenanceTable,
     joined,
 )
+from gradlint.runtime.record.stack import sampling_distribution
 from gradlint.runtime.sites import Line, SiteFinder
 
 ESCAPES = frozenset({"item", "tolist", "numpy", "__array__", "__float__", "__int__"})
@@ -218,6 +219,9 @@ class DetachTracker:
             return How.DATA
         if name in REWRAPS:
             return How.REWRAP
+        # Unlike the others, a categorical distribution samples with gradients on.
+        if name == "multinomial" and sampling_distribution() is not None:
+            return How.SAMPLE
         if effects.is_writing_collective(callee):
             return How.COLLECTIVE
         return How.NO_DERIVATIVE if is_inexact(result) else How.DISCRETE

@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 
 _WRITES_REMEMBERED = 16
 _LEAST_SPILLED = 1 << 14
+DATA_ASSIGNMENT = "an assignment to `.data`"
+"""The one write that leaves the memory as it is, and points the tensor at other memory."""
 _FREED = "its inputs were freed before the check; trace it without offloading"
 
 

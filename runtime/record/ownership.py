@@ -12,6 +12,7 @@ from torch.autograd.graph import Node
 
 from gradlint.runtime import internals
 from gradlint.runtime.record.call import Call
+from gradlint.runtime.record.memory import storage_of
 
 _KEY = "gradlint"
 _PASSED_OVER = "gradlint passed over"
@@ -42,6 +43,8 @@ class Ownership:
     """The call's input that each of the node's edges leads to."""
     to_outputs: dict[int, int] = field(default_factory=dict)
     """The edges that lead to one of the call's own outputs, because it feeds another."""
+    viewed_as: dict[int, tuple[int, ...]] = field(default_factory=dict)
+    """Where the node receives the gradient of an output's base, the shape of that output."""
     order: int = 1
     """Of the derivative that the node computes. Under `create_graph`, each makes the next."""
 
@@ -183,6 +186,29 @@ def claim(call: Call, inputs: dict[Edge, int], outputs: Sequence[Edge], since: i
                 call.skip_reason = call.skip_reason or _HIDDEN_INPUT
 
 
+def note_write_to_view(base: Tensor) -> None:
+    """Autograd books a write to a view on its base, so backward will skip the view's own node.
+
+    That matters if the base lies inside a call that returned a view of it, as `linear` does for a
+    batch of sequences. The base's node then receives the gradient of that call's output.
+    """
+    owner = owner_of(base.grad_fn)
+    if owner is None or owner.is_derived or base.output_nr in owner.receives:
+        return
+    views = [
+        (index, each.like)
+        for index, each in enumerate(owner.call.outputs)
+        if (storage := storage_of(each.like)) is not None and storage is storage_of(base)
+    ]
+    for index, view in views:
+        is_reshaped = view.is_contiguous() and base.is_contiguous() and view.numel() == base.numel()
+        if is_reshaped and len(views) == 1:
+            owner.receives[base.output_nr] = index
+            owner.viewed_as[base.output_nr] = tuple(view.shape)
+        else:
+            owner.call.is_entered_midway = True
+
+
 def _cached_cast_of(call: Call, node: Node) -> Edge:
     if any(call.autocast.dtypes.values()) and node.name() == "ToCopyBackward0":
         source = node.next_functions[0][0]
@@ -198,7 +224,7 @@ def claim_derived(maker: Ownership, gradients: Iterable[Tensor | None], since: i
         node = pending.pop()
         if node is not None and is_new(node, since):
             internals.metadata_of(node)[_KEY] = Ownership(maker.call, order=maker.order + 1)
-            maker.call.has_second_order_nodes = True
+            maker.call.is_entered_midway = True
             pending += [following for following, _ in node.next_functions]
 
 

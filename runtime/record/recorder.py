@@ -23,7 +23,7 @@ from gradlint.runtime.record.call import Call, CallKind, kind_of
 from gradlint.runtime.record.callee import Callee, Kind, torch_callee
 from gradlint.runtime.record.detach_tracker import DetachTracker
 from gradlint.runtime.record.detour_follower import DetourFollower, FinishedOp
-from gradlint.runtime.record.memory import Memory, StorageWrite, storage_of
+from gradlint.runtime.record.memory import DATA_ASSIGNMENT, Memory, StorageWrite, storage_of
 from gradlint.runtime.record.naming import name_parameters
 from gradlint.runtime.record.provenance import Provenance
 from gradlint.runtime.record.recording import Recording, adopt_stale_view
@@ -428,7 +428,7 @@ class Recorder(TorchFunctionMode):
         if callee.short_name in effects.EXPORTS:
             self.before_writing(tensors, callee.name, certain=False)
         elif callee.short_name == "data=":
-            self.before_writing(tensors[:1], "an assignment to `.data`", certain=True)
+            self.before_writing(tensors[:1], DATA_ASSIGNMENT, certain=True)
         else:
             self.before_writing(written, callee.name, certain=True)
 

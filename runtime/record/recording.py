@@ -92,7 +92,7 @@ class Recording:
         self._inputs[index].written = True
         if base is None:
             return Slot(index)
-        # Autograd books a write to a view as an operation on the whole base.
+        ownership.note_write_to_view(base)
         if base.dtype != tensor.dtype:
             self._skip_reason = (
                 "it writes to a view of another dtype; write to a copy to have it checked"

@@ -15,7 +15,7 @@ from gradlint.runtime.source.definitions import location_of
 
 
 def parameter_names(models: Sequence[Module], wanted: Sequence[Tensor]) -> dict[int, str]:
-    """By id."""
+    """The names of the models' parameters and of those in `wanted`, by id."""
     names = {id(p): name for model in models for name, p in model.named_parameters()}
     if any(isinstance(each, Parameter) and id(each) not in names for each in wanted):
         # A module whose weights are used without calling it is known only to the heap.
@@ -25,6 +25,11 @@ def parameter_names(models: Sequence[Module], wanted: Sequence[Tensor]) -> dict[
     return names
 
 
+def own_parameters(module: Module) -> dict[str, Parameter]:
+    """A module's parameters without its children's, whichever methods its class overrides."""
+    return dict(Module.named_parameters(module, recurse=False))
+
+
 def extent_of(models: Sequence[Module], named: Sequence[tuple[Tensor, str]]) -> Extent:
     """Every module that holds one of the parameters. The name is for one that no model holds."""
     loose = {id(parameter): name for parameter, name in named}
@@ -32,7 +37,7 @@ def extent_of(models: Sequence[Module], named: Sequence[tuple[Tensor, str]]) -> 
         (id(parameter), ParameterPlace(path, name))
         for model in (models if named else ())
         for path, module in model.named_modules(prefix=type(model).__name__)
-        for name, parameter in module.named_parameters(recurse=False)
+        for name, parameter in own_parameters(module).items()
         if id(parameter) in loose
     ]
     others = [ParameterPlace("", loose[key]) for key in loose.keys() - {key for key, _ in held}]

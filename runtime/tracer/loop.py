@@ -100,7 +100,7 @@ class LoopSession:
             lambda each: history.find(each) is not None
         )
         faults = self.tracker.faults()
-        is_open = any(fault.is_open and not fault.is_note for fault in faults)
+        is_open = any((f.is_open or f.may_be_staged) and not f.is_note for f in faults)
         self._is_suspicious = is_open or any(rule.wants_more_steps for rule in self.tracker.rules)
         self._blames_missing_gradients = any(
             fault.rule is parameter_without_gradient.RULE for fault in faults
@@ -108,7 +108,11 @@ class LoopSession:
         may_go_on = is_cut_short or self._monitor.may_go_on(self._updates)
         self._replication.note_ending(is_cut_short=may_go_on)
         name_of, models = self.tracker.name_of, self._recorder.sites.models
-        found = [(f.rule, f.finding(name_of, models, may_go_on=may_go_on)) for f in faults]
+        is_stopped = is_cut_short or (may_go_on and self._monitor.stops_program)
+        found = [
+            (each.rule, each.finding(name_of, models, may_go_on=may_go_on, is_stopped=is_stopped))
+            for each in faults
+        ]
         self._scheduler.report_provisionally("loop", found)
 
     def _reconsider(self) -> None:

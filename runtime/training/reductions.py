@@ -18,6 +18,7 @@ from torch.autograd.graph import Node
 from gradlint.runtime.record import ownership
 from gradlint.runtime.record.backward_observer import Execution
 from gradlint.runtime.record.call import Call, Slot
+from gradlint.runtime.record.linear_forms import linear_terms
 from gradlint.runtime.record.memory import ValuesLost
 from gradlint.runtime.sites import Line
 from gradlint.runtime.training.samples import Samples
@@ -27,7 +28,8 @@ _ERRORS = _CLASSIFYING | frozenset(
     """mse_loss l1_loss smooth_l1_loss huber_loss binary_cross_entropy kl_div
     binary_cross_entropy_with_logits""".split()
 )
-_MAGNITUDES = frozenset({"square", "pow", "abs"})
+_SIGNS = {**dict.fromkeys([*_ERRORS, "square", "pow", "abs", "norm"], 1.0), "log_softmax": -1.0}
+_KEEPING_SIGN = frozenset("mean sum sqrt getitem gather squeeze view reshape".split())
 _MOST_TERMS = 32
 
 
@@ -43,7 +45,9 @@ class Term:
     share: float
     """What they weigh together."""
     is_error: bool
-    """It measures an error, so that a program which trains wants it to fall."""
+    """It adds an error to the loss, so that a program which trains wants it to fall."""
+    call: int
+    """The number of its call, which a later pass may reach again."""
 
     @property
     def weight(self) -> float:
@@ -56,7 +60,9 @@ class _Reduction:
     line: Line | None
     size: int
     is_mean: bool
-    is_error: bool
+    sign: float
+    """Positive for an error, negative for a log-likelihood, and zero for anything else."""
+    call: int
 
 
 class Terms:
@@ -82,9 +88,10 @@ class Terms:
                 size, count = _elements_of(call)
                 name = call.callee.bare_name
                 is_mean = name != "sum" and call.argument("reduction") != "sum"
-                is_error = name in _ERRORS or _name_before(node) in _MAGNITUDES
-                key = (place, seen[place])
-                self._reductions.append(_Reduction(key, call.site.line, size, is_mean, is_error))
+                key, line = (place, seen[place]), call.site.line
+                self._reductions.append(
+                    _Reduction(key, line, size, is_mean, _sign_of(node), call.number)
+                )
                 numbers += [gradient.float(), None if count is None else count.float()]
         self.samples = Samples(numbers)
 
@@ -95,7 +102,10 @@ class Terms:
         ):
             if gradient and (count := counted[0] if counted else each.size):
                 share = gradient[0] if each.is_mean else gradient[0] * count
-                terms.append(Term(each.key, each.line, each.size, count, share, each.is_error))
+                is_error = each.sign * share > 0
+                terms.append(
+                    Term(each.key, each.line, each.size, count, share, is_error, each.call)
+                )
         return terms
 
 
@@ -148,6 +158,19 @@ def _elements_of(call: Call) -> tuple[int, Tensor | None]:
     return values.like.numel(), None
 
 
-def _name_before(node: Node) -> str:
-    owner = ownership.owner_of(node.next_functions[0][0]) if node.next_functions else None
-    return owner.call.callee.bare_name if owner else ""
+def _sign_of(node: Node | None) -> float:
+    """Positive if a node computes a multiple of an error, negative if of a log-likelihood."""
+    sign, latest = 1.0, None
+    while node is not None and (owner := ownership.owner_of(node)) is not None:
+        call, name = owner.call, owner.call.callee.bare_name
+        if name in _SIGNS:
+            return sign * _SIGNS[name]
+        if name == "mul" and call.args == (Slot(0), Slot(0)):
+            return sign
+        if call is not latest and name not in _KEEPING_SIGN:
+            terms = linear_terms(name, call.args, call.kwargs) or ()
+            if len(terms) != 1:
+                break
+            sign *= terms[0][1]
+        node, latest = node.next_functions[0][0] if node.next_functions else None, call
+    return 0.0

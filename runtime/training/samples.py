@@ -23,7 +23,7 @@ class Samples:
         self._values: list[Sample] = [()] * len(tensors)
         parts: dict[torch.device, dict[int, Tensor]] = collections.defaultdict(dict)
         for position, tensor in enumerate(tensors):
-            if tensor is not None and _is_readable(tensor):
+            if tensor is not None and is_readable(tensor):
                 parts[tensor.device][position] = _spread(tensor.detach())
         self._unread = [
             ({position: len(part) for position, part in each.items()}, torch.cat([*each.values()]))
@@ -45,7 +45,8 @@ def read_samples(samples: Sequence[Samples], norms: Sequence[Norms] = ()) -> Non
             each._values[position] = tuple(itertools.islice(values, length))
 
 
-def _is_readable(tensor: Tensor) -> bool:
+def is_readable(tensor: Tensor) -> bool:
+    """Whether a tensor is dense, of a real floating dtype, and in memory right now."""
     storage = storage_of(tensor)
     is_there = storage is not None and storage.nbytes() > 0
     return is_there and tensor.is_floating_point() and tensor.itemsize > 1

@@ -18,6 +18,7 @@ from gradlint.results.graph import GraphSummary
 from gradlint.runtime import internals
 from gradlint.runtime.record.memory import storage_of
 from gradlint.runtime.sites import SiteFinder
+from gradlint.runtime.source.parameter_names import own_parameters
 from gradlint.runtime.training.history import GradientHistory, OptimiserState
 from gradlint.runtime.training.norms import Norms, read_with
 
@@ -144,7 +145,7 @@ def _parameters(models: Sequence[torch.nn.Module]) -> Iterator[tuple[Tensor, _La
         root += f" ({namesakes[root]})" * (namesakes[root] > 1)
         holders: dict[Tensor, list[str]] = collections.defaultdict(list)
         for path, module in model.named_modules(prefix=root):
-            for parameter in module.parameters(recurse=False):
+            for parameter in own_parameters(module).values():
                 if parameter.requires_grad and parameter.is_leaf:
                     holders[parameter].append(path)
         yield from ((parameter, tuple(paths)) for parameter, paths in holders.items())

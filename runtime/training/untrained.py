@@ -56,14 +56,18 @@ class UntrainedFinder:
         self._graph_lines: set[Line] = set()
         self._optimisers: list[set[int]] = []
         self._looked_for = 0
-        self._latest_cuts = self._starving_cuts = 0
+        self._latest = NO_PROVENANCE
+        self._starving_cuts = 0
+        self._cut_off = 0
+        """The starved parameters that the loss before their step depended on, but did not reach.
+        An inner loss may reach them, as in meta-learning, and still it trains nothing."""
         self._starved: set[int] = set()
         """The ids of the parameters whose optimiser has stepped, and found no gradient."""
         self._route = functools.cache(lambda line, _: EscapeRoute(line, self._graph_lines))
 
     def saw_loss(self, provenance: Provenance, *, raised: bool) -> None:
         self._at_losses = joined([self._at_losses, provenance])
-        self._latest_cuts = provenance.cuts
+        self._latest = provenance
         self._dead_losses |= provenance.last_cuts
         self._refused_losses |= provenance.last_cuts * raised
 
@@ -82,11 +86,13 @@ class UntrainedFinder:
 
     def saw_idle_step(self, parameters: Iterable[torch.Tensor]) -> None:
         """The latest loss was meant to train these, so its cuts are the first to be blamed."""
-        self._starved |= set(map(id, parameters))
-        self._starving_cuts |= self._latest_cuts
+        ids = set(map(id, parameters))
+        self._starved |= ids
+        self._starving_cuts |= self._latest.cuts
+        self._cut_off |= self._mask_of(ids) & self._latest.lost & ~self._latest.live
 
     def is_trained(self, bit: int) -> bool:
-        live = self._at_losses.live & ~self.captures.unreached
+        live = self._at_losses.live & ~self.captures.unreached & ~self._cut_off
         return bool((live | self._has_grad) >> bit & 1)
 
     def shapes_a_loss(self, parameter: torch.nn.Parameter) -> bool:
@@ -149,8 +155,8 @@ class UntrainedFinder:
                 ways.append(provenance)
         for way in ways:
             cuts = [self._provenances.cuts[bit] for bit in bits(way.cuts)]
-            # A mask or an index only steers; the cut that carries the values is the one to undo.
-            for cut in sorted(cuts, key=lambda cut: cut.how is How.DISCRETE):
+            # A mask, an index or an inner gradient only steers. Blame the cut that carries values.
+            for cut in sorted(cuts, key=lambda cut: cut.how in (How.DISCRETE, How.NO_GRAPH)):
                 if mask := self._meant_to_train(cut.parameters & way.lost & untrained, cut):
                     untrained &= ~mask
                     yield cut, mask

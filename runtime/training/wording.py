@@ -36,8 +36,11 @@ class LoopFault:
     is_note: bool = False
     """The program may well mean it."""
     is_open: bool = False
-    """A later step could withdraw it, as in staged training. The trace goes on while a fault is
-    open, and reports a note unless the program reaches its own end."""
+    """A later step could withdraw it. The trace goes on while a fault is open, and reports a
+    note unless the program reaches its own end."""
+    may_be_staged: bool = False
+    """Only the source suggests that a later stage could withdraw it. It is then treated as an open
+    fault, except in a block that has run to its end."""
     needs_more_steps: bool = False
     """It has done little harm yet, so it is a note if the program ends here."""
     names: Sequence[str] | None = None
@@ -49,13 +52,18 @@ class LoopFault:
         models: Sequence[Module] = (),
         *,
         may_go_on: bool = False,
+        is_stopped: bool = False,
     ) -> Finding:
-        """`may_go_on` says that the program has steps to run which the trace will not see."""
+        """The finding for this fault, which is a note if the trace ends too early to settle it.
+
+        `may_go_on` says that the program may run steps which the trace will not see, and
+        `is_stopped` that gradlint, not the user, ends the trace here.
+        """
         leaves = [leaf for leaf in self.leaves if leaf is not None]
         names = [*map(name_of, leaves)] if self.names is None else [*self.names]
         location = _located(self.line)
         related = {_located(line): message for line, message in self.related}
-        is_unsettled = self.is_open and may_go_on
+        is_unsettled = (self.is_open and may_go_on) or (self.may_be_staged and is_stopped)
         is_note = self.is_note or is_unsettled or (self.needs_more_steps and not may_go_on)
         message = self.message.replace("{names}", quoted(names) or "the parameters")
         return self.rule.finding(

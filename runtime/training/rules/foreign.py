@@ -12,6 +12,7 @@ from gradlint.runtime.training.rule import LoopRule
 from gradlint.runtime.training.wording import LoopFault
 
 _KEPT = 8
+_LEAST_TIMES = 2
 
 
 class Foreign(LoopRule):
@@ -47,9 +48,21 @@ class Foreign(LoopRule):
             [(other.line, "the other loss's backward"), (state.stepped_at, "applied here")],
         )
 
+    @property
+    def wants_more_steps(self) -> bool:
+        """A generator that waits for its critic may yet apply what the critic's loss has left."""
+        for state in self.history.optimisers.values():
+            times = len(self._seen[state])
+            passes = (each for held in self.history.held_by(state) for each in held.passes)
+            if state.steps == times < _LEAST_TIMES and (
+                times or any(each.appliers for each in passes)
+            ):
+                return True
+        return False
+
     def faults(self) -> Iterator[LoopFault]:
         for seen in self._seen.values():
             # A trunk under several heads has no loss of its own, and is meant to get them all.
             if faults := [fault for own, fault in seen if len(own.appliers) == 1]:
-                faults[0].is_note = len(faults) < 2
+                faults[0].is_note = len(faults) < _LEAST_TIMES
                 yield faults[0]

@@ -25,9 +25,11 @@ _MISMATCHES = {
     ("linear", "nll_loss"): _NO_LOG,
 }
 _LOSSES = frozenset(loss for _, loss in _MISMATCHES)
-_RESHAPING = frozenset(
-    "view reshape flatten squeeze unsqueeze contiguous transpose permute float to getitem".split()
+_KEEPING_KIND = frozenset(
+    """view reshape flatten squeeze unsqueeze contiguous transpose permute float to getitem clone
+    dropout clamp clip mean""".split()
 )
+"""After these ops, probabilities are still probabilities, and logits are still logits."""
 
 
 class LossInput(LoopRule):
@@ -48,7 +50,7 @@ class LossInput(LoopRule):
     @staticmethod
     def _judge(loss: Call, graph: PassGraph, source: Pass) -> LoopFault | None:
         maker = maker_of(graph.inputs[loss].get(0))
-        while maker is not None and maker.callee.bare_name in _RESHAPING:
+        while maker is not None and maker.callee.bare_name in _KEEPING_KIND:
             maker = maker_of(graph.inputs[maker].get(0))
         pair = (maker.callee.bare_name if maker else "", loss.callee.bare_name)
         # Unreduced, `nll_loss` is also a way to pick one element of each row.

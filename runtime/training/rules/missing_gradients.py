@@ -106,6 +106,7 @@ class MissingGradients(LoopRule):
             [(group.sum_line, "added to the loss here"), (called_at, "called here")],
             {"cut": cut.how.name.lower(), "op": cut.operation},
             cure_for(cut),
-            is_open=not group.is_whole_loss and (group.is_waiting or is_staged),
+            is_open=group.is_waiting and not group.is_whole_loss,
+            may_be_staged=is_staged and not group.is_whole_loss,
             names=self.loop.names_in_models(parameters),
         )

@@ -14,6 +14,7 @@ from gradlint.runtime.record.backward_observer import BackwardObserver
 from gradlint.runtime.record.optimisers import optimisers_alive
 from gradlint.runtime.record.provenance import bits
 from gradlint.runtime.source import staging
+from gradlint.runtime.source.parameter_names import own_parameters
 from gradlint.runtime.training.context import LoopContext
 from gradlint.runtime.training.history import Gradient, OptimiserState, Pass
 from gradlint.runtime.training.norms import norms_of
@@ -62,15 +63,14 @@ class NotUpdated(LoopRule):
         if not (left := self._unchanged(held)):
             return
         modules = [module for model in self._sites.models for module in model.modules()]
-        owners = {
-            id(p): module for module in modules for _, p in module.named_parameters(recurse=False)
-        }
+        owners = {id(p): module for module in modules for p in own_parameters(module).values()}
         trained = [t for t in held.values() if self.history.find(t) is not None]
         orphans = [t for t in held.values() if id(t) not in owners and not self.history.find(t)]
         shapes = {orphan.shape for orphan in orphans if orphan.requires_grad}
         replaced = [each for each in left if each.shape in shapes]
-        state = max(states, key=lambda each: each.steps)
         if replaced:
+            stand_ins = {id(each) for each in orphans if any(each.shape == p.shape for p in left)}
+            state = max(states, key=lambda each: len(stand_ins.intersection(map(id, each.tensors))))
             cause = (
                 "the optimiser holds other tensors in their place, which the model no longer uses"
             )
@@ -82,6 +82,9 @@ class NotUpdated(LoopRule):
         left = [p for p in left if id(p) not in owners or owners[id(p)].training]
         if not left or not any(isinstance(tensor, Parameter) for tensor in trained):
             return
+        # Of several optimisers, the one that applies the loss which reaches them.
+        passes = self.history.of(left[0]).passes[-1:]
+        state = max(states, key=lambda s: (any(s in each.appliers for each in passes), s.steps))
         is_in_model = any(id(tensor) in owners for tensor in trained)
         if is_in_model and (hidden := [p for p in left if self._is_unregistered(p, owners)]):
             cause = "they are not among the model's `parameters()`"
@@ -95,12 +98,12 @@ class NotUpdated(LoopRule):
             cause = "they were made after the optimiser"
             cure = "build the optimiser last, or call `add_param_group`"
             fault = self._fault(state, newer, cause, cure)
-            fault.is_open = self._may_join_later(states)
+            fault.may_be_staged = self._may_join_later(states)
             yield fault
             return
         fault = self._fault(state, left, "no optimiser holds them", None)
         fault.is_note = self._is_like_a_backbone(left, trained) or self._is_a_judge(left, trained)
-        fault.is_open = self._may_join_later(states)
+        fault.may_be_staged = self._may_join_later(states)
         yield fault
 
     def _is_a_judge(self, left: Sequence[Tensor], trained: Sequence[Tensor]) -> bool:
@@ -191,11 +194,12 @@ class NotUpdated(LoopRule):
         self, state: OptimiserState, left: Sequence[Tensor], cause: str, cure: str | None
     ) -> LoopFault:
         made_at = self._provenances.made_at.get(id(left[0]))
+        steps = max(each.steps for each in self.history.optimisers.values())
         return LoopFault(
             parameter_not_updated.RULE,
-            f"{{names}} got gradients, and did not change in {state.steps} steps: {cause}",
+            f"{{names}} got gradients, and did not change in {steps} steps: {cause}",
             state.built_at or made_at or state.stepped_at,
-            state.steps,
+            steps,
             left,
             [(made_at, "made here")],
             help=cure,

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import dataclasses
 from collections.abc import Iterator, Sequence
 
 from torch import Tensor
@@ -54,7 +53,7 @@ class PartialCuts(LoopRule):
             if cut.how is not How.DISCRETE:
                 self._list(cut, cut.parameters & self._at_loss.lost)
         for cut, (fault, loss) in self._found.items():
-            if fault.is_open and loss == source.loss and cut not in reaching:
+            if fault.may_be_staged and loss == source.loss and cut not in reaching:
                 self._meant.add(cut)
         detours = list(self.loop.recorder.follower.detours)
         constants = [each for d in detours for each in d.entries if each.call in watch.flows]
@@ -151,8 +150,8 @@ class PartialCuts(LoopRule):
             cure_for(cut),
         )
         if cut.how is How.NO_GRAD:
-            cure = "run it with gradients on, and freeze it with `requires_grad_(False)`"
-            return dataclasses.replace(fault, help=cure, is_open=may_be_lifted(cut, self.history))
+            fault.help = "run it with gradients on, and freeze it with `requires_grad_(False)`"
+            fault.may_be_staged = may_be_lifted(cut, self.history)
         return fault
 
     def faults(self) -> Iterator[LoopFault]:

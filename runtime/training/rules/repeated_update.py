@@ -1,6 +1,7 @@
 """The weights show that one gradient has moved them twice, in ways that `.grad` alone does not.
 
-A second optimiser applies it too; a master copy keeps it; or an update by hand never clears it.
+A second optimiser or an update by hand applies it too; a master copy keeps it; or an update by hand
+never clears it.
 """
 
 from __future__ import annotations
@@ -23,6 +24,8 @@ from gradlint.runtime.training.wording import LoopFault
 
 _LEAST_TIMES = 2
 _ALIGNED = 0.5
+_PARALLEL = 0.999
+_LEAST_ELEMENTS = 8
 
 
 class _Applied(NamedTuple):
@@ -41,12 +44,18 @@ class RepeatedUpdate(LoopRule):
         self._latest: dict[int, _Applied] = {}
         self._found: dict[tuple[str, Line | None], LoopFault] = {}
         self._times: collections.Counter[tuple[str, Line | None]] = collections.Counter()
+        self._used_at: Line | None = None
+        """The line that computed with the gradients of the pass before the latest."""
+
+    def before_pass(self) -> None:
+        self._used_at = self.history.used_at
 
     def after_update(self, state: OptimiserState | None, updates: Sequence[Update]) -> None:
         moved = [each for each in updates if each.has_moved]
         if state is None:
             self._of_hand_update(moved)
             return
+        self._of_hand_update_between_steps(state, moved)
         passes, again, stale = self.loop.results.steps, [], []
         for update in moved:
             last, identity = self._latest.get(id(update.leaf)), _identity_of(update.leaf.grad)
@@ -91,6 +100,25 @@ class RepeatedUpdate(LoopRule):
                 state, passes, each.after, each.gradient, _identity_of(each.leaf.grad)
             )
             self._latest[id(each.leaf)] = applied
+
+    def _of_hand_update_between_steps(self, state: OptimiserState, moved: Sequence[Update]) -> None:
+        """Since the last step, the weights have gone further down that step's very gradient."""
+        telling = [each for each in moved if len(each.before) >= _LEAST_ELEMENTS]
+        again = [
+            each.leaf
+            for each in (telling if self._used_at else ())
+            if (last := self._latest.get(id(each.leaf))) and len(last.after) == len(each.before)
+            if last.by is state and last.passes == self.loop.results.steps - 1
+            if Update(each.leaf, last.after, each.before, last.gradient).cosine < -_PARALLEL
+        ]
+        if 2 * len(again) > len(telling):
+            self._note(
+                "this applies to {names} by hand the gradient that their optimiser also applies",
+                "remove the update by hand, or take the parameters out of the optimiser",
+                self._used_at,
+                again,
+                (state.stepped_at, "the optimiser's step"),
+            )
 
     def _of_hand_update(self, moved: Sequence[Update]) -> None:
         kept = [each.leaf for each in moved if each.keeps_gradient and abs(each.cosine) > _ALIGNED]

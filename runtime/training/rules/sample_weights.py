@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import ast
 import collections
+import dataclasses
 import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -47,6 +48,10 @@ _DIVIDED_TWICE = _Slip(
     "each micro-batch is divided by the window's length twice",
     "divide once; a trainer that accumulates for you does it itself",
 )
+_SUMMED_AGAIN = _Slip(
+    "each backward pass starts from the running sum of the window's losses",
+    "call backward on each micro-batch's own loss, or once on the sum",
+)
 
 
 class _Window(NamedTuple):
@@ -82,7 +87,11 @@ class SampleWeights(LoopRule):
                 terms[term.key, frozenset(each.leaves)].append(term)
         windows.append(_Window(passes, terms))
         leaves = [each.leaf() for each in gradients]
-        self._found[state] = fault = _within_windows(windows) or _across_windows(state, windows)
+        fault = self._found[state] = (
+            _summed_again(windows[-1])
+            or _within_windows(windows)
+            or _across_windows(state, windows)
+        )
         if fault is not None:
             fault.step, fault.leaves = state.steps, leaves
 
@@ -97,6 +106,19 @@ class SampleWeights(LoopRule):
             and (fault.is_note if fault else bool(_inverted_test(state)))
             for state, fault in self._found.items()
         )
+
+
+def _summed_again(window: _Window) -> LoopFault | None:
+    """The first of N losses is reached by N passes, the second by one less, and so on."""
+    by_call: dict[int, list[Term]] = collections.defaultdict(list)
+    for term in sorted((t for each in window.terms.values() for t in each), key=lambda t: t.call):
+        by_call[term.call].append(term)
+    for line in {each[0].line for each in by_call.values()}:
+        repeats = [each for each in by_call.values() if each[0].line == line]
+        if len(repeats) >= _LEAST_LENGTH and [*map(len, repeats)] == [*range(len(repeats), 0, -1)]:
+            terms = [dataclasses.replace(r[0], share=sum(t.share for t in r)) for r in repeats]
+            return _fault_within(_SUMMED_AGAIN, terms, line, window)
+    return None
 
 
 def _within_windows(windows: Sequence[_Window]) -> LoopFault | None:
@@ -196,12 +218,21 @@ def _falls_as_one_over_n(shares: Sequence[float]) -> bool:
 
 
 def _inverted_test(state: OptimiserState) -> ast.expr | None:
-    """The condition of the step, if that is a remainder tested for truth."""
+    """The condition of the step, if it holds whenever a remainder is not zero."""
     if (line := state.stepped_at) is None:
         return None
     ifs = (node for node in staging.nodes_around(line) if isinstance(node, ast.If))
     tests = (node.test for node in ifs if line.number <= (node.body[-1].end_lineno or 0))
-    return next((t for t in tests if isinstance(t, ast.BinOp) and isinstance(t.op, ast.Mod)), None)
+    return next(filter(_holds_for_a_remainder, tests), None)
+
+
+def _holds_for_a_remainder(test: ast.expr) -> bool:
+    match test:
+        case ast.BinOp(op=ast.Mod()):
+            return True
+        case ast.Compare(ast.BinOp(op=ast.Mod()), [ast.NotEq() | ast.Gt()], [ast.Constant(0)]):
+            return True
+    return False
 
 
 def _are_alike(numbers: Sequence[float]) -> bool:

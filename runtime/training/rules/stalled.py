@@ -33,6 +33,12 @@ class _Elements:
         tried = {position for position, steps in self.pushed.items() if steps >= _LEAST_STEPS}
         return len(tried - self.moved) / len(tried) if tried else 0.0
 
+    @property
+    def is_in_doubt(self) -> bool:
+        """Most have not moved, but their gradients began late, as behind a layer of zeros."""
+        is_stuck = len(self.moved) < _MOST_WEIGHTS * len(self.pushed)
+        return is_stuck and max(self.pushed.values()) < _LEAST_STEPS
+
 
 @dataclass
 class _Steps:
@@ -73,7 +79,13 @@ class Stalled(LoopRule):
 
     @property
     def wants_more_steps(self) -> bool:
-        return any(0 < each.rateless < _LEAST_STEPS for each in self._steps.values())
+        return any(
+            0 < steps.rateless < _LEAST_STEPS
+            or (
+                steps.count < 2 * _LEAST_STEPS and any(e.is_in_doubt for e in steps.narrow.values())
+            )
+            for steps in self._steps.values()
+        )
 
     def faults(self) -> Iterator[LoopFault]:
         for state, steps in self._steps.items():

@@ -65,11 +65,7 @@ class Uphill(LoopRule):
         if is_attack or 2 * len(moved) <= len(source.leaves):
             return False
         terms = source.terms.read()
-        return (
-            source.terms.is_whole
-            and bool(terms)
-            and all(each.is_error and each.share > 0 for each in terms)
-        )
+        return source.terms.is_whole and bool(terms) and all(each.is_error for each in terms)
 
     def faults(self) -> Iterator[LoopFault]:
         if self._fault is not None and self._in_a_row >= _LEAST_UPDATES:

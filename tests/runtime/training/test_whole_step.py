@@ -72,6 +72,93 @@ FAULTS = {
             steps=7,
         ),
     ),
+    "inverted comparison": (
+        "GL632",
+        "step",
+        program(
+            "opt = sgd()",
+            "loss().backward()",
+            "if (n + 1) % 3 != 0: opt.step(); opt.zero_grad()",
+            steps=7,
+        ),
+    ),
+    "backward on a running sum": (
+        "GL632",
+        "backward",
+        window(
+            "range(3)", "total = loss() + (total if k else 0); total.backward(retain_graph=True)"
+        ),
+    ),
+    "averaged the wrong way round": (
+        "GL633",
+        "lerp_",
+        program(
+            "opt = sgd(); masters = copy.deepcopy(net)",
+            STEP,
+            f"for m, p in {PAIRS}: p.data.lerp_(m.data, 0.999)",
+        ),
+    ),
+    "stepped by hand as well": (
+        "GL601",
+        "-=",
+        program("opt = sgd()", STEP, "for p in net.parameters(): p.data -= 0.1 * p.grad"),
+    ),
+    "uphill on a likelihood written out": (
+        "GL636",
+        "+=",
+        by_hand(
+            "net.zero_grad(); (-tokens(8)[0].log_softmax(1)[:, 0]).mean().backward()",
+            "p.data += 0.01 * p.grad",
+        ),
+    ),
+    "uphill on a product": (
+        "GL636",
+        "+=",
+        by_hand(
+            "net.zero_grad(); d = tokens(8)[0]; (0.5 * (d * d)).mean().backward()",
+            "p.data += 0.01 * p.grad",
+        ),
+    ),
+    "a module hooked again": (
+        "GL634",
+        "register_full",
+        program("opt = sgd()", "net[2].register_full_backward_hook(lambda *_: None)", STEP),
+    ),
+    "hooked again after accumulation": (
+        "GL634",
+        "register_post",
+        program("opt = sgd()", "net[0].bias.register_post_accumulate_grad_hook(print)", STEP),
+    ),
+    "a clamped softmax": (
+        "GL638",
+        "softmax",
+        program(
+            "",
+            "out, labels = tokens(8); p = out.softmax(1)",
+            "F.cross_entropy(p.clamp(min=1e-7), labels).backward()",
+        ),
+    ),
+    "the second optimiser holds a copy": (
+        "GL604",
+        "other =",
+        program(
+            "actor = nn.Linear(4, 1); target = copy.deepcopy(actor); opt = sgd()\n"
+            "other = torch.optim.SGD(target.parameters(), 0.1)",
+            STEP,
+            "if n == 3: actor(torch.randn(6, 4)).mean().backward(); other.step()",
+        ),
+    ),
+    "fast weights that are new leaves": (
+        "GL518",
+        "detach",
+        program(
+            "opt = sgd(); slow = dict(net.named_parameters())",
+            "inner = dict(zip(slow, torch.autograd.grad(loss(), [*slow.values()])))",
+            "fast = {k: (slow[k] - inner[k]).detach().requires_grad_() for k in slow}",
+            "torch.func.functional_call(net, fast, torch.randn(6, 4)).mean().backward()",
+            "opt.step()",
+        ),
+    ),
     "rate of zero": ("GL633", "step", schedule("n // 1000")),
     "rate gone after a step": ("GL633", "step", schedule("max(0, 1 - n)", steps=5)),
     "rounded away": ("GL633", "step", program("opt = sgd(net.bfloat16(), 1e-5)", STEP)),
@@ -231,6 +318,38 @@ CORRECT = {
         "own = copy.deepcopy(net.state_dict())",
         "net.load_state_dict(average); net.load_state_dict(own)",
     ),
+    "a multiplier on its bound": program(
+        "weight = nn.Parameter(torch.zeros(1)); opt = torch.optim.SGD([weight], 0.1)",
+        "opt.zero_grad(); (3 * weight).sum().backward(); opt.step(); weight.data.clamp_(min=0)",
+    ),
+    "all rows but one restored": program(
+        "table = nn.Embedding(200, 4); opt = sgd(table); start = table.weight.data.clone()",
+        "opt.zero_grad(); table(torch.arange(200)).square().sum().backward(); opt.step()",
+        "table.weight.data[2:] = start[2:]; table.weight.data[0] = start[0]",
+    ),
+    "weight decay by hand": program(
+        "opt = sgd()", STEP, "for p in net.parameters(): p.grad.abs(); p.data *= 0.99"
+    ),
+    "a loss for each time step": window(
+        "range(3)",
+        "h = (h.tanh() if k else 0) + tokens(8)[0]; h.square().mean().backward(retain_graph=True)",
+    ),
+    "first-order MAML": program(
+        "opt = sgd(); slow = dict(net.named_parameters())",
+        "inner = dict(zip(slow, torch.autograd.grad(loss(), [*slow.values()])))",
+        "fast = {k: slow[k] - inner[k] for k in slow}; opt.zero_grad()",
+        "torch.func.functional_call(net, fast, torch.randn(6, 4)).mean().backward(); opt.step()",
+    ),
+    "a prior's term for a categorical sample": program(
+        "opt = sgd(); prior = torch.distributions.Categorical(torch.ones(3))",
+        "guide = torch.distributions.Categorical(logits=tokens(8)[0]); z = guide.sample()",
+        "surrogate = (guide.log_prob(z) * torch.rand(8)).sum() + prior.log_prob(z).sum()",
+        "opt.zero_grad(); surrogate.backward(); opt.step()",
+    ),
+    "a module's hook that is removed": program(
+        "opt = sgd()",
+        "with net[2].register_full_backward_hook(lambda *_: None): " + STEP,
+    ),
     "an optimiser inside another": program(
         "class Outer(torch.optim.Optimizer):\n"
         "    def step(self): inner.step()\n"
@@ -339,7 +458,9 @@ def test_a_mistake_is_found_at_its_line(name, trace_source, monkeypatch):
 
 @pytest.mark.parametrize("name", CORRECT)
 def test_a_correct_program_is_silent(name, trace_source):
-    assert [each.message for each in trace_source(CORRECT[name], time_budget=0).findings] == []
+    report = trace_source(CORRECT[name], time_budget=0)
+    assert [each.message for each in report.findings] == []
+    assert "internal_errors" not in report.summary
 
 
 def test_the_weights_of_the_samples_are_given(trace_source):
@@ -348,11 +469,46 @@ def test_the_weights_of_the_samples_are_given(trace_source):
 
 
 @pytest.mark.parametrize("name", STAGED)
-def test_a_later_stage_settles_a_suspicion_and_an_unseen_one_leaves_a_note(name, trace_source):
+def test_a_later_stage_settles_a_suspicion_and_an_unseen_one_leaves_a_note(
+    name, trace_source, monkeypatch
+):
+    monkeypatch.setattr("gradlint.core.monitor.Monitor.stops_program", True)
     assert trace_source(STAGED[name](5), time_budget=0).findings == []
     (note,) = trace_source(STAGED[name](99), time_budget=0).findings
     assert note.severity == "note"
     assert note.message.endswith("a later step may change this")
+
+
+@pytest.mark.parametrize(
+    ("name", "severity"),
+    [("no_grad at first", "warning"), ("joins later", "warning"), ("a long window", "note")],
+)
+def test_a_block_that_has_ended_does_not_guess_at_later_stages(name, severity, trace_source):
+    assert [f.severity for f in trace_source(STAGED[name](99), time_budget=0).findings] == [
+        severity
+    ]
+
+
+LATE_SUSPICIONS = {
+    "GL602": program(
+        "opt, generator = sgd(net[2]), sgd(net[0])",
+        STEP,
+        "if n % 5 == 4: (-loss()).backward(); generator.step(); generator.zero_grad()",
+        steps=99,
+    ),
+    "GL633": program(
+        "net[2].weight.data.zero_(); opt = torch.optim.Adam(net.bfloat16().parameters(), 1e-5)",
+        STEP,
+        steps=99,
+    ),
+}
+
+
+@pytest.mark.parametrize("code", LATE_SUSPICIONS)
+def test_the_trace_waits_for_a_fault_that_three_steps_only_hint_at(code, run_trace):
+    traced = run_trace(LATE_SUSPICIONS[code])
+    assert [(each["code"], each["severity"]) for each in traced.findings] == [(code, "warning")]
+    assert traced.summary["steps"] < 15
 
 
 def test_a_network_that_judges_output_and_target_is_a_note(trace_source):
