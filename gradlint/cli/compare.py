@@ -25,6 +25,7 @@ from gradlint.output.coverage import sentence
 from gradlint.output.text import harmless
 from gradlint.process.program import BadProgram, Program, program_of
 from gradlint.results.exit_status import exit_status
+from gradlint.results.undone import Undone
 
 
 class _CommandLines(click.Command):
@@ -80,9 +81,10 @@ def compare(commands: tuple[str, ...], steps: int, since: str | None, reporting:
         from gradlint.compare.report import report_of, summary_lines
         from gradlint.compare.runs import ObserverFailed, Runner
 
+        undone = Undone()
         runners = (
-            Runner("reference", reference, Path(folder), checkout),
-            Runner("candidate", candidate, Path(folder)),
+            Runner("reference", reference, Path(folder), undone, checkout),
+            Runner("candidate", candidate, Path(folder), undone),
         )
         try:
             outcome = Procedure(*runners, steps, console.say).run()
@@ -99,8 +101,8 @@ def compare(commands: tuple[str, ...], steps: int, since: str | None, reporting:
     if reporting.output_format == "github" and reporting.output_file is None:
         console.say("")  # An annotation must start its line, which a progress bar leaves open.
     fails = reporting.deliver(report, sys.stderr)
-    for line in dict.fromkeys(runner.undone.sentence() for runner in runners if runner.undone):
-        console.say(harmless(line))
+    if undone:
+        console.say(harmless(undone.sentence()))
     for line in summary_lines(report):
         console.say_wrapped(harmless(line))
     if problem := report.summary["incomplete"]:

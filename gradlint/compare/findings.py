@@ -13,7 +13,7 @@ from gradlint.runtime.compare.differences import Difference, Stage, common_facto
 
 
 def percent(share: float) -> str:
-    return f"{100 * share:.2g}%" if 1e-4 <= share < 0.995 else f"{100 * share:.3g}%"
+    return f"{100 * share:.2g}%" if share < 0.995 else f"{100 * share:,.0f}%"
 
 
 def finding_of(differences: Sequence[Difference], cause: Cause) -> Finding:
@@ -30,7 +30,7 @@ def finding_of(differences: Sequence[Difference], cause: Cause) -> Finding:
     if len(names) > 1 and visible.issubset(names) and first.size:
         subject = f"every {noun}"
     factor = common_factor(differences) or common_factor(significant)
-    kind, predicate = _kind(significant, factor)
+    kind, predicate = _kind(significant, factor, cause)
     where = "" if cause.phase is Phase.UPDATE else f"in {cause.phase.value}, "
     notes = [*cause.related, (cause.reference_line, "the reference has this")]
     worst = max(significant, key=lambda each: each.share)
@@ -53,7 +53,7 @@ def finding_of(differences: Sequence[Difference], cause: Cause) -> Finding:
     )
 
 
-def _kind(significant: Sequence[Difference], factor: float | None) -> tuple[str, str]:
+def _kind(significant: Sequence[Difference], factor: float | None, cause: Cause) -> tuple[str, str]:
     """A name for the kind of difference, and a predicate that states it."""
     if not all(each.is_finite for each in significant):
         return "not finite", "has NaN or Inf in other places than the reference's"
@@ -72,4 +72,6 @@ def _kind(significant: Sequence[Difference], factor: float | None) -> tuple[str,
     if all(2 * each.differing_rows[0] <= each.differing_rows[1] for each in significant):
         some, every = worst.differing_rows
         return "rows", f"differs in {some} of {counted(every, 'row')} {size}, {limit}"
+    if cause.loses_term:
+        return "term", f"lacks a term, and so differs {size}"
     return "values", f"differs {size}, {limit}"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -15,7 +14,7 @@ from gradlint.output.coverage import hidden
 from gradlint.output.text import counted, tally
 from gradlint.report import Report
 from gradlint.runtime.compare.differences import Comparison, Difference, Stage, steps_of
-from gradlint.runtime.compare.matching import Weight
+from gradlint.runtime.compare.matching import Weight, covers
 from gradlint.runtime.compare.recording import Log
 
 _STATUSES = ("equal", "different", "unmatched", "undecided")
@@ -63,6 +62,9 @@ def _layers(comparison: Comparison, *, is_void: bool) -> Iterator[dict[str, Any]
     unmatched, undecided = dict(_unmatched(comparison)), comparison.undecided
     for name, differences in by_name.items():
         is_different = any(each.is_significant for each in differences)
+        if name in unmatched and not is_different:
+            continue  # Only some of its elements have partners.
+        unmatched.pop(name, None)
         status = "different" if is_different else "equal"
         if is_void or (not is_different and differences[0].weight.index in undecided):
             status = "undecided"
@@ -86,13 +88,14 @@ def _worst(differences: Sequence[Difference], stage: Stage) -> dict[str, float] 
 def _unmatched(comparison: Comparison) -> Iterator[tuple[str, str]]:
     """The name of each trained weight that has no partner, and the program that holds it."""
     reference, candidate = comparison.reference, comparison.candidate
-    linked = {
-        _identity(reference.logs[reference.partner_of(rank)].weights[link.reference])
-        for rank, log in candidate.logs.items()
-        for link in log.links
-    }
+    links = defaultdict(list)
+    for rank, log in candidate.logs.items():
+        weights = reference.logs[reference.partner_of(rank)].weights
+        for link in log.links:
+            links[_identity(weights[link.reference])].append(link)
     for log in reference.logs.values():
-        yield from ((w.name, "reference") for w in _trained(log) if _identity(w) not in linked)
+        left = (w for w in _trained(log) if not covers(links[_identity(w)], w))
+        yield from ((weight.name, "reference") for weight in left)
     for log in candidate.logs.values():
         own = {link.own for link in log.links}
         left = (w for w in _trained(log) if w.index not in own and w.is_parameter)
@@ -136,8 +139,8 @@ def summary_lines(report: Report) -> Iterator[str]:
     equal = [each for each in summary["layers"] if each["status"] == "equal"]
     if limits := [each["gradient"]["limit"] for each in equal if each["gradient"]]:
         yield (
-            f"With the rounding of {summary['precision']}, a gradient that was off by "
-            f"{percent(statistics.median(limits))} would show; at worst, by {percent(max(limits))}."
+            f"The equal gradients agree to within {percent(max(limits))}, "
+            f"which the rounding of {summary['precision']} explains."
         )
     split = ", ".join(f"{summary[status]} {status}" for status in _STATUSES if summary[status])
     steps = counted(summary["steps"], "step") + " without an optimiser" * summary["at_backward"]

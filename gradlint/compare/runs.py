@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 from gradlint.compare.revision import Checkout
@@ -33,10 +33,11 @@ class Runner:
     """The word for it: reference or candidate."""
     program: Program
     scratch: Path
+    undone: Undone
+    """Collects what was done about the files of every run."""
     checkout: Checkout | None = None
     """Where it runs, if not in the work tree."""
     runs: int = 0
-    undone: Undone = field(default_factory=Undone)
     failure: str | None = None
     """How a run failed that had still recorded some steps."""
 

@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import gc
+import io
+import os
 import signal
 import sys
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
+from typing import NoReturn
 
 import psutil
 
@@ -66,6 +70,21 @@ def end(processes: Collection[psutil.Process]) -> None:
     limit = time.monotonic() + 5
     while any(map(is_alive, processes)) and time.monotonic() < limit:
         time.sleep(_POLL_SECONDS)
+
+
+def wait_to_be_ended(supervisor: int, announce: Callable[[], None]) -> NoReturn:
+    """Exiting would make a launcher or another rank go on, or run its error handlers."""
+    files = [item for item in gc.get_objects() if issubclass(type(item), io.IOBase)]
+    for stream in (sys.stdout, sys.stderr, *files):
+        with contextlib.suppress(Exception):
+            stream.flush()
+    save_coverage()
+    try:
+        announce()
+        while psutil.pid_exists(supervisor):
+            time.sleep(0.1)
+    finally:
+        os._exit(0)
 
 
 def save_coverage() -> None:

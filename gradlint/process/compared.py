@@ -3,18 +3,13 @@
 from __future__ import annotations
 
 import atexit
-import contextlib
 import os
 import pickle
-import sys
-import time
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import psutil
-
 from gradlint.core import marks
-from gradlint.core.processes import save_coverage
+from gradlint.core.processes import wait_to_be_ended
 from gradlint.process.journal import Journal, State
 from gradlint.undo.recorder import note_training
 
@@ -38,17 +33,8 @@ class _Reporter:
         self._journal.write_state(State(trains=True))
 
     def stop(self, refusal: str | None = None) -> None:
-        """Exiting would make a launcher or another rank go on, or run its error handlers."""
-        for stream in (sys.stdout, sys.stderr):
-            with contextlib.suppress(Exception):
-                stream.flush()
-        save_coverage()
-        try:
-            self._journal.write_state(State(trains=True, stopped=True, refusal=refusal))
-            while psutil.pid_exists(self._supervisor):
-                time.sleep(0.1)
-        finally:
-            os._exit(0)
+        state = State(trains=True, stopped=True, refusal=refusal)
+        wait_to_be_ended(self._supervisor, lambda: self._journal.write_state(state))
 
 
 def start_observer(folder: str) -> None:

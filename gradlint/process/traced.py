@@ -5,18 +5,14 @@ from __future__ import annotations
 import atexit
 import contextlib
 import dataclasses
-import gc
-import io
 import os
 import sys
 import time
 from pathlib import Path
 
-import psutil
-
 from gradlint.core.monitor import Monitor
 from gradlint.core.options import MOST_PASSES, UnsupportedTorch
-from gradlint.core.processes import save_coverage
+from gradlint.core.processes import wait_to_be_ended
 from gradlint.process.journal import Journal, State
 from gradlint.results.process import Results
 from gradlint.undo.recorder import note_training
@@ -50,7 +46,7 @@ class _JournalKeeper(Monitor):
 
     def refuse(self, reason: str) -> None:
         self._state.refusal = reason
-        self._wait_to_be_ended()
+        wait_to_be_ended(self._supervisor, self._save_state)
 
     def replaying(self, subject: str, path: str | None, line: int | None) -> None:
         if time.monotonic() - self._saved_at > 1.0:
@@ -84,29 +80,11 @@ class _JournalKeeper(Monitor):
         note_training()
         if self.may_go_on(updates):
             self._state.stopped = True
-            self._wait_to_be_ended()
+            wait_to_be_ended(self._supervisor, self._save_state)
 
     def _save_state(self) -> None:
         with contextlib.suppress(FileNotFoundError):
             self._journal.write_state(self._state)
-
-    def _wait_to_be_ended(self) -> None:
-        """Exiting would make a launcher or another rank go on, or run its error handlers."""
-        _flush_output()
-        save_coverage()
-        self._save_state()
-        try:
-            while psutil.pid_exists(self._supervisor):
-                time.sleep(0.1)
-        finally:
-            os._exit(0)
-
-
-def _flush_output() -> None:
-    files = [item for item in gc.get_objects() if issubclass(type(item), io.IOBase)]
-    for stream in (sys.stdout, sys.stderr, *files):
-        with contextlib.suppress(Exception):
-            stream.flush()
 
 
 def start_tracer(folder: str) -> None:

@@ -24,3 +24,5 @@ class Cause:
     """What happens there, as a clause."""
     related: tuple[tuple[Location | None, str], ...] = ()
     reference_line: Location | None = None
+    loses_term: bool = False
+    """One of the reference's paths from the loss to the weights is absent."""

@@ -42,9 +42,16 @@ def is_weight(tensor: Tensor) -> bool:
     return isinstance(tensor, Parameter) or (tensor.requires_grad and tensor.is_leaf)
 
 
+def _hands_on_gradient(inputs: Sequence[Value]) -> bool:
+    """A gradient that goes through a layer, as in an adversarial step, is an input again."""
+    roles = {each.role for each in inputs}
+    return Role.GRADIENT in roles and Role.WEIGHT not in roles
+
+
 class Dataflow:
-    def __init__(self, places: Places) -> None:
-        self._places = places
+    def __init__(self, places: Places, *, measures: bool) -> None:
+        """`measures` is false in a run whose values will never be looked at."""
+        self._places, self._measures = places, measures
         self._numbers = itertools.count()
         self._known: WeakIdKeyDictionary = WeakIdKeyDictionary()
         self._weights: dict[int, tuple[Tensor, Value]] = {}
@@ -82,6 +89,8 @@ class Dataflow:
     ) -> None:
         is_computed = bool(inputs) or op in _CONSTANTS or op.endswith(SHAPE_ONLY)
         role = Role.RANDOM if is_random else Role.COMPUTED if is_computed else Role.DATA
+        if _hands_on_gradient(inputs):
+            role = Role.GRADIENT
         place = self._places.current()
         for output in itertools.islice(outputs, _MOST_PLAIN_VALUES):
             if not is_weight(output):
@@ -112,7 +121,12 @@ class Dataflow:
             return self.value_of(output)
         inputs = self.value_of(output), self.value_of(gradient)
         loss = (output.detach() * gradient.detach()).sum().requires_grad_()
-        return self._new_value(loss, "backward", Role.COMPUTED, self._places.current(), inputs)
+        role = Role.GRADIENT if _hands_on_gradient(inputs) else Role.COMPUTED
+        return self._new_value(loss, "backward", role, self._places.current(), inputs)
+
+    def note_gradient_of(self, tensor: Tensor, gradient: Tensor) -> None:
+        """The program has got hold of an activation's gradient, as a pipeline's stages do."""
+        self._add(gradient, "grad", Role.GRADIENT, self._places.current(), [self.value_of(tensor)])
 
     def note_hook(self, tensor: Tensor) -> None:
         self.value_of(tensor).hook = self._places.line()
@@ -138,7 +152,11 @@ class Dataflow:
     def _leaf(self, tensor: Tensor) -> Value:
         if id(tensor) not in self._weights:
             role = Role.WEIGHT if isinstance(tensor, Parameter) else Role.DATA
-            value = self._new_value(tensor, "a weight", role, self._places.current(), ())
+            known = self._known.get(tensor) if role is Role.DATA else None
+            # A detached activation that asks for a gradient again is no new input.
+            inputs = [known.value] if known and known.value.is_learned else []
+            role = Role.COMPUTED if inputs else role
+            value = self._new_value(tensor, "a weight", role, self._places.current(), inputs)
             self._weights[id(tensor)] = (tensor, value)
         return self._weights[id(tensor)][1]
 
@@ -181,7 +199,10 @@ class Dataflow:
         if (node := tensor.grad_fn) is not None:
             internals.metadata_of(node).setdefault(_VALUES, {})[tensor.output_nr] = value
             # On the node: a hook on the tensor would run before the program's, and stop pickling.
-            node.register_prehook(functools.partial(self._note_gradient, value, tensor.output_nr))
+            if self._measures:
+                node.register_prehook(
+                    functools.partial(self._note_gradient, value, tensor.output_nr)
+                )
         return value
 
     def _new_value(
@@ -201,7 +222,7 @@ class Dataflow:
         )
         self._values.append(value)
         self._plain_values += not tensor.requires_grad
-        if pending := start_measuring(tensor):
+        if self._measures and role is not Role.GRADIENT and (pending := start_measuring(tensor)):
             self._pending.append((value, pending))
         return value
 

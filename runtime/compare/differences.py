@@ -22,6 +22,7 @@ _SMALL_NOISE, _MARGIN_OF_LARGE_NOISE = 0.03, 1.5
 _LEAST_GRADIENT_NOISE = 16 * FLOAT32_STEP
 _LEAST_UPDATE_NOISE = 1e-4
 """Adam's bias correction, 1 - 0.999, loses this much where it is computed in float32."""
+_BLOCK_ELEMENTS = 2**16
 _LARGEST_PASSING_SHARE = 0.7
 """Beyond it a gradient might be missing altogether, so noise can only leave it undecided."""
 
@@ -98,7 +99,7 @@ def steps_of(run: Recording, rank: int, index: int) -> list[Step]:
 def _read(run: Recording, stage: Stage, rank: int, index: int, step: int) -> Tensor | None:
     """Zeros for a weight that the step left alone; None if the step was not recorded."""
     weight, steps = run.logs[rank].weights[index], steps_of(run, rank, index)
-    wide = torch.complex128 if weight.dtype.is_complex else torch.float64
+    wide = torch.promote_types(weight.dtype, torch.float32)
     zeros = torch.zeros((), dtype=wide).expand(weight.shape)
     if not steps:
         return zeros
@@ -106,17 +107,29 @@ def _read(run: Recording, stage: Stage, rank: int, index: int, step: int) -> Ten
         return None
     if stage is Stage.UPDATE:
         before, after = (run.whole(Quantity.WEIGHTS, rank, index, k) for k in (step - 1, step))
-        return None if before is None or after is None else after.to(wide) - before.to(wide)
+        return None if before is None or after is None else after.to(wide).sub_(before)
     if steps[step - 1].overflowed:
         return None
     # Without an optimiser, a gradient is read before the program can average it over its ranks.
     ranks = list(run.logs) if run.first.at_backward and not weight.is_sharded else [rank]
     gradients = (run.whole(Quantity.GRADIENT, each, index, step) for each in ranks)
-    return sum((each.to(wide) for each in gradients if each is not None), zeros) / len(ranks)
+    parts = [each.to(wide) for each in gradients if each is not None] or [zeros]
+    return parts[0] if len(ranks) == 1 else sum(parts, zeros) / len(ranks)
+
+
+def _blocks(matrix: Tensor) -> Iterator[Tensor]:
+    """A few rows at a time in double precision, since a whole embedding would fill the memory."""
+    wide = torch.promote_types(matrix.dtype, torch.float64)
+    for block in matrix.split(max(1, _BLOCK_ELEMENTS // max(matrix.shape[1], 1))):
+        yield block.to(wide)
 
 
 def _finite(tensor: Tensor) -> Tensor:
-    return tensor.nan_to_num(0, 0, 0)
+    return tensor if tensor.sum().isfinite() else tensor.nan_to_num(0, 0, 0)
+
+
+def _norm(matrix: Tensor) -> float:
+    return math.hypot(*(float(_finite(block).norm()) for block in _blocks(matrix)))
 
 
 class Comparison:
@@ -201,7 +214,7 @@ class Comparison:
             weights = self.reference.whole(Quantity.WEIGHTS, partner, each.weight.index, each.step)
             if weights is None:
                 weights = torch.zeros(each.weight.shape)
-            size = float(_finite(each.link.reference_part(weights)).abs().double().norm())
+            size = _norm(each.link.reference_part(weights))
             each.scale = max(each.size, each.own_size)
             each.floor = rounding * size + max(_MARGIN * rounding, _LEAST_UPDATE_NOISE) * each.scale
 
@@ -255,15 +268,21 @@ class Comparison:
                 _read(run, each.stage, rank, index, each.step) for run in (base, perturbed)
             )
             if one is not None and other is not None:
-                yield each, float(_finite(part(one) - part(other)).norm())
+                yield each, _norm(part(one) - part(other))
 
 
 def _difference(
     step: int, stage: Stage, rank: int, link: Link, weight: Weight, own: Tensor, theirs: Tensor
 ) -> Difference:
-    is_finite = torch.equal(own.isfinite(), theirs.isfinite())
-    own, theirs = _finite(own), _finite(theirs)
-    by_row = (own - theirs).norm(dim=1)
+    is_finite, rows, size, own_size, product = True, [], 0.0, 0.0, 0.0
+    for blocks in zip(_blocks(own), _blocks(theirs), strict=True):
+        one, other = map(_finite, blocks)
+        if one is not blocks[0] or other is not blocks[1]:
+            is_finite &= torch.equal(blocks[0].isfinite(), blocks[1].isfinite())
+        rows.append((one - other).norm(dim=1))
+        size, own_size = math.hypot(size, other.norm()), math.hypot(own_size, one.norm())
+        product += float((one * other.conj()).sum().real)
+    by_row = torch.cat(rows)
     return Difference(
         step=step,
         stage=stage,
@@ -271,9 +290,9 @@ def _difference(
         link=link,
         weight=weight,
         distance=float(by_row.norm()),
-        size=float(theirs.norm()),
-        own_size=float(own.norm()),
-        product=float((own * theirs.conj()).sum().real),
+        size=size,
+        own_size=own_size,
+        product=product,
         elements=max(own.numel(), 1),
         differing_rows=(int((by_row > 1e-3 * by_row.norm() / len(own)).sum()), len(own)),
         is_finite=is_finite,

@@ -76,11 +76,16 @@ class _OpMode(TorchFunctionMode):
             if op == "__get__":
                 op = getattr(getattr(func, "__self__", None), "__name__", "")
                 if op not in _TENSOR_ATTRIBUTES:
-                    return func(*args, **kwargs)
-            if op in _NO_RESULT or internals.is_being_traced() or internals.transforms_active():
+                    result = func(*args, **kwargs)
+                    if op == "grad" and _is_plain_code():
+                        with self._observer.bookkeeping():
+                            self._observer.note_gradient_of(args[0], result)
+                    return result
+            if op in _NO_RESULT or internals.is_being_traced():
                 return func(*args, **kwargs)
             if op in ("__set__", "requires_grad_", "register_hook"):
-                self._note_setting(op, func, args, kwargs)
+                if _is_plain_code():
+                    self._note_setting(op, func, args, kwargs)
                 return func(*args, **kwargs)
             rate = randomness.dropout_rate(op, args, kwargs)
             return self.observe(op, func, args, kwargs, [rate] if rate else [])
@@ -112,19 +117,30 @@ class _OpMode(TorchFunctionMode):
         """`rates` are those of the dropouts that the call applies."""
         observer, inputs = self._observer, None
         is_write = op in _WRITES or (op.endswith("_") and not op.endswith("__"))
-        tensors = [] if op.endswith(SHAPE_ONLY) else tensors_in((args, kwargs))
+        tensors = [] if op.endswith(SHAPE_ONLY) else _plain_tensors((args, kwargs))
         with observer.bookkeeping():
             if is_write:
                 observer.note_write(op, tensors)
             inputs = observer.before_op(op, tensors, rates, is_write=is_write)
         result = func(*args, **kwargs)
         with observer.bookkeeping():
-            outputs = tensors_in(args[:1]) if op in _WRITES else tensors_in(result)
+            outputs = _plain_tensors(args[:1] if op in _WRITES else result)
             if not (is_write or kwargs.get("inplace") or "out" in kwargs):
                 outputs = [each for each in outputs if all(each is not t for t in tensors)]
             is_random = bool(rates) or op in randomness.RANDOM_OPS
             observer.after_op(op, tensors, inputs, outputs, is_random=is_random, is_write=is_write)
         return result
+
+
+def _is_plain_code() -> bool:
+    return not (
+        internals.is_being_traced() or internals.transforms_active() or internals.in_backward()
+    )
+
+
+def _plain_tensors(tree: Any) -> list[torch.Tensor]:
+    """Without the wrappers of `torch.func`. Under `vmap` each holds the whole batch."""
+    return [internals.layers_of(tensor)[-1] for tensor in tensors_in(tree)]
 
 
 def _is_the_programs(hook: Any) -> bool:
@@ -171,6 +187,9 @@ def _hook_backward(patches: Patches, observer: Observer, modes: list[Any]) -> No
         if is_pass:
             with observer.bookkeeping():
                 observer.before_backward(*args[:2])
+        elif internals.transforms_active() and not internals.is_being_traced():
+            with observer.bookkeeping():
+                observer.note_transformed_pass(_plain_tensors(args[0]))
         # `backward` took the modes off, but checkpoints run forward again inside it.
         with internals.modes(lambda stack: [*(m for m in stack if m not in modes), *modes]):
             result = run(*args, **kwargs)
@@ -178,6 +197,8 @@ def _hook_backward(patches: Patches, observer: Observer, modes: list[Any]) -> No
             with observer.bookkeeping():
                 pairs = list(zip(inputs, result, strict=False)) if is_returned else None
                 observer.after_backward(pairs and [pair for pair in pairs if pair[0].is_leaf])
+                for pair in pairs or ():
+                    observer.note_gradient_of(*pair)
         return result
 
     intercept_engine(patches, run_backward)

@@ -86,6 +86,11 @@ class Locator:
         if self._drops_batches(mismatch_of(self._candidate, self._reference)):
             detail = "the loss of some of the data never reaches `backward`"
             return Cause(Phase.LOOP, self._loop.backward_line, detail)
+        if self._own.is_transformed or self._other.is_transformed:
+            detail = "`torch.func` hides where the gradients part"
+            if any(value.is_learned for value in self._candidate.parted):
+                return self._in_forward()
+            return Cause(Phase.BACKWARD, self._loop.backward_line, detail)
         scale = self._loss_scale()
         return (
             self._loop.unheld_weights()
@@ -121,7 +126,12 @@ class Locator:
         if any(pairing.own.inputs[value] == [] for pairing, value in edges):
             return None
         points = [value for value in reversed(self._own.values) if self._gradient_pairs(value)]
-        pairs = [pair for value in points for pair in self._gradient_pairs(value)]
+        pairs = [
+            pair
+            for value in points
+            for pair in self._gradient_pairs(value)
+            if not any(form.is_of_copies for form in pair)
+        ]
         scale = next(filter(None, (_factor(a.gradient, b.gradient) for a, b in pairs)), 1.0)
         for pairing, value in edges:
             factor = scale if pairing is self._candidate else 1 / scale
@@ -144,15 +154,14 @@ class Locator:
                 yield pairing, value
 
     def _in_forward(self) -> Cause:
-        first, theirs = (
-            next((value for value in pairing.parted if value.is_learned), None)
-            for pairing in (self._candidate, self._reference)
-        )
+        first, theirs = map(_first_parted, (self._candidate, self._reference))
         reference_line = theirs.place.line if theirs else None
         if first is None:
             line = self._own.roots[0].place.line
             detail = "the reference's loss has a term or a step that this one lacks"
-            return Cause(Phase.FORWARD, line, detail, reference_line=reference_line)
+            return Cause(
+                Phase.FORWARD, line, detail, reference_line=reference_line, loses_term=True
+            )
         cause = self._blame(first, f"`{first.op}` gives a value that the reference never has")
         if self._other.has_line(first.place.line):
             cause = self._behind_unchanged_line(first) or cause
@@ -201,26 +210,47 @@ class Locator:
     def _agree(self, own: Form, other: Form, factor: float) -> bool:
         if own.gradient is None or other.gradient is None:
             return not any(each.squares for each in (own.gradient, other.gradient) if each)
-        return own.gradient.is_close(other.gradient.times(factor), self._gradient_tolerance)
+        theirs = other.gradient.times(factor)
+        if own.is_of_copies or other.is_of_copies:
+            return own.gradient.has_pattern_of(theirs, self._gradient_tolerance)
+        return own.gradient.is_close(theirs, self._gradient_tolerance)
 
     def _in_backward(self, scale: float) -> Cause | None:
         if redraw := self._loop.redraw():
             return redraw
-        for rank in self._own.run.logs:
-            for value in (v for v in reversed(self._own.values) if self._own.rank[v] == rank):
-                pairs = self._gradient_pairs(value)
-                if pairs and not any(self._agree(own, other, scale) for own, other in pairs):
-                    return self._cut_before(value) or self._above([value])
-        return None
+        agrees = {
+            value: any(self._agree(own, other, scale) for own, other in pairs)
+            for value in sorted(reversed(self._own.values), key=self._own.rank.__getitem__)
+            if (pairs := self._gradient_pairs(value))
+        }
+
+        def heals(value: Value) -> bool:
+            """Two right formulas may share a value, and send other gradients through it."""
+            inputs = self._own.inputs
+            behind = reachable(inputs[value], lambda v: [] if v in agrees else inputs[v])
+            nearest = [agrees[each] for each in behind if each in agrees]
+            is_layer = any(each.role is Role.WEIGHT for each in behind)
+            return bool(nearest) and all(nearest) and not is_layer
+
+        wrong = [value for value in agrees if not (agrees[value] or heals(value))]
+        # A value that has no gradient at all is firmer evidence than one that has another.
+        for value in (each for each in wrong if not each.is_differentiable):
+            cause = self._cut_before(value)
+            if cause and not self._other.has_line(cause.line):
+                return cause
+        return (self._cut_before(wrong[0]) or self._above(wrong[:1])) if wrong else None
 
     def _is_cut(self, value: Value) -> bool:
         has_path = any(each.is_differentiable for each in self._own.inputs[value])
-        return has_path and not (value.is_differentiable or value.is_integral)
+        is_read = value.role is Role.GRADIENT or value.is_integral
+        return has_path and not (value.is_differentiable or is_read)
 
     def _blame_cut(self, cut: Value) -> Cause:
         if line := cut.place.checkpoint:
-            return Cause(Phase.BACKWARD, line, "no gradient passes through this checkpoint")
-        return self._blame(cut, f"no gradient passes through `{cut.op}`", Phase.BACKWARD)
+            cause = Cause(Phase.BACKWARD, line, "no gradient passes through this checkpoint")
+        else:
+            cause = self._blame(cut, f"no gradient passes through `{cut.op}`", Phase.BACKWARD)
+        return replace(cause, loses_term=True)
 
     def _cut_before(self, value: Value) -> Cause | None:
         def plain_inputs(each: Value) -> list[Value]:
@@ -248,6 +278,8 @@ class Locator:
         hooks = (each.hook for each in (*values, *ops))
         if hook := next((line for line in hooks if not self._other.has_line(line)), None):
             return Cause(Phase.BACKWARD, hook, "this hook changes a gradient")
+        if relay := next((each for each in reversed(ops) if each.role is Role.GRADIENT), None):
+            return self._blame(relay, "this line hands on another gradient", Phase.BACKWARD)
         if cut := next(filter(self._is_cut, new), None):
             return self._blame_cut(cut)
         if function := next((each for each in (*new, *ops) if each.backward), None):
@@ -290,6 +322,12 @@ class Locator:
         if first := next(iter((*parted, *scalings)), None):
             return Cause(Phase.LOOP, first.place.line, detail, backward)
         return Cause(Phase.LOOP, self._loop.backward_line, detail)
+
+
+def _first_parted(pairing: Pairing) -> Value | None:
+    """Indices and masks come last, since a right program may keep them in another form."""
+    learned = (value for value in pairing.parted if value.is_learned)
+    return min(learned, key=lambda value: value.is_integral, default=None)
 
 
 def _blame_function(value: Value) -> Cause:

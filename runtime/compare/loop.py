@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import linecache
 import math
+import re
 import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -239,11 +241,11 @@ def cause_of_update(comparison: Comparison, difference: Difference) -> Cause:
     for key, value in step.settings.items():
         if key in settings and _differ(value, settings[key]):
             detail = f"`{key}` is {_shown(value)}, and in the reference {_shown(settings[key])}"
-            is_scheduled = key == "lr" and not _differ(
-                step.settings.get("initial_lr", own[0].settings[key]),
-                settings.get("initial_lr", theirs[0].settings[key]),
-            )
-            line = (step.scheduled or step.line) if is_scheduled else step.built
+            line = step.built
+            first = [each.first_settings.get(key) for each in (step, theirs[-1])]
+            is_changed = _differ(value, first[0]) or _differ(settings[key], first[1])
+            if is_changed and not (step.scheduled and _differ(*first)):
+                line = step.scheduled or _assignment_to(key, step.line) or step.line
             return Cause(Phase.UPDATE, line, detail, stepped)
     known = {
         line.source_line().strip() for each in reference.first.passes for line in each.weight_writes
@@ -258,6 +260,19 @@ def cause_of_update(comparison: Comparison, difference: Difference) -> Cause:
         step.built.source_line().strip() == theirs[-1].built.source_line().strip()
     )
     return Cause(Phase.UPDATE, step.line if is_same else step.built, detail, stepped)
+
+
+def _assignment_to(key: str, near: Location | None) -> Location | None:
+    """The only line of that file that sets the key of a group. No hook sees a write to a dict."""
+    if near is None:
+        return None
+    pattern = re.compile(rf"""\w+\[["']{re.escape(key)}["']\]\s*[-+*/]?=(?!=)""")
+    lines = enumerate(linecache.getlines(near.path), 1)
+    found = [(number, match) for number, line in lines if (match := pattern.search(line))]
+    if len(found) != 1:
+        return None
+    ((number, match),) = found
+    return Location(near.path, number, match.start() + 1, number, match.end() + 1)
 
 
 def _differ(one: object, other: object) -> bool:

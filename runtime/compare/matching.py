@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -47,13 +49,14 @@ class Link:
     reference: int
     own_rows: tuple[int, int | None] = _WHOLE
     reference_rows: tuple[int, int | None] = _WHOLE
+    reference_columns: tuple[int, int | None] = _WHOLE
     is_transposed: bool = False
     is_guess: bool = False
     """The parts of a fused weight were taken to lie one after another, without evidence."""
 
     @property
     def is_whole(self) -> bool:
-        return self.own_rows == self.reference_rows == _WHOLE
+        return self.own_rows == self.reference_rows == self.reference_columns == _WHOLE
 
     def own_part(self, tensor: Tensor) -> Tensor:
         """A view, if the tensor is contiguous."""
@@ -61,7 +64,14 @@ class Link:
         return (matrix.T if self.is_transposed else matrix)[slice(*self.own_rows)]
 
     def reference_part(self, tensor: Tensor) -> Tensor:
-        return _as_matrix(tensor)[slice(*self.reference_rows)]
+        return _as_matrix(tensor)[slice(*self.reference_rows), slice(*self.reference_columns)]
+
+
+def covers(links: Iterable[Link], weight: Weight) -> bool:
+    """Whether each element of one of the reference's weights is in one of these links to it."""
+    parts = {Link(0, 0, _WHOLE, link.reference_rows, link.reference_columns) for link in links}
+    whole = torch.zeros(()).expand(_matrix_shape(weight.shape))
+    return bool(parts) and sum(p.reference_part(whole).numel() for p in parts) >= whole.numel()
 
 
 Values = Callable[[Weight], Tensor]
@@ -80,6 +90,8 @@ def _as_matrix(tensor: Tensor) -> Tensor:
 
 def are_equal(one: Tensor, other: Tensor) -> bool:
     """Up to one rounding step of the coarser dtype."""
+    if one.dtype is other.dtype and torch.equal(one, other):
+        return True
     step = max(rounding_step(one.dtype), rounding_step(other.dtype))
     wide = torch.complex128 if one.is_complex() or other.is_complex() else torch.float64
     one, other = one.to(wide).nan_to_num(0, 0, 0), other.to(wide).nan_to_num(0, 0, 0)
@@ -87,14 +99,22 @@ def are_equal(one: Tensor, other: Tensor) -> bool:
 
 
 class Matcher:
-    def __init__(self, own_values: Values, reference_values: Values) -> None:
+    def __init__(self, own_values: Values, reference_values: Values, rank: int, ranks: int) -> None:
+        """`ranks` is the most parts that the program may have cut a weight into."""
+        self._rank, self._ranks = rank, ranks
         self._own_values, self._reference_values = own_values, reference_values
 
     def match(
         self, own: Sequence[Weight], reference: Sequence[Weight], *, by_value: bool
     ) -> list[Link]:
         links: list[Link] = []
-        for stage in (self._by_name, *[self._by_value] * by_value, self._by_order):
+        for stage in (
+            self._by_name,
+            *[self._by_value] * by_value,
+            functools.partial(self._as_slices, needs_evidence=True),
+            self._by_order,
+            functools.partial(self._as_slices, needs_evidence=False),
+        ):
             links += stage(own, reference)
             taken, partners = {link.own for link in links}, {link.reference for link in links}
             own = [weight for weight in own if weight.index not in taken]
@@ -123,6 +143,47 @@ class Matcher:
                     left.remove(other)
                     yield link
                     break
+
+    def _as_slices(
+        self, own: Sequence[Weight], reference: Sequence[Weight], *, needs_evidence: bool
+    ) -> Iterator[Link]:
+        """For weights that the program spreads over its ranks by hand, as Megatron does."""
+        own, reference = _in_order(own, reference)
+        left = list(reference)
+        for weight in (each for each in own if not each.is_sharded):
+            options = [(o, cuts) for o in reference if (cuts := self._slices(weight, o))]
+            if equal := next(self._equal_slices(weight, options), None):
+                yield equal
+                continue
+            for other, cuts in options:
+                if other in left and (not needs_evidence or weight.path == other.path != ""):
+                    left.remove(other)
+                    yield cuts[self._rank % len(cuts)]
+                    break
+
+    def _slices(self, own: Weight, reference: Weight) -> list[Link]:
+        """The equal parts of the reference's weight, by rows or columns, that have the shape."""
+        (rows, columns), whole = _matrix_shape(own.shape), _matrix_shape(reference.shape)
+        link = Link(own.index, reference.index)
+        for count in range(2, self._ranks + 1):
+            if whole == (count * rows, columns):
+                link = replace(link, is_guess=columns > 1)
+                spans = itertools.pairwise(range(0, whole[0] + 1, rows))
+                return [replace(link, reference_rows=span) for span in spans]
+            if whole == (rows, count * columns):
+                spans = itertools.pairwise(range(0, whole[1] + 1, columns))
+                return [replace(link, reference_columns=span) for span in spans]
+        return []
+
+    def _equal_slices(
+        self, own: Weight, options: Sequence[tuple[Weight, list[Link]]]
+    ) -> Iterator[Link]:
+        for other, links in options:
+            if not (own.is_constant or other.is_sharded):
+                value, whole = self._own_values(own), self._reference_values(other)
+                for link in links:
+                    if are_equal(link.own_part(value), link.reference_part(whole)):
+                        yield replace(link, is_guess=False)
 
     def _by_order(self, own: Sequence[Weight], reference: Sequence[Weight]) -> Iterator[Link]:
         """Matrices of one width are paired in the order of their use, a fused one with several."""

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -58,11 +58,15 @@ class Moments(NamedTuple):
 
     def is_close(self, other: Moments, tolerance: float) -> bool:
         """Tensors with rows of one shape must also hold their numbers in the same columns."""
-        limit = _PATTERN_SLACK * tolerance * max(math.sqrt(self.squares), abs(self.pattern))
         is_comparable = self.row == other.row != (-1,)
-        return self.has_elements_of(other, tolerance) and not (
-            is_comparable and abs(self.pattern - other.pattern) > limit
+        return self.has_elements_of(other, tolerance) and (
+            not is_comparable or self.has_pattern_of(other, tolerance)
         )
+
+    def has_pattern_of(self, other: Moments, tolerance: float) -> bool:
+        """Unlike the other tests, it also holds for moments that were added up over one tensor."""
+        limit = _PATTERN_SLACK * tolerance * max(math.sqrt(self.squares), abs(self.pattern))
+        return abs(self.pattern - other.pattern) <= limit
 
 
 class PendingMoments(NamedTuple):
@@ -114,6 +118,18 @@ def finish_measuring(pending: Sequence[PendingMoments]) -> list[Moments]:
     ]
 
 
+def norms_of(tensors: Mapping[int, Tensor | None]) -> dict[int, float]:
+    """Of this rank's parts; all are computed before the first is read."""
+    parts = {key: internals.local_part(each) for key, each in tensors.items() if each is not None}
+    with outside_dispatch_modes():
+        norms = {
+            key: part.detach().to(torch.promote_types(part.dtype, torch.float32)).norm()
+            for key, part in parts.items()
+            if is_readable(part)
+        }
+    return {key: float(norm) for key, norm in norms.items()}
+
+
 def moments_of(tensor: Tensor) -> Moments | None:
     pending = start_measuring(tensor)
     return finish_measuring([pending])[0] if pending else None
@@ -122,4 +138,6 @@ def moments_of(tensor: Tensor) -> Moments | None:
 @functools.cache
 def _pattern(device: torch.device) -> Tensor:
     generator = torch.Generator().manual_seed(0)
-    return torch.randn(_PATTERN_PERIOD, generator=generator, dtype=torch.float32).to(device)
+    return torch.randn(_PATTERN_PERIOD, generator=generator, dtype=torch.float32, device="cpu").to(
+        device
+    )

@@ -18,11 +18,11 @@ from gradlint.runtime import internals
 from gradlint.runtime.compare import randomness
 from gradlint.runtime.compare.dataflow import Dataflow, is_weight
 from gradlint.runtime.compare.inventory import Inventory
-from gradlint.runtime.compare.moments import finish_measuring, rounding_step, start_measuring
+from gradlint.runtime.compare.moments import norms_of, rounding_step
 from gradlint.runtime.compare.places import Places
 from gradlint.runtime.compare.plan import Plan
 from gradlint.runtime.compare.recording import Draw, Log, Pass, Value, Write
-from gradlint.runtime.compare.shards import FlatPieces
+from gradlint.runtime.compare.shards import FlatPieces, is_distributed
 from gradlint.runtime.compare.starts import Starter
 from gradlint.runtime.compare.steps import StepRecorder
 from gradlint.runtime.sites import summarise
@@ -41,12 +41,15 @@ class Observer:
     def __init__(self, plan: Plan, path: Path, supervisor: Supervisor) -> None:
         self.plan, self._path, self._supervisor = plan, path, supervisor
         self.log, self.places = Log(), Places()
-        self._inventory, self._dataflow = Inventory(self.places), Dataflow(self.places)
+        self._inventory = Inventory(self.places)
+        self._dataflow = Dataflow(self.places, measures=not plan.perturbation)
         self._pieces = FlatPieces()
         self._recorder: StepRecorder | None = None
         self._starter: Starter | None = None
         self._optimisers: dict[int, Location | None] = {}
         """By id, the line that built each."""
+        self._first_settings: dict[int, dict[str, Any]] = {}
+        """By the id of an optimiser's group."""
         self.scheduled: Location | None = None
         self.is_updating = False
         """An optimiser has been given its gradients, and its step has not returned."""
@@ -59,13 +62,15 @@ class Observer:
         self._frozen_at: dict[int, Location | None] = {}
         self._gradient_storages: set[int | None] = set()
         self._weight_storages: set[int | None] = set()
+        self._transformed_roots: list[int] = []
+        self._transformed_line: Location | None = None
         self._pid = os.getpid()
 
     @contextlib.contextmanager
     def bookkeeping(self) -> Iterator[None]:
         """Hides gradlint's own work from the program, and keeps its faults from ending the run."""
         try:
-            with internals.unobserved():
+            with internals.unobserved(), internals.transforms_suspended():
                 yield
         except Exception as error:
             if os.environ.get("GRADLINT_DEBUG"):
@@ -75,9 +80,7 @@ class Observer:
 
     @property
     def _rank(self) -> int:
-        distributed = torch.distributed
-        is_distributed = distributed.is_available() and distributed.is_initialized()
-        return distributed.get_rank() if is_distributed else int(os.environ.get("RANK", 0))
+        return torch.distributed.get_rank() if is_distributed() else int(os.environ.get("RANK", 0))
 
     @property
     def _steps(self) -> StepRecorder:
@@ -170,6 +173,15 @@ class Observer:
     def note_hook(self, tensor: Tensor) -> None:
         self._dataflow.note_hook(tensor)
 
+    def note_gradient_of(self, tensor: Tensor, gradient: Tensor | None) -> None:
+        if gradient is not None and not (isinstance(tensor, Parameter) or self.is_updating):
+            self._dataflow.note_gradient_of(tensor, gradient)
+
+    def note_transformed_pass(self, roots: Sequence[Tensor]) -> None:
+        """It counts only if a step follows that has no pass of autograd's own."""
+        self._transformed_roots += [self._dataflow.value_of(root).number for root in roots]
+        self._transformed_line = self.places.line()
+
     def note_frozen(self, tensor: Tensor) -> None:
         self._frozen_at[id(tensor)] = self.places.line()
 
@@ -189,19 +201,13 @@ class Observer:
                 last.weight_writes.append(line)
 
     def _gradient_norms(self) -> dict[int, float]:
-        gradients = {index: each.grad for index, each in enumerate(self._inventory.tensors)}
-        started = {i: start_measuring(each) for i, each in gradients.items() if each is not None}
-        pending = {index: each for index, each in started.items() if each}
-        moments = finish_measuring(list(pending.values()))
-        return {index: each.squares**0.5 for index, each in zip(pending, moments, strict=True)}
+        return norms_of({index: each.grad for index, each in enumerate(self._inventory.tensors)})
 
     def before_backward(self, roots: Sequence[Any], gradients: Sequence[Tensor | None]) -> None:
         steps = self._steps
         steps.reopen_if_accumulating()
         steps.record_updates()
-        if steps.is_done():
-            self.finish()
-            self._supervisor.stop()
+        self._stop_if_done()
         numbers = [
             self._dataflow.root_of(root, gradient).number
             for root, gradient in zip(roots, gradients, strict=True)
@@ -214,7 +220,19 @@ class Observer:
         next_value = self._dataflow.next_number()
         line, norms = self.places.line(), self._gradient_norms()
         self.log.passes.append(Pass(line, numbers, next_value, self._draws, norms))
-        self._draws = []
+        self._draws, self._transformed_roots = [], []
+
+    def _stop_if_done(self) -> None:
+        if self._steps.is_done():
+            self.finish()
+            self._supervisor.stop()
+
+    def _add_transformed_pass(self) -> None:
+        roots = self._transformed_roots
+        self.before_backward((), ())
+        last = self.log.passes[-1]
+        last.roots, last.line, last.is_transformed = roots, self._transformed_line, True
+        self.after_backward(None)
 
     @property
     def _is_first_by_hand(self) -> bool:
@@ -243,6 +261,7 @@ class Observer:
             self._align_generators()
             self._dataflow.renew_budget()
         self._optimisers[id(optimiser)] = self.places.line()
+        self._first_settings |= {id(g): _settings_of(g) for g in optimiser.param_groups}
         self._pieces.find(self.places.modules)
         tensors = self._held_in(optimiser.param_groups)
         self._inventory.note_held(tensors)
@@ -264,10 +283,11 @@ class Observer:
         if self.log.at_backward:
             return
         self.steps_seen += 1
-        # Without backward passes, as under `torch.func`, a step is the only place to stop at.
-        if not self.log.passes and steps.is_done():
-            self.finish()
-            self._supervisor.stop()
+        is_open = self.log.passes and self.log.passes[-1].writes_before_step is None
+        if self._transformed_roots and not is_open:
+            self._add_transformed_pass()
+        elif not self.log.passes:
+            self._stop_if_done()
         self._inventory.note_held(self._held_in(optimiser.param_groups))
         steps.adopt()
         if self.log.passes and (last := self.log.passes[-1]).writes_before_step is None:
@@ -278,7 +298,7 @@ class Observer:
         overflowed = overflowed or bool(found)
         line = self.places.line()
         for group in optimiser.param_groups:
-            settings = {key: value for key, value in group.items() if _is_setting(key, value)}
+            settings = _settings_of(group)
             for tensor in self._held_in([group]):
                 self._note_precision("", tensor)
                 steps.record_step(
@@ -290,6 +310,7 @@ class Observer:
                     settings=settings,
                     built=self._optimisers.get(id(optimiser)),
                     scheduled=self.scheduled,
+                    first_settings=self._first_settings.get(id(group)),
                 )
         if found and self.plan.guide:
             optimiser.found_inf = torch.zeros_like(found)
@@ -299,8 +320,12 @@ class Observer:
         return [piece for tensor in held for piece in self._pieces.pieces_of(tensor)]
 
 
-def _is_setting(key: str, value: object) -> bool:
-    return not key.startswith("param") and isinstance(value, (bool, int, float, tuple))
+def _settings_of(group: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: value
+        for key, value in group.items()
+        if not key.startswith("param") and isinstance(value, (bool, int, float, tuple))
+    }
 
 
 def _storages(tensors: Sequence[Tensor]) -> set[int | None]:

@@ -22,6 +22,8 @@ class Form:
     values: tuple[Value, ...]
     moments: Moments
     gradient: Moments | None
+    is_of_copies: bool = False
+    """The values are one tensor, on several ranks, and `gradient` adds up their gradients."""
 
 
 def reachable(starts: Iterable[Value], edges: Callable[[Value], Iterable[Value]]) -> set[Value]:
@@ -86,6 +88,11 @@ class Graph:
             lines += [each.line, *each.weight_writes, *(w.line for w in each.gradient_writes)]
         return {line.source_line().strip() for line in lines if line}
 
+    @property
+    def is_transformed(self) -> bool:
+        passes = self.run.first.passes[self.passes.start : self.passes.stop]
+        return any(each.is_transformed for each in passes)
+
     def has_line(self, line: Location | None) -> bool:
         return line is None or line.source_line().strip() in self.lines
 
@@ -136,6 +143,8 @@ class Graph:
             moments = functools.reduce(Moments.plus, parts)
             gradients = [self._gradients[value] for value in group if value in self._gradients]
             gradient = functools.reduce(Moments.plus, gradients) if gradients else None
+            if len(parts) > 1 and parts[0].size > 1 and len(set(parts)) == 1:
+                yield Form(group, parts[0], gradient, is_of_copies=True)
             if len(parts) == 1 or moments.size > len(parts):
                 yield Form(group, moments, gradient)
                 return

@@ -47,6 +47,8 @@ class Role(enum.Enum):
     """Read from outside torch, or made where it was not seen."""
     RANDOM = enum.auto()
     COMPUTED = enum.auto()
+    GRADIENT = enum.auto()
+    """Made from a gradient, and so a part of backward that the program does by hand."""
 
 
 @dataclass(slots=True, eq=False)
@@ -115,6 +117,8 @@ class Pass:
     weight_writes: list[Location] = field(default_factory=list)
     redraw: Location | None = None
     """A checkpointed dropout that drew another mask in backward than in forward."""
+    is_transformed: bool = False
+    """`torch.func` made it, which shows only its forward."""
 
 
 @dataclass(frozen=True)
@@ -131,6 +135,8 @@ class Step:
     """The line that built the optimiser."""
     scheduled: Location | None
     """The line that last stepped a scheduler."""
+    first_settings: dict[str, Any]
+    """The group's settings when the optimiser was built."""
 
 
 @dataclass

@@ -19,8 +19,8 @@ from gradlint.runtime.compare.recording import Quantity, Recording, load_tensor
 def perturbed(tensor: Tensor, share: float) -> Tensor:
     """Each element is moved up or down. Equal tensors are moved alike, on every rank."""
     generator = torch.Generator().manual_seed(zlib.crc32(repr(moments_of(tensor)).encode()))
-    signs = torch.randint(2, tensor.shape, generator=generator) * 2 - 1
-    return tensor + tensor * signs * share
+    signs = torch.randint(2, tensor.shape, generator=generator, dtype=torch.int8, device="cpu")
+    return (tensor * signs.mul_(2).sub_(1)).mul_(share).add_(tensor)
 
 
 class Starter:

@@ -80,9 +80,13 @@ class StepRecorder:
             assert value is not None
             return value
 
+        # Without an optimiser the ranks' gradients are averaged, so they must be of replicas.
+        may_be_cut = shards.is_distributed() and not self._log.at_backward
         matcher = Matcher(
             lambda weight: initial_in(self.folder, weight),
             lambda weight: initial_in(guide.folders[self._guide_rank], weight),
+            self._rank,
+            torch.distributed.get_world_size() if may_be_cut else 1,
         )
         taken = {link.reference for link in self._log.links}
         left = [each for each in guide.logs[self._guide_rank].weights if each.index not in taken]
@@ -107,13 +111,16 @@ class StepRecorder:
         settings: dict[str, Any] | None = None,
         built: Location | None = None,
         scheduled: Location | None = None,
+        first_settings: dict[str, Any] | None = None,
     ) -> None:
         """`scale` is a loss scale that the optimiser is about to divide the gradient by."""
         index = self._inventory.indices[id(tensor)]
         self.record_updates([index])
         steps = self._log.steps.setdefault(index, [])
         passes = range(steps[-1].passes.stop if steps else 0, len(self._log.passes))
-        steps.append(Step(passes, line, overflowed, settings or {}, built, scheduled))
+        steps.append(
+            Step(passes, line, overflowed, settings or {}, built, scheduled, first_settings or {})
+        )
         self._open.add(index)
         self._last_step_at = passes.stop
         if gradient is None:
@@ -138,7 +145,7 @@ class StepRecorder:
         """The reference's gradient, in the layout of this rank's part of the weight."""
         if not (self._guide and self._links[index]):
             return None
-        is_distributed = len(self._guide.logs) > 1 or torch.distributed.is_initialized()
+        is_distributed = len(self._guide.logs) > 1 or shards.is_distributed()
         if self._log.at_backward and is_distributed:
             return None  # The ranks may have yet to add their gradients up.
         weight = self._log.weights[index]

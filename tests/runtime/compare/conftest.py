@@ -62,7 +62,7 @@ def compare(tmp_path):
         for role, source in sources.items():
             script = tmp_path / f"{role}.py"
             script.write_text(source)
-            runners.append(InProcess(role, Program((), str(script)), tmp_path))
+            runners.append(InProcess(role, Program((), str(script)), tmp_path, Undone()))
         report = report_of(Procedure(*runners, steps, lambda line: None).run(), *runners)
         report.status = exit_status(report.summary, fails=bool(report.findings))
         return report
