@@ -218,9 +218,10 @@ class Locator:
     def _in_backward(self, scale: float) -> Cause | None:
         if redraw := self._loop.redraw():
             return redraw
+        last_first = self._own.values[::-1]
         agrees = {
             value: any(self._agree(own, other, scale) for own, other in pairs)
-            for value in sorted(reversed(self._own.values), key=self._own.rank.__getitem__)
+            for value in sorted(last_first, key=self._own.rank.__getitem__)
             if (pairs := self._gradient_pairs(value))
         }
 
