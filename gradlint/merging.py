@@ -59,9 +59,10 @@ def _with_spread(finding: Finding, occurrences: int, ranks: set[int]) -> Finding
 
 def _summary(results: Results, undecided: dict[str, str]) -> dict[str, Any]:
     by_status = dict.fromkeys((status.value for status in Status), 0)
-    for (status, _), nodes in results.nodes.items():
-        by_status[status.value] += nodes
-    explained = [(-nodes, reason, status) for (status, reason), nodes in results.nodes.items()]
+    for group, nodes in results.nodes.items():
+        by_status[group.status.value] += nodes
+    explained = [(group, nodes) for group, nodes in results.nodes.items() if group.cause]
+    explained.sort(key=lambda each: (-each[1], each[0].reason, each[0].status))
     return {
         "nodes": sum(by_status.values()),
         **by_status,
@@ -77,9 +78,14 @@ def _summary(results: Results, undecided: dict[str, str]) -> dict[str, Any]:
         "optimisers": results.optimisers,
         "watched": results.watched,
         "reasons": [
-            {"status": status.value, "reason": reason, "nodes": -nodes}
-            for nodes, reason, status in sorted(explained)
-            if reason
+            {
+                "status": group.status.value,
+                "reason": group.reason,
+                "subject": group.subject,
+                "cause": group.cause,
+                "nodes": nodes,
+            }
+            for group, nodes in explained
         ],
         "custom_functions": {
             name: {status.value: nodes for status, nodes in counts.items()}

@@ -14,7 +14,7 @@ from gradlint.report import Report
 from gradlint.results.evidence import COVERAGE, Answer
 from gradlint.results.exit_status import unmet_requirement
 from gradlint.results.process import Results
-from gradlint.results.status import Status
+from gradlint.results.status import NodeGroup, Status
 from gradlint.results.undecided import undecided_functions
 
 _WORST_FIRST = (
@@ -85,7 +85,7 @@ def _own_results(case: Case) -> Results:
     )
     if name is None or case.has_crashed:
         own.functions[case.key][Status.SKIPPED] += 1
-        own.nodes[Status.SKIPPED, f"{case.key}: {_reason(case)}"] += 1
+        own.nodes[NodeGroup(Status.SKIPPED, case.key, _reason(case) or "")] += 1
     return own
 
 

@@ -181,9 +181,8 @@ def _by_reason(summary: Mapping[str, Any]) -> list[tuple[tuple[str, str], dict[s
     groups: dict[tuple[str, str], dict[str, int]] = {}
     for entry in summary["reasons"]:
         if entry["status"] != Status.SURROGATE:
-            callee, colon, reason = entry["reason"].partition(": ")
-            callee, reason = (callee, reason) if colon else ("", callee)
-            groups.setdefault((entry["status"], reason), {})[callee] = entry["nodes"]
+            nodes = groups.setdefault((entry["status"], entry["cause"]), {})
+            nodes[entry["subject"]] = entry["nodes"]
     return sorted(groups.items(), key=lambda group: -sum(group[1].values()))
 
 

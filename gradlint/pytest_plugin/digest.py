@@ -47,11 +47,11 @@ def function_counts(report: Report, excused: Sequence[Finding]) -> dict[str, dic
 
 
 def faults(report: Report) -> dict[str, str]:
-    excuses = dict(
-        entry["reason"].partition(": ")[::2]
+    excuses = {
+        entry["subject"]: entry["cause"]
         for entry in report.summary["reasons"]
         if entry["status"] == Status.SURROGATE
-    )
+    }
     failures = {
         finding.subject: f"{finding.code} {finding.message}"
         for finding in reversed(report.failing(Severity.WARNING))

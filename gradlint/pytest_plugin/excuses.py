@@ -9,8 +9,9 @@ from gradlint.runtime.codes.non_finite_gradient import RETURNED
 
 _AUTOGRAD_ERRORS = ("GL507", "GL512", "GL513")
 _BACKWARD_RAISES = "GL504"
-_LOOP_FAULTS = "GL60"
-_ONCE = "once_differentiable"
+_LOOP_FAULTS = ("GL60", "GL63")
+_TORCH_REFUSES = "once_differentiable"
+"""A word of torch's own error."""
 _EXPLICIT_CUTS = ("detach", "no_grad")
 
 
@@ -18,9 +19,11 @@ def may_be_the_point(finding: Finding, others: Sequence[Finding], *, has_trained
     """Tests provoke errors, cut graphs to see that a gradient stays away, and run odd loops."""
     if was_raised(finding) or was_returned(finding) or finding.code.startswith(_LOOP_FAULTS):
         return True
-    if _ONCE in finding.message:
+    if finding.evidence.get("once_differentiable"):
         # No second derivative was lost in silence, if autograd went on to refuse it.
-        refusals = [each for each in others if was_raised(each) and _ONCE in each.message]
+        refusals = [
+            each for each in others if _TORCH_REFUSES in str(each.evidence.get("exception"))
+        ]
         return finding.subject in {refusal.subject for refusal in refusals}
     cut = finding.evidence.get("cut")
     return cut is not None and (cut in _EXPLICIT_CUTS or not has_trained)

@@ -12,7 +12,7 @@ from gradlint.results.cuts import PartialCut
 from gradlint.results.evidence import Entries, note_entry
 from gradlint.results.graph import GraphSummary
 from gradlint.results.ranks import RankRecord
-from gradlint.results.status import Status
+from gradlint.results.status import NodeGroup, Status
 
 Key = tuple[object, ...]
 
@@ -35,8 +35,7 @@ class Results:
     repeated: int = 0
     failed_again: collections.Counter[str | None] = field(default_factory=collections.Counter)
     """Of the failed nodes, those that had failed in an earlier step, by custom Function or None."""
-    nodes: collections.Counter[tuple[Status, str]] = field(default_factory=collections.Counter)
-    """By status and reason."""
+    nodes: collections.Counter[NodeGroup] = field(default_factory=collections.Counter)
     functions: dict[str, collections.Counter[Status]] = field(default_factory=_counters)
     capped: collections.Counter[str] = field(default_factory=collections.Counter)
     """By custom Function, the calls that came past a cap. They are outside `nodes`."""
@@ -64,14 +63,16 @@ class Results:
     """By job and rank."""
     torch_version: str | None = None
 
-    def count(
-        self, place: Place, status: Status, nodes: int, reason: str, *, is_drawn: bool = True
-    ) -> None:
+    @property
+    def statuses(self) -> set[Status]:
+        return {group.status for group in +self.nodes}
+
+    def count(self, place: Place, group: NodeGroup, nodes: int, *, is_drawn: bool = True) -> None:
         if nodes:
-            self.nodes[status, reason] += nodes
-            if not self.nodes[status, reason]:
-                del self.nodes[status, reason]
-            self.graph.count(place, status.value, nodes * is_drawn)
+            self.nodes[group] += nodes
+            if not self.nodes[group]:
+                del self.nodes[group]
+            self.graph.count(place, group.status.value, nodes * is_drawn)
 
     def add(self, key: Key, finding: Finding, occurrences: int = 1) -> None:
         """The first finding for a cause stands, unless a later one is more severe."""

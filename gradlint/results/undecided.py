@@ -35,13 +35,12 @@ def _recorded(results: Results) -> Iterator[tuple[str, str]]:
 
 
 def _reasons_for(name: str, results: Results) -> list[str]:
-    """The commonest first. They are filed under the callee's name, which has no module."""
-    filed = [
-        text.partition(": ")
-        for (status, text), _ in results.nodes.most_common()
-        if status in _UNDECIDED
+    """Why the nodes of a Function were not decided, the commonest cause first."""
+    return [
+        group.cause
+        for group, _ in results.nodes.most_common()
+        if group.status in _UNDECIDED and f".{name}".endswith(f".{group.subject}")
     ]
-    return [reason for callee, _, reason in filed if f".{name}".endswith(f".{callee}")]
 
 
 def _is_decided(host: Place, graph: GraphSummary, total: Results) -> bool:

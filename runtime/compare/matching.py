@@ -108,13 +108,16 @@ class Matcher:
         self, own: Sequence[Weight], reference: Sequence[Weight], *, by_value: bool
     ) -> list[Link]:
         links: list[Link] = []
-        for stage in (
+        stages: list[Callable[[Sequence[Weight], Sequence[Weight]], Iterable[Link]]] = [
             self._by_name,
-            *[self._by_value] * by_value,
+            self._by_value,
             functools.partial(self._as_slices, needs_evidence=True),
             self._by_order,
             functools.partial(self._as_slices, needs_evidence=False),
-        ):
+        ]
+        if not by_value:
+            stages.remove(self._by_value)
+        for stage in stages:
             links += stage(own, reference)
             taken, partners = {link.own for link in links}, {link.reference for link in links}
             own = [weight for weight in own if weight.index not in taken]

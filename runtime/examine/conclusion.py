@@ -8,7 +8,7 @@ import dataclasses
 from gradlint.core.findings import Finding
 from gradlint.results.examination import Examination
 from gradlint.results.process import Results
-from gradlint.results.status import Status
+from gradlint.results.status import NodeGroup, Status
 from gradlint.runtime.codes import unstated_precondition
 from gradlint.runtime.examine.preconditions import Candidate
 from gradlint.runtime.examine.stand_ins import faults_with_modules
@@ -58,7 +58,7 @@ def _inconclusive(
     advice, mismatch = advice or rule.help, wrong.mismatches[0]
     reason = f"the gradient is wrong on invented inputs, but {verdict}; {advice}"
     results.findings = {k: f for k, f in results.findings.items() if f not in wrong.mismatches}
-    results.nodes = collections.Counter({(Status.INCONCLUSIVE, f"{name}: {reason}"): nodes})
+    results.nodes = collections.Counter({NodeGroup(Status.INCONCLUSIVE, name, reason): nodes})
     results.functions = {
         each: collections.Counter({Status.INCONCLUSIVE: nodes}) for each in results.functions
     }

@@ -7,7 +7,7 @@ import dataclasses
 
 from gradlint.core.findings import Finding, Severity
 from gradlint.results.process import Results
-from gradlint.results.status import Status
+from gradlint.results.status import NodeGroup, Status
 from gradlint.runtime.codes import incorrect_gradient
 from gradlint.runtime.examine.trial import TrialRunner
 from gradlint.runtime.examine.witness import with_witness
@@ -29,7 +29,7 @@ def faults_with_modules(spec: CallSpec, trials: TrialRunner) -> Results:
             results.add((finding.code, finding.path, finding.line), finding)
             if finding.severity is not Severity.NOTE:
                 results.functions[trials.traced_name] = collections.Counter({Status.FAILED: 1})
-                results.nodes[Status.FAILED, ""] = 1
+                results.nodes[NodeGroup(Status.FAILED)] = 1
     return results
 
 

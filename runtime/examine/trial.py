@@ -12,7 +12,7 @@ from gradlint.core.findings import Finding, Severity
 from gradlint.core.monitor import Monitor
 from gradlint.core.options import TraceOptions
 from gradlint.results.process import Results
-from gradlint.results.status import Status
+from gradlint.results.status import NodeGroup, Status
 from gradlint.runtime.search.invent.call_spec import Invocation
 from gradlint.runtime.search.invent.subject import Subject
 from gradlint.runtime.source.declarations import Declarations, qualified_names
@@ -30,7 +30,7 @@ class Trial:
 
     @property
     def statuses(self) -> set[Status]:
-        return {status for status, _ in +self.results.nodes}
+        return self.results.statuses
 
     @property
     def is_decided(self) -> bool:
@@ -71,10 +71,11 @@ class TrialRunner:
         callee, name = self.subject.callee, self.traced_name
         counts = +results.functions[name]
         nodes = collections.Counter(
-            {key: n for key, n in results.nodes.items() if key[1].startswith(f"{callee.name}: ")}
+            {group: n for group, n in results.nodes.items() if group.subject == callee.name}
         )
         for status, count in counts.items():
-            nodes[status, ""] = count - sum(n for (each, _), n in nodes.items() if each is status)
+            explained = sum(n for group, n in nodes.items() if group.status is status)
+            nodes[NodeGroup(status)] = count - explained
         findings = results.provisional | results.findings
         return dataclasses.replace(
             results,

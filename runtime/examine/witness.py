@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 import re
 from pathlib import Path
 
@@ -27,10 +28,12 @@ def with_witness(finding: Finding, spec: CallSpec, options: TraceOptions) -> Fin
     """The tracer can write down tensors and plain values; only the call spec knows the modules."""
     if finding.severity is Severity.NOTE:
         return finding
-    flags = ", explore=True" * ("varied" in finding.evidence) + ", order=2" * (options.order == 2)
-    evidence = {"witness": spec.script(flags), **finding.evidence}
-    if options.repro is not None and str(evidence.get("repro", "not ")).startswith("not "):
-        evidence["repro"] = _write(finding, spec.script(flags), Path(options.repro))
+    explore = ", explore=True" if "varied" in finding.evidence else ""
+    order = ", order=2" if options.order == 2 else ""
+    script = spec.script(explore + order)
+    evidence = {"witness": script, **finding.evidence}
+    if options.repro is not None and not os.path.isfile(str(evidence.get("repro", ""))):
+        evidence["repro"] = _write(finding, script, Path(options.repro))
     return dataclasses.replace(finding, evidence=evidence)
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from gradlint.core.extent import Place
 from gradlint.results.evidence import DOMAIN, Answer, Entry, note_entry
 from gradlint.results.process import Results
-from gradlint.results.status import Status
+from gradlint.results.status import NodeGroup, Status
 from gradlint.runtime.evidence import REAL_STEP, SECOND_DERIVATIVE, Verdict, status_of
 from gradlint.runtime.explain.wording import derivative
 from gradlint.runtime.record.backward_observer import ObservedGradients
@@ -21,9 +21,8 @@ from gradlint.runtime.verify.selection import Key, ReplaySelection, key_of, name
 
 class _Count(NamedTuple):
     place: Place
-    status: Status
+    group: NodeGroup
     nodes: int
-    reason: str
     function: str | None = None
     has_failed_before: bool = False
 
@@ -43,11 +42,13 @@ class NodeCounter:
 
     def count_unowned(self, names: Iterable[str], reason: str = _UNSEEN) -> None:
         for name, nodes in collections.Counter(names).items():
-            self._results.count(place_of_unowned(name), Status.SKIPPED, nodes, f"{name}: {reason}")
+            self._results.count(
+                place_of_unowned(name), NodeGroup(Status.SKIPPED, name, reason), nodes
+            )
 
     def count_sums(self, names: Iterable[str]) -> None:
         for name in names:
-            self._results.count(place_of_unowned(name), Status.VERIFIED, 1, "")
+            self._results.count(place_of_unowned(name), NodeGroup(Status.VERIFIED), 1)
 
     def count(self, call: Call, flow: ObservedGradients, verdict: Verdict) -> None:
         if call in self._selection.capped and verdict.status is not Status.FAILED:
@@ -70,12 +71,10 @@ class NodeCounter:
         if status is None:
             self._results.repeated += nodes
             return
-        reason = (
-            f"{call.callee.name}: its {derivative(order)} was not decided; "
-            "try `torch.autograd.gradgradcheck` on it"
-        )
+        cause = f"its {derivative(order)} was not decided; try `torch.autograd.gradgradcheck` on it"
         is_decided = status in (Status.VERIFIED, Status.FAILED)
-        count = _Count(place_of(call, order), status, nodes, "" if is_decided else reason)
+        group = NodeGroup(status) if is_decided else NodeGroup(status, call.callee.name, cause)
+        count = _Count(place_of(call, order), group, nodes)
         self._book(self._remembered(call, count))
 
     def end_step(self) -> None:
@@ -90,8 +89,8 @@ class NodeCounter:
         for earlier in self._overflowed.pop(key, ()):
             self._withdraw(earlier)
         name = name_of(callee) if callee.is_third_party else None
-        reason = f"{callee.name}: {verdict.reason}" if verdict.reason else ""
-        count = _Count(place_of(call), verdict.status, flow.nodes, reason, name)
+        group = NodeGroup(verdict.status, callee.name if verdict.reason else "", verdict.reason)
+        count = _Count(place_of(call), group, flow.nodes, name)
         if name is not None:
             self._note_function(name, call, verdict, flow.nodes)
         if flow.creates_graph:
@@ -107,7 +106,7 @@ class NodeCounter:
 
     def _remembered(self, call: Call, count: _Count, *, lasts: bool = True) -> _Count:
         """Says whether the call has failed before. A count that may be withdrawn does not last."""
-        if count.status is not Status.FAILED:
+        if count.group.status is not Status.FAILED:
             return count
         key = (call.signature, count.place)
         is_again = self._failing[key] < self._failed[key]
@@ -115,8 +114,8 @@ class NodeCounter:
         return count._replace(has_failed_before=is_again)
 
     def _book(self, count: _Count) -> None:
-        place, status, nodes, reason, function, is_again = count
-        self._results.count(place, status, nodes, reason, is_drawn=not is_again)
+        place, group, nodes, function, is_again = count
+        self._results.count(place, group, nodes, is_drawn=not is_again)
         if is_again:
             self._results.failed_again[function] += nodes
 
@@ -126,7 +125,7 @@ class NodeCounter:
         self._book(count._replace(nodes=-count.nodes))
         results.repeated += count.nodes
         if name is not None:
-            results.functions[name] -= collections.Counter({count.status: count.nodes})
+            results.functions[name] -= collections.Counter({count.group.status: count.nodes})
             entry = results.evidence[name].get((REAL_STEP, None))
             if entry is not None and entry.reason == NOT_FINITE:
                 del results.evidence[name][REAL_STEP, None]

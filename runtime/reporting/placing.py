@@ -25,6 +25,7 @@ def place(
     rule, callee = fault.rule, fault.culprit or call.callee
     calling_line, exact = location_of(call.site.line), location_of(fault.line)
     related = [(location_of(line), message) for line, message in fault.related]
+    explanations = []
     definition = definition_of(callee.definition) if callee.is_custom else None
     location, subject = exact or calling_line, callee.name
     if definition is None or (rule.blames_line and exact):
@@ -35,7 +36,8 @@ def place(
         explanation = _static_explanation(fault, callee, definition)
         inside = _line_inside(fault, call, definition, explanation)
         if explanation is not None:
-            related.append((explanation.location, f"{explanation.code}: {explanation.message}"))
+            label = f"{explanation.code}: {explanation.message}"
+            explanations = [Related(explanation.location, label)] if explanation.location else []
         if definition.is_editable or not spares_packages:
             location = inside
             related.append((exact, "it happens here"))
@@ -44,15 +46,12 @@ def place(
             location = (exact if fault.culprit else None) or calling_line
             related.append((inside, f"`{subject}` is defined here"))
         key = (definition.path, definition.outline.lineno)
+    elsewhere = [Related(where, label) for where, label in related if where and where != location]
     finding = rule.finding(
         fault.message,
         subject=subject,
         location=location,
-        related=[
-            Related(where, message)
-            for where, message in related
-            if where is not None and (where != location or message.startswith("GL"))
-        ],
+        related=[*explanations, *elsewhere],
         evidence={**fault.evidence, **context_of(call, step)},
         impact=rule.impact,
         help=fault.help or rule.help,

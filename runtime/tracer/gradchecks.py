@@ -52,9 +52,9 @@ class Gradchecks:
             del results.functions[name]
             results.evidence.pop(name, None)
             self._cap.forget(name)
-        for status, reason in list(results.nodes):
-            if status in (Status.INCONCLUSIVE, Status.SKIPPED):
-                del results.nodes[status, reason]
+        for group in list(results.nodes):
+            if group.status in (Status.INCONCLUSIVE, Status.SKIPPED):
+                del results.nodes[group]
         results.unrecorded.clear()
 
     def settle(self, refunded: set[str]) -> None:

@@ -14,7 +14,7 @@ from gradlint.core.findings import Severity
 from gradlint.core.monitor import Monitor
 from gradlint.core.options import TraceOptions
 from gradlint.results.process import Results
-from gradlint.results.status import Status
+from gradlint.results.status import NodeGroup, Status
 from gradlint.runtime import internals
 from gradlint.runtime.internals.trees import replace_leaves, tensors_in
 from gradlint.runtime.record import ownership
@@ -145,8 +145,8 @@ def _backward(outputs: Sequence[Tensor], results: Results) -> None:
         if hasattr(error, IS_OWN_ERROR):
             raise
         if all(finding.severity is Severity.NOTE for finding in results.findings.values()):
-            reason = f"backward: it raised {summarise(error)}"
-            results.count(place_of_unowned("backward"), Status.INCONCLUSIVE, 1, reason)
+            group = NodeGroup(Status.INCONCLUSIVE, "backward", f"it raised {summarise(error)}")
+            results.count(place_of_unowned("backward"), group, 1)
 
 
 def _random_like(output: Tensor, generator: torch.Generator) -> Tensor:

@@ -14,7 +14,7 @@ from torch.autograd.graph import Node
 from gradlint.core.monitor import Monitor
 from gradlint.core.options import TraceOptions, UnsupportedTorch
 from gradlint.results.process import Results
-from gradlint.results.status import Status
+from gradlint.results.status import NodeGroup, Status
 from gradlint.runtime import internals
 from gradlint.runtime.compiled.pairing import Twins
 from gradlint.runtime.hooks import (
@@ -287,7 +287,8 @@ class Tracer:
     def _stand_aside(self, request: Request, run: Callable[[], Any]) -> Any:
         for node in ownership.walk(request.roots):
             if not internals.is_accumulator(node):
-                self._results.count(place_of_unowned(node.name()), Status.SKIPPED, 1, _CAPTURED)
+                group = NodeGroup(Status.SKIPPED, cause=_CAPTURED)
+                self._results.count(place_of_unowned(node.name()), group, 1)
         unrecorded.note_unwatched(self._results, list(ownership.walk(request.roots)), None)
         with self._recorder.paused():
             result = run()

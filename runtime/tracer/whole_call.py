@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from gradlint.core.options import TraceOptions
 from gradlint.results.evidence import EXPLORE, Answer, Entry, note_entry
 from gradlint.results.process import Results
-from gradlint.results.status import Status
+from gradlint.results.status import NodeGroup, Status
 from gradlint.runtime.evidence import REFERENCE, Evidence, Verdict, undecided
 from gradlint.runtime.record.call import Call
 from gradlint.runtime.record.callee import Callee, Kind
@@ -36,7 +36,7 @@ class WholeCall:
 
     def check(self, reference: Callee | None) -> None:
         recorded, results = self._recorded, self._results
-        has_failed = any(status is Status.FAILED for status, _ in results.nodes)
+        has_failed = Status.FAILED in results.statuses
         may_be_cut = recorded.callee.kind is not Kind.FUNCTION and not has_failed
         may_be_cut = may_be_cut and bool(recorded.differentiable)
         if reference is None and not may_be_cut:
@@ -56,7 +56,7 @@ class WholeCall:
             self._note([undecided(reason)], recorded)
 
     def _for_cuts(self, call: Call) -> Verdict:
-        has_surrogates = any(status is Status.SURROGATE for status, _ in self._results.nodes)
+        has_surrogates = Status.SURROGATE in self._results.statuses
         with leaving_no_trace(call):
             return Verdict(cuts.evidence_of(call, self._on_run, has_surrogates=has_surrogates))
 
@@ -112,4 +112,6 @@ class WholeCall:
         doubts = [each.reason for each in evidence if each.answer is Answer.UNDECIDED]
         if doubts:
             name = call.callee.name
-            results.count(place_of_unowned(name), Status.INCONCLUSIVE, 1, f"{name}: {doubts[0]}")
+            results.count(
+                place_of_unowned(name), NodeGroup(Status.INCONCLUSIVE, name, doubts[0]), 1
+            )

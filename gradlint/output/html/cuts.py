@@ -26,5 +26,5 @@ def cuts_sections(summary: Mapping[str, Any]) -> list[Element]:
 
 def _row(cut: PartialCut) -> Element:
     behind = tag("small", "remark", prose(f"Behind it: {quoted(cut.parameters)}"))
-    subject = [tag("code", "", cut.place), " ", prose(cut.how), behind]
-    return tag("div", "row", tag("span", "grow", subject))
+    place = tag("code", "", cut.place)
+    return tag("div", "row", tag("span", "grow", place, " ", prose(cut.how), behind))

@@ -136,4 +136,6 @@ class Restored(LoopRule):
 
 def _row_norms(weight: Tensor) -> Tensor:
     rows = weight.detach().reshape(len(weight) if weight.dim() else 1, -1)
-    return torch.norm(rows, dim=1, dtype=torch.promote_types(rows.dtype, torch.float32))
+    wide = torch.promote_types(rows.dtype, torch.float32)
+    norms: Tensor = torch.linalg.vector_norm(rows, dim=1, dtype=wide)
+    return norms

@@ -73,11 +73,12 @@ def _fault(call: Call, judgement: Judgement, order: int, is_once: bool) -> Fault
     gap = comparison.relative_gap
     problem = f"is {off_by(gap)}" if any(comparison.claimed) else "is dropped"
     message = f"the {derivative(order)} with respect to {name} {problem}"
+    evidence = {"input": name.strip("`"), "relative_gap": gap, "order": order}
     if is_once:
         message += ": backward is `once_differentiable`, yet runs under `create_graph=True`"
+        evidence["once_differentiable"] = True
     if call.callee.is_from_torch:
         message += f" in PyTorch's `{call.callee.name}` (torch {torch.__version__})"
-    evidence = {"input": name.strip("`"), "relative_gap": gap, "order": order}
     return Fault(incorrect_second_derivative.RULE, message, evidence)
 
 

@@ -13,7 +13,7 @@ from gradlint.output.html.steps import MAX_STEPS, steps_of
 from gradlint.report import Report
 from gradlint.results.graph import ELSEWHERE, MAX_PLACES, GraphSummary, combined
 from gradlint.results.process import Results
-from gradlint.results.status import Status
+from gradlint.results.status import NodeGroup, Status
 
 
 def chain(places, failing=()):
@@ -90,5 +90,5 @@ def test_any_samples_are_plotted_inside_the_frame(samples):
 )
 def test_the_headline_is_an_all_clear_only_if_that_is_so(status, title):
     results = Results(steps=1)
-    results.count(("", "mul", "net.py", 1), status, 1, "")
+    results.count(("", "mul", "net.py", 1), NodeGroup(status), 1)
     assert f"<title>gradlint: {title}</title>" in render(merge([results]), "html")

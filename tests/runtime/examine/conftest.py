@@ -35,7 +35,7 @@ class Outcome:
         self.origin, self.reason = examination.origin, examination.reason
         self.findings = list(examination.results.findings.values())
         self.codes = [each.code for each in self.findings]
-        self.verdicts = {status.value for status, _ in +examination.results.nodes}
+        self.verdicts = {status.value for status in examination.results.statuses}
 
 
 class Project:
