@@ -11,7 +11,8 @@ from torch import Tensor
 from gradlint.core.domains import readings
 
 _ROUNDS = 200
-"""Of alternating between domains, whose intersection has no closed form."""
+"""How often a value is projected onto each domain in turn; their intersection has no closed
+form."""
 
 
 @dataclass(frozen=True)

@@ -66,7 +66,7 @@ class Evidence:
     is_declared: bool = False
     """Excused by what the user has declared, and not by a shape that gradlint recognised."""
     learnt_domain: str | None = None
-    """It held only within this domain, which the real call was seen to keep to."""
+    """The check held only within this domain, which the real call was seen to keep to."""
     check: str = ""
 
     @property

@@ -99,7 +99,7 @@ class Reporting:
 def warn_of_entries(
     settings: Settings, seen: Collection[str] = (), *, has_environment: bool = True
 ) -> None:
-    """Of those in the `functions` table that match nothing."""
+    """Warns of the entries in the `functions` table that match nothing."""
     if settings.functions:
         from gradlint.unmatched import unmatched_entries
 

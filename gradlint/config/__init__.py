@@ -108,7 +108,10 @@ class Settings:
         return any(_matches(pattern, path, self.root) for pattern in self.exclude)
 
     def intent_for(self, *names: str) -> Intent:
-        """Of a Function with these qualified names. An exact entry wins, or the longest pattern."""
+        """The intent declared for a Function with these qualified names.
+
+        An exact entry wins, or else the longest pattern.
+        """
         if exact := [self.functions[name] for name in names if name in self.functions]:
             return functools.reduce(Intent.merged, exact)
         patterns = [

@@ -74,7 +74,7 @@ class _Block:
     is_class: bool
     indent: int
     header: range
-    """Its decorators and its `class` or `def` statement."""
+    """The lines of the block's decorators and of its `class` or `def` statement."""
     end: int
 
 

@@ -31,7 +31,7 @@ class Extent:
 
     @property
     def modules(self) -> list[str]:
-        """Those that made the calls, with `h.2` before `h.10`."""
+        """The paths of the modules that made the calls, with `h.2` before `h.10`."""
         paths = {place[0] for place in self.calls} - {""}
         return sorted(paths, key=lambda path: [_in_order(name) for name in path.split(".")])
 

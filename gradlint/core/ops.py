@@ -36,7 +36,7 @@ WRITING_COLLECTIVES = frozenset(
 READ_ONE_TRIANGLE = frozenset(
     "linalg_eigh linalg_eigvalsh linalg_cholesky linalg_cholesky_ex cholesky".split()
 )
-"""They take their matrix for a symmetric one."""
+"""Ops that read one triangle of their matrix, and take the matrix to be symmetric."""
 
 
 def canonical(name: str) -> str:

@@ -14,7 +14,7 @@ TORCH_MISSING = (
 
 
 DEFAULT_STEPS = 3
-"""Of an optimiser or, in a program without one, backward passes."""
+"""How many optimiser steps are traced, or backward passes if the program has no optimiser."""
 MOST_PASSES = 200
 """By default a program is ended after this many backward passes, whether it has stepped or not."""
 

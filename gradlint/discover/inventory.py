@@ -14,7 +14,7 @@ from gradlint.results.undone import Undone
 @dataclass
 class Case:
     key: str
-    """Its name in the report."""
+    """The Function's name in the report."""
     listed: Listed
     examination: Examination = field(default_factory=Examination)
     was_searched: bool = False
@@ -32,7 +32,7 @@ class PackageOutcome:
 
 
 def cases_of(survey: Survey, listing: Listing) -> tuple[list[Case], list[Case]]:
-    """Those to examine, and those that cannot be."""
+    """The Functions to examine, and those that the source defines but the import did not."""
     present, absent = [], []
     asked = {each.name for each in listing.found if each.attribute}
     for each in listing.found:

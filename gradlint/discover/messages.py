@@ -74,7 +74,7 @@ class Listed:
     attribute: str | None = None
     """The name that it was asked for by."""
     definition: str = ""
-    """Its class's qualified name, under which the tracer counts it."""
+    """The qualified name of the Function's class, under which the tracer counts its nodes."""
     parameters: tuple[str, ...] = ()
     problem: str | None = None
     """Why it cannot be examined."""

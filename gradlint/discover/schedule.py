@@ -29,7 +29,7 @@ from gradlint.results.undone import Undone
 from gradlint.undo.guardian import Guardian, end_writers
 
 _SHARE_FOR_SEARCH = 0.85
-"""Of the time limit. The rest lets the last check finish."""
+"""The share of the time limit that the search may use. The rest lets the last check finish."""
 _INTERRUPTED = "the run was interrupted"
 
 _Task = Callable[[], Callable[[], None]]

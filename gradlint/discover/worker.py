@@ -62,7 +62,7 @@ class WorkerLost(Exception):
 
 
 class Crashed(WorkerLost):
-    """It died by itself, so many seconds into a request."""
+    """The worker died by itself, this many seconds into a request."""
 
     def __init__(self, message: str, seconds: float) -> None:
         super().__init__(message)

@@ -187,7 +187,7 @@ def _by_reason(summary: Mapping[str, Any]) -> list[tuple[tuple[str, str], dict[s
 
 
 def _function_lines(summary: Mapping[str, Any], already_said: set[str]) -> Iterator[str]:
-    """Those that most need a look come first: the undecided, the unverified, the coarsest."""
+    """One line for each Function: first the undecided, then the unverified, then the coarsest."""
     counts, reasons = counted_once(summary)["custom_functions"], summary["undecided_functions"]
 
     def concern(name: str) -> tuple[bool, bool, float]:

@@ -25,9 +25,9 @@ class State:
     deadline: float | None = None
     """The time after which the replay counts as hung."""
     trains: bool = False
-    """It has run a backward, or is a rank that is expected to."""
+    """The process has run a backward pass, or is a rank that is expected to."""
     stopped: bool = False
-    """It has done its `--steps`, and waits to be ended."""
+    """The process has done its `--steps`, and waits to be ended."""
     refusal: str | None = None
     """Why it cannot be traced."""
 

@@ -92,7 +92,7 @@ def _python(interpreter: str, arguments: Sequence[str]) -> Program:
 
 
 def _files_of(module: str) -> Iterator[str]:
-    """Those that `python -m` runs, found without importing its packages."""
+    """The files that `python -m` runs for a module, found without importing its packages."""
     top, *inner = module.split(".")
     with contextlib.suppress(ImportError, ValueError):
         spec = PathFinder.find_spec(top, [os.getcwd()]) or importlib.util.find_spec(top)

@@ -28,7 +28,7 @@ class Marks:
 
 
 def marks_of(item: pytest.Item, settings: Settings) -> Marks:
-    """Those of the test, its class and its module add up. A silenced rule is not expected."""
+    """The markers of a test, its class and its module together. A silenced rule is not expected."""
     expect = [
         selector
         for selector in _selectors(item, "expect")

@@ -86,6 +86,6 @@ class Tally:
 
     @property
     def unmatched_only(self) -> list[str]:
-        """Those that matched in no test."""
+        """The `--gradlint-only` patterns that matched in no test."""
         matched = {"custom"} if self.functions else set()
         return [each for each, tests in self.matches.items() if not (tests or each in matched)]

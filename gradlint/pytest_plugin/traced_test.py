@@ -64,12 +64,12 @@ class TracedTest:
         self._report = merge([self._own, *self._from_gradchecks])
 
     def _candidates(self) -> list[Finding]:
-        """Those that neither the marker nor the baseline covers."""
+        """The findings that neither a marker nor the baseline covers."""
         findings = [f for f in self._report.findings if not self._marks.cover(f)]
         return self._choices.baseline.new_among(findings) if self._choices.baseline else findings
 
     def counting(self) -> list[Finding]:
-        """Those that belong in a report or a baseline."""
+        """The findings that belong in a report or a baseline."""
         findings, has_trained = self._report.findings, self._usage.has_trained
         return [
             finding

@@ -13,7 +13,7 @@ _ROUNDING = 0.02
 class Checksum(NamedTuple):
     norm: float
     sums: tuple[float, ...]
-    """Of all the elements, and then of some at regular strides."""
+    """The sum of all the elements, and then sums of some at regular strides."""
 
     def in_any_order(self) -> Checksum:
         return Checksum(self.norm, self.sums[:1])

@@ -11,7 +11,7 @@ class PartialCut:
     line: int | None
     how: str
     parameters: tuple[str, ...]
-    """Those that lose a part of their gradient by it."""
+    """The parameters that lose a part of their gradient at this cut."""
 
     @property
     def place(self) -> str:

@@ -25,7 +25,7 @@ class Growth:
 
     layer: str
     usual: float
-    """Its size before the rise."""
+    """The size of the layer's gradient before the rise."""
     began: Sample
     peak: Sample
     subsided_at: int | None

@@ -34,7 +34,7 @@ class Results:
     """The steps that `--watch` only watched."""
     repeated: int = 0
     failed_again: collections.Counter[str | None] = field(default_factory=collections.Counter)
-    """Of the failed nodes, those that had failed in an earlier step, by custom Function or None."""
+    """Failed nodes that had also failed in an earlier step, by custom Function or None."""
     nodes: collections.Counter[NodeGroup] = field(default_factory=collections.Counter)
     functions: dict[str, collections.Counter[Status]] = field(default_factory=_counters)
     capped: collections.Counter[str] = field(default_factory=collections.Counter)

@@ -12,7 +12,7 @@ from gradlint.results.checksums import Checksum
 Group = tuple[int, ...]
 """The global ranks of a process group."""
 ParameterKey = tuple[str, int]
-"""Its name, and its place in the order in which parameters were made."""
+"""A parameter's name, and its place in the order in which parameters were made."""
 
 
 class Tie(enum.Enum):
@@ -70,7 +70,7 @@ class Crossing:
 
 @dataclass
 class RankRecord:
-    """Of one rank of one job."""
+    """What one rank of one job has recorded for the comparison between ranks."""
 
     steps: dict[tuple[int, int], RankStep] = field(default_factory=dict)
     """By optimiser and step."""

@@ -13,7 +13,7 @@ from gradlint.results.ranks import Copy, Group, ParameterKey, RankRecord, RankSt
 
 _NAMES_KEPT = 100
 _NOISE = 1e-5
-"""Of the step's largest gradient. A smaller one may be nothing but rounding."""
+"""A gradient below this share of the step's largest may be nothing but rounding."""
 
 
 def drifting_replicas(ranks: Mapping[int, RankRecord]) -> Iterator[tuple[Finding, Group]]:
@@ -40,7 +40,7 @@ def _groups(ranks: Mapping[int, RankRecord], at: tuple[int, int]) -> set[Group]:
 
 
 class _Comparison:
-    """Of one step, among the ranks of one group."""
+    """Compares the parameters of one step among the ranks of one group."""
 
     def __init__(self, records: Sequence[RankRecord], group: Group, at: tuple[int, int]) -> None:
         self._records, self._group, self._at = records, group, at

@@ -30,7 +30,8 @@ class StepSpan(NamedTuple):
     last: int
     low: float
     high: float
-    """Of the finite sizes above zero. Without any, `low` is infinite and `high` is zero."""
+    """With `low`, bounds the finite sizes above zero. Without any, `low` is infinite and `high` is
+    zero."""
     marks: int
     update: float | None = None
     """The norm of an optimiser's latest update, over that of the weight."""

@@ -25,7 +25,7 @@ CHECKED_PER_WORKER = 4
 _FILTERED_PER_WORKER = 2000
 _FORKS = sys.platform == "linux"
 _SPAWN_COST = 8
-"""Of a worker that starts a new Python, over a forked one."""
+"""How many times more a worker costs if it starts a new Python than if it is forked."""
 _MAX_WORKERS = 61  # Windows can wait for no more.
 _TASKS_PER_WORKER = 8
 _FILES_PER_SWEEP = 400

@@ -5,11 +5,11 @@ from __future__ import annotations
 import ast
 
 MAX_SOURCE_BYTES = 2_000_000
-"""Of a Python file, or of a notebook's code, that defines a Function."""
+"""The largest Python file, or code of a notebook, that may define a Function."""
 MAX_FILE_BYTES = 200_000_000
 """A larger file is not even searched for Functions."""
 MAX_NESTING = 200
-"""Of the statements and expressions in a Function or its helpers."""
+"""The deepest nesting of statements and expressions in a Function or its helpers."""
 
 # libcst's parser recurses on the native stack, and a long enough expression crashes the process.
 MAX_OPERATORS_IN_A_CHAIN = 1000

@@ -66,7 +66,7 @@ class Path:
     events: list[Event] = field(default_factory=list)
     decisions: dict[Term, bool] = field(default_factory=dict)
     is_plausible: bool = True
-    """It branched only on what a caller is free to choose, so some call takes it."""
+    """The path branched only on what a caller is free to choose, so some call takes it."""
     mode_option: str | None = None
     """The option, such as `training`, whose name alone keeps the path from being plausible."""
     reached: set[int] = field(default_factory=set)

@@ -22,7 +22,7 @@ class Repair:
     original: bytes
     data: bytes
     result: FileResult
-    """Of checking `data`."""
+    """The result of checking the repaired `data`."""
     count: int = 0
 
     def diff(self) -> str:

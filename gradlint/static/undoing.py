@@ -26,7 +26,7 @@ def lasting(writes: list[Write]) -> list[Write]:
 
 
 def _restores(write: Write) -> bool:
-    """It copies back a clone of what the tensor first held."""
+    """Whether a write copies back a clone of what the tensor first held."""
     if write.how != "copy_" or write.target is not write.target.base or not write.content.args:
         return False
     source = write.content.args[0].plain

@@ -42,7 +42,7 @@ class Change:
     is_read: bool = False
     is_unfinished: bool = False
     is_too_large: bool = False
-    """It was opened to be written into, and not backed up."""
+    """The file was opened to be written into, and was too large to back up."""
     is_shared: bool = False
     """A process outside the run writes to it too."""
 

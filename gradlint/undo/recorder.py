@@ -30,7 +30,7 @@ _KINDS_OF_FILE = (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK)
 class _ThreadState(_thread._local):
     is_paused = False
     has_made_request = False
-    """It has sent a network request since it last opened a file for writing."""
+    """The thread has sent a network request since it last opened a file for writing."""
 
 
 _state = _ThreadState()

@@ -65,7 +65,7 @@ class Dataflow:
 
     @property
     def leaves(self) -> list[Tensor]:
-        """Those that need a gradient, and were used since the previous backward pass."""
+        """The leaves that need a gradient, and were used since the previous backward pass."""
         return [tensor for tensor, _ in self._weights.values() if tensor.requires_grad]
 
     def next_number(self) -> int:
@@ -165,7 +165,8 @@ class Dataflow:
         return [self._known[tensor].value, *filter(None, [written])]
 
     def _unseen_output(self, tensor: Tensor, node: Any, inner: Value | None) -> Value:
-        """Of a custom Function or of TorchScript, whose calls no mode is shown."""
+        """A value for the output of a custom Function or of TorchScript, whose calls no mode
+        sees."""
         function = internals.function_of(node)
         place = inner.place if inner else self._places.current()
         name = function.__name__ if function else node.name()

@@ -34,7 +34,7 @@ class Stage(enum.IntEnum):
 
 @dataclass
 class Difference:
-    """Of one link, on one rank, in one step. Sizes are Euclidean norms."""
+    """How two matched weights differ on one rank, in one step. Sizes are Euclidean norms."""
 
     step: int
     stage: Stage

@@ -34,7 +34,7 @@ _WRITES = frozenset(
     """__setitem__ __iand__ __ior__ all_reduce broadcast all_gather all_gather_into_tensor
     reduce_scatter reduce_scatter_tensor all_to_all all_to_all_single recv""".split()
 )
-"""They write to their first argument, although their names do not end in one underscore."""
+"""Ops that write to their first argument, although their names do not end in one underscore."""
 _TENSOR_ATTRIBUTES = frozenset("data T mT H mH real imag".split())
 _NO_RESULT = frozenset(
     """backward grad size dim numel stride item tolist numpy is_contiguous is_floating_point
@@ -205,7 +205,10 @@ def _hook_backward(patches: Patches, observer: Observer, modes: list[Any]) -> No
 
 
 class _StepHooks:
-    """Of optimisers that wrap each other, the outermost one's step counts."""
+    """Hooks on optimiser steps.
+
+    Where optimisers wrap each other, the outermost one's step counts.
+    """
 
     def __init__(self, observer: Observer) -> None:
         self._observer = observer

@@ -58,7 +58,7 @@ class Inventory:
         self.tensors[index], self.indices[id(tensor)] = tensor, index
 
     def new_weights(self, leaves: Iterable[Tensor] = ()) -> list[Weight]:
-        """Those that have been held or used since the last call, and the given leaves."""
+        """The weights that have been held or used since the last call, and the given leaves."""
         wanted = {**self.held, **self._used, **{id(leaf): leaf for leaf in leaves}}
         if any(map(is_shard, self.held.values())):
             wanted = self.held  # What forward uses are copies, which FSDP gathers and frees.

@@ -22,7 +22,8 @@ _MOST_TOLERANCE = 0.02
 
 
 def _passes(run: Recording, rank: int, index: int, step: int) -> range:
-    """Those that led to a weight's step, or to any weight's if that one never took it."""
+    """The backward passes that led to a weight's step, or to any weight's if it skipped that
+    step."""
     every = [steps_of(run, rank, index), *run.logs[rank].steps.values()]
     return next(steps[step - 1].passes for steps in every if len(steps) >= step)
 

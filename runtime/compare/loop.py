@@ -21,7 +21,7 @@ _CLEARINGS = ("an assignment", "zero_", "_foreach_zero_")
 _LEAST_TOLERANCE = 1e-4
 
 Norms = dict[int, float]
-"""Of `.grad`, by weight."""
+"""The norm of each `.grad`, by the index of its weight."""
 
 
 class _History(NamedTuple):

@@ -27,14 +27,14 @@ class Weight:
     path: str
     """Inside its outermost module, without what wrappers add. Empty if no module holds it."""
     shape: tuple[int, ...]
-    """Of the whole tensor, if it is sharded."""
+    """The shape of the whole tensor, also if it is sharded."""
     dtype: torch.dtype
     first_use: int | None
-    """Its place in the order in which the program first computed with its weights."""
+    """The weight's place in the order in which the program first computed with its weights."""
     position: int | None
-    """Its place among the parameters of all optimisers; None if none holds it."""
+    """The weight's place among the parameters of all optimisers; None if none holds it."""
     initial: Moments | None
-    """Of this rank's part."""
+    """The moments of this rank's part of the initial value."""
     is_constant: bool
     """All its initial elements are equal."""
     is_sharded: bool = False

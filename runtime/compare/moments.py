@@ -119,7 +119,7 @@ def finish_measuring(pending: Sequence[PendingMoments]) -> list[Moments]:
 
 
 def norms_of(tensors: Mapping[int, Tensor | None]) -> dict[int, float]:
-    """Of this rank's parts; all are computed before the first is read."""
+    """The norms of this rank's parts of the tensors. All are computed before the first is read."""
     parts = {key: internals.local_part(each) for key, each in tensors.items() if each is not None}
     with outside_dispatch_modes():
         norms = {

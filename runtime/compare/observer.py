@@ -56,7 +56,7 @@ class Observer:
         self.steps_seen = 0
         self._draws: list[Draw] = []
         self._signatures: set[int] = set()
-        """Of the draws that a backward pass may still repeat."""
+        """Signatures of the random draws that a backward pass may still repeat."""
         self._checkpoints: dict[Location | None, Location | None] = {}
         """By the line of a dropout, the checkpoint around it, whose frame is gone by backward."""
         self._frozen_at: dict[int, Location | None] = {}
@@ -178,7 +178,10 @@ class Observer:
             self._dataflow.note_gradient_of(tensor, gradient)
 
     def note_transformed_pass(self, roots: Sequence[Tensor]) -> None:
-        """It counts only if a step follows that has no pass of autograd's own."""
+        """Notes a `torch.func` gradient.
+
+        It counts only if no ordinary backward precedes the step.
+        """
         self._transformed_roots += [self._dataflow.value_of(root).number for root in roots]
         self._transformed_line = self.places.line()
 

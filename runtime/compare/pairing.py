@@ -70,7 +70,7 @@ class Graph:
                     self.forms[value].append(form)
 
     def sources(self, value: Value) -> list[Value]:
-        """Its inputs, and for a custom Function also what the forward computed."""
+        """A value's inputs, and for a custom Function also what its forward computed."""
         return [*self.inputs[value], *filter(None, [self.inner.get(value)])]
 
     @functools.cached_property

@@ -43,7 +43,7 @@ class Places:
 
     @property
     def modules(self) -> list[Module]:
-        """Those that are alive, in the order in which they were built."""
+        """The modules that are alive, in the order in which they were built."""
         return sorted(self._modules.values(), key=lambda module: self._origins[id(module)][0])
 
     @staticmethod

@@ -63,7 +63,7 @@ class Value:
     rounding: float
     """One rounding step of its dtype."""
     is_learned: bool
-    """It depends on a weight."""
+    """The value depends on a weight."""
     is_differentiable: bool
     is_integral: bool
     moments: Moments | None = None

@@ -117,7 +117,7 @@ class Twins:
                 self._due[twin] = None
 
     def take_due(self) -> list[Twin]:
-        """Those whose real calls a backward pass has reached."""
+        """Removes and returns the twins whose real calls a backward pass has reached."""
         due, self._due = list(self._due), {}
         return due
 

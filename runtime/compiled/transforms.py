@@ -25,7 +25,7 @@ def on_first_sample(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    """It takes what `vmap` does its work with."""
+    """Runs a `vmap` on its first sample only. The arguments are those of torch's `vmap_impl`."""
     return function(
         *internals.map_batched(in_dims, args, lambda x, dim: x.select(dim, 0)), **kwargs
     )

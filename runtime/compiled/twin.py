@@ -36,7 +36,7 @@ from gradlint.runtime.replay.sandbox import Sandbox
 from gradlint.runtime.sites import NOWHERE
 
 _LARGEST_COPIED = 1 << 20
-"""Of the constants. A larger one may be a whole data set."""
+"""The largest constant that is copied. A larger one may be a whole data set."""
 _callee_of = functools.lru_cache(maxsize=1024)(torch_callee)
 
 

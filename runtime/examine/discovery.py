@@ -29,7 +29,7 @@ class NoSubject(Exception):
 
 
 class Abstract(NoSubject):
-    """It is a Function, with nothing to check."""
+    """The class is a Function, but has nothing to check."""
 
 
 def watch_registrations() -> None:
@@ -116,7 +116,7 @@ def _callee(target: Any) -> Callee:
 
 
 def _classes_of(module: str) -> list[type]:
-    """Those that it defines, and those that it has had a factory make."""
+    """The Functions that a module defines, and those that it has had a factory make."""
     bound = [_function_behind(each) for each in list(vars(sys.modules[module]).values())]
 
     def is_own(function: type) -> bool:

@@ -22,7 +22,7 @@ from gradlint.runtime.tracer.one_call import trace_call
 @dataclass(frozen=True)
 class Trial:
     results: Results
-    """Of the Function alone."""
+    """The results of the Function under test, without those of its callers' other ops."""
 
     @property
     def failing(self) -> list[Finding]:
@@ -47,7 +47,7 @@ class TrialRunner:
     deadline: float
     declarations: Declarations
     internal_errors: collections.Counter[str] = field(default_factory=collections.Counter)
-    """Of all the trials, whichever of them gives the verdict."""
+    """gradlint's own errors in all the trials, whichever of them gives the verdict."""
 
     @property
     def traced_name(self) -> str:

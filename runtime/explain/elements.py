@@ -23,7 +23,8 @@ _FEW, _MANY = 8, 64
 _NEIGHBOURS = 8
 """Along each axis."""
 _BIAS = 3e-4
-"""Of a slope. It is less where the gap itself is small, which it would otherwise hide."""
+"""The relative error allowed in a measured slope. Less is allowed where the gap itself is small,
+which this would otherwise hide."""
 _SECONDS = 2.0
 """For all that is measured beyond the few."""
 
@@ -93,7 +94,10 @@ class _ElementProbe:
         return sorted(filter(None, self._found.values()), key=lambda element: -element.error)
 
     def draw(self, generator: random.Random) -> list[int]:
-        """Of a gradient that is mostly zero, every other one is among those that are not."""
+        """Picks elements at random.
+
+        In a gradient that is mostly zero, every other pick is not zero.
+        """
         drawn = generator.sample(range(self.count), _MANY)
         claims = None if self._gradient is None else self._gradient.to_dense()
         if claims is not None and 0 < 4 * int(claims.count_nonzero()) < self.count:

@@ -243,7 +243,7 @@ def _repeats_a_scale(replay: Replay, judgement: Judgement) -> bool:
 
 
 def _factor_of(replay: Replay, index: int) -> float | None:
-    """Of the claimed gradient over the unrounded one, if the two are parallel."""
+    """The ratio of the claimed gradient to the unrounded one, if the two are parallel."""
     unrounded = _without_rounding(replay)[0]
     if (_cosine(replay, unrounded, index) or 0.0) < 1 - tolerances.SAME_SLOPE:
         return None

@@ -65,7 +65,8 @@ def _unique_part(output: Tensor, matrix: Tensor) -> _Map | None:
 
 
 def _span(output: Tensor, matrix: Tensor) -> _Map | None:
-    """Of orthonormal columns that the matrix sends to zero, only the projector is unique."""
+    """For an orthonormal basis of the matrix's null space, the map to its projector, which is
+    unique."""
     is_alike = output.layout == torch.strided and output.dtype == matrix.dtype
     if not is_alike or output.shape[:-1] != (*matrix.shape[:-2], matrix.shape[-1]):
         return None

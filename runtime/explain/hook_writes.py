@@ -21,7 +21,7 @@ _MEASURES = frozenset(
     """abs absolute pow float_power square sqrt rsqrt reciprocal log log2 log10 log1p exp exp2
     cumsum gt ge lt le eq ne""".split()
 )
-"""Their results describe a gradient, and are no use as one."""
+"""Ops whose results describe a gradient, and are no use as one."""
 _ARITHMETIC = frozenset("mul multiply div divide truediv true_divide add sub subtract neg".split())
 _APPLYING = ("mul", "multiply", "add")
 """With a tensor, these apply a mask or noise."""

@@ -26,7 +26,7 @@ _QUATERNION_AT = {4: 0, 5: 0, 7: 3, 8: 3}
 
 
 def exact_in_tangent_space(replay: Replay, indices: Sequence[int]) -> list[int]:
-    """Those of these inputs whose gradient is right, once that convention is undone."""
+    """The inputs, among `indices`, whose gradient is right in the tangent space of a rotation."""
     with contextlib.suppress(ReplayError):
         function = InTangentSpace(replay)
         if function.has_group:

@@ -9,7 +9,7 @@ from gradlint.runtime.numerics.differentiable import Differentiable
 from gradlint.runtime.replay.replay import Replay, ReplayError
 
 _RESIDUE = 1e-10
-"""Of the inputs' size: what a solver leaves of a constant is no response."""
+"""A change below this share of the inputs' size is what a solver leaves of a constant."""
 
 
 def evidence_of(replay: Replay) -> Evidence:

@@ -107,7 +107,8 @@ def intercept_storage_resizing(patches: Patches, recorder: Recorder) -> None:
 
 
 def leave_gradcheck_alone(patches: Patches, recorder: Recorder) -> None:
-    """Its thousands of backward passes are not training, and some are wrong on purpose."""
+    """Stops recording inside `gradcheck`, whose backward passes are not training, and some of which
+    are wrong on purpose."""
     original = getattr(*internals.gradcheck_slot())
 
     def unrecorded(*args: Any, **kwargs: Any) -> Any:

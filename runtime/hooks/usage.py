@@ -91,7 +91,8 @@ def _watch_stand_ins(patches: Patches, note: Callable[[type], None]) -> None:
 
 
 def own_functions() -> set[str]:
-    """Those that have been imported, less the bases that lack a forward or a backward."""
+    """The user's Functions that have been imported, less the bases that lack a forward or a
+    backward."""
     names, pending = set(), Function.__subclasses__()
     while pending:
         function = pending.pop()

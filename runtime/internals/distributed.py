@@ -70,7 +70,7 @@ def has_communication_hook(ddp: object) -> bool:
 
 class Sharding(NamedTuple):
     ranks: tuple[int, ...]
-    """Of the mesh, row by row."""
+    """The ranks of the device mesh, row by row."""
     mesh: tuple[int, ...]
     placements: tuple[int | str | None, ...]
     """For each axis of the mesh: the sharded dimension, the pending reduction, or None."""
@@ -90,7 +90,7 @@ def gloo_group(store: Any, rank: int, size: int, timeout: object) -> Any:
 
 
 def ranks_addressed(group: Any) -> tuple[int, ...]:
-    """Of a group as an operator is given it."""
+    """The ranks of a process group, in any of the forms in which an operator is given one."""
     c10d = _torch.distributed.distributed_c10d
     if isinstance(group, str):
         group = c10d._resolve_process_group(group)
@@ -120,7 +120,7 @@ def as_finished(operator: Any, written: Any) -> Any:
 
 
 def is_wait(operator: Any) -> bool:
-    """These functional collectives send nothing."""
+    """Whether the operator is one of the functional collectives that send nothing."""
     return str(schema_of(operator).name).endswith(("::wait_tensor", "::_wrap_tensor_autograd"))
 
 

@@ -142,7 +142,7 @@ def norms_in_float64(tensors: Sequence[Tensor]) -> list[Tensor]:
 
 
 def loss_scale(scaler: object) -> Tensor | None:
-    """Of a `GradScaler`, whose `get_scale` waits for the device."""
+    """The scale of a `GradScaler`, read without `get_scale`, which waits for the device."""
     return getattr(scaler, "_scale", None)
 
 
@@ -174,7 +174,7 @@ def is_batched_gradient(tensor: Tensor) -> bool:
 
 @contextlib.contextmanager
 def outside_batched_gradients() -> Iterator[None]:
-    """Their mode refuses every random op."""
+    """Leaves the mode of batched gradients, which refuses every random op."""
     enter, leave = _torch._C._vmapmode_increment_nesting, _torch._C._vmapmode_decrement_nesting
     depth = enter() - 1
     for _ in range(depth + 1):

@@ -119,7 +119,7 @@ class LeakChecker:
                 thread.root = None
 
     def _names(self, module: Module) -> tuple[str, str]:
-        """Its path, with and without the outermost module's class."""
+        """A module's path, with and without the outermost module's class."""
         thread = self._thread
         assert thread.root is not None
         if module is thread.root:

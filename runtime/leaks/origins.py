@@ -28,7 +28,7 @@ class InputOrigin:
 
     name: str
     shape: tuple[int, ...]
-    """Of the input."""
+    """The shape of the module's input."""
     is_integer: bool
     elements: Tensor | None = None
     """Flat indices, or -1 for none, over the tensor's leading axes. None for the input itself."""
@@ -83,7 +83,7 @@ def origins_of_results(
 def origin_after_assignment(
     target: Tensor, index: Any, value: Tensor, origin_of: Callable[[Tensor], InputOrigin | None]
 ) -> InputOrigin:
-    """Of `target`, after `target[index] = value`. `value` has an origin."""
+    """The origin of `target` after `target[index] = value`, where `value` has an origin."""
     origin = origin_of(value)
     assert origin is not None
     elements = _elements(origin.name, origin_of, target).clone()

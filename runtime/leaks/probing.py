@@ -47,7 +47,7 @@ def splits(kind: str, size: int) -> Iterator[Tensor]:
 def gradients(
     outputs: Sequence[Any], incoming: Sequence[Tensor], inputs: Sequence[Any]
 ) -> Sequence[Tensor | None]:
-    """Of tensors or edges."""
+    """A backward pass that keeps its graph. Outputs and inputs may be tensors or gradient edges."""
     return internals.vjp(outputs, incoming, inputs, retain_graph=True, create_graph=False)
 
 

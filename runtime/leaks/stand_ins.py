@@ -18,7 +18,7 @@ _BOOKKEEPING = frozenset(
     record_stream item tolist __float__ __int__ data_ptr numpy __array__ __dlpack__""".split()
 )
 _FLAT = ops.STEPS | {"floor_divide", "floordiv", "ifloordiv", "rfloordiv", "heaviside"}
-"""Their result depends on their operands, though its gradient is zero or is not defined."""
+"""Ops whose result depends on their operands, though its gradient is zero or is not defined."""
 _RECURRENT = frozenset("lstm gru rnn_tanh rnn_relu".split())
 
 

@@ -30,7 +30,8 @@ class Differentiable(abc.ABC):
     may_hide_rounding = False
     """Whether it may run a narrower kernel than its dtypes show."""
     needs_long_steps = False
-    """Its values are only as exact as a solver's tolerance, which drowns a short step."""
+    """The function's values are only as exact as a solver's tolerance, which drowns a short
+    step."""
     real_cotangent: Tensor | None = None
     """The incoming gradient of the real step."""
 

@@ -22,9 +22,9 @@ QUICK_SLACK = 1e-7
 QUICK_RESOLUTION = 1 / 300
 """An input that a joint projection resolves more coarsely is measured by itself."""
 NEGLIGIBLE_SLOPE = 1e-8
-"""Of the outputs' size. Float64 differences cannot tell a smaller slope from zero."""
+"""Float64 differences cannot tell a slope below this share of the outputs' size from zero."""
 FLOAT64_DUST = 1e-12
-"""Of the step: what terms that should cancel leave in a claim, though the outputs never moved."""
+"""What terms that should cancel leave in a claim, as a share of the step, where no output moved."""
 MASK = 1e8
 """Larger values stand for minus infinity. No change to them shows, so they are left alone."""
 
@@ -42,13 +42,13 @@ backward that recomputes from rounded values loses accuracy as they grow."""
 FAR_GAP = 0.25
 """The gap that fails on the longest lines."""
 JUMP = 0.1
-"""Of an output's change. One that jumps by more is left out."""
+"""An output that jumps by more than this share of its change is left out."""
 FOURTH_DIFFERENCE_ULPS = 6
 """What rounding alone makes of a fourth difference: eight at worst, and seldom over six."""
 LARGEST_ROUNDING = 2**-6
 """Two units in bfloat16's last place. Anything larger that looks like noise is meant, or wrong."""
 FAINT = 0.05
-"""Of the input's typical gradient. An edge with less has next to no effect."""
+"""An edge with less than this share of the input's typical gradient has next to no effect."""
 WIDE_RANGE = 8
 """Outputs whose mean slope is this many times their median hide the small ones among them."""
 
@@ -74,9 +74,9 @@ NARROW_DRIFT = 2e-3
 STALE_BEYOND_DOUBT = 1e-2
 """A custom backward whose real result is further from its replay's has read changed state."""
 DUST = 1e-6
-"""Of the call's largest gradient. One that is smaller has cancelled, as a bias's before a norm."""
+"""A gradient below this share of the call's largest has cancelled, as a bias's before a norm."""
 SMALL_GRADIENT = 1e-3
-"""Of the call's largest gradient. A smaller one is measured against this, and not itself."""
+"""The error of a gradient below this share of the call's largest is measured against that share."""
 
 # Gaps that are excused
 
@@ -103,8 +103,9 @@ NEARLY_PARALLEL = 0.75
 STANDARD_ERRORS = 4
 """The mean of an unbiased sampler is further off less than once in 10,000 tries."""
 LEAST_JUMP = {torch.float64: (2**-9, 1e-9), torch.float32: (LARGEST_ROUNDING, 1e-5)}
-"""Of an output. A smaller jump may be the rounding of TF32, or of bfloat16 behind float32; the
-second number is for a forward that is seen to round, and need only exceed the dtype's own noise."""
+"""The smallest jump that counts, as a share of an output. A smaller one may be the rounding of
+TF32, or of bfloat16 behind float32. The second number is for a forward that is seen to round, where
+a jump need only exceed the dtype's own noise."""
 SCALED_UP = 1.75
 """Times the unrounded slope. A smoothed rounding has that slope on average, within its noise."""
 
@@ -115,6 +116,6 @@ REFERENCE_MARGIN = 2.5
 LEAST_REFERENCE_ERROR = {torch.float64: 1e-10, torch.float32: 4e-6}
 """Sums in another order, and fast intrinsics, cost these dtypes more than one rounding."""
 GATHERED = 0.25
-"""Of a row's largest gradient. The rounding that gathers in one element must stay below this."""
+"""The most rounding that may gather in one element, as a share of its row's largest gradient."""
 COARSEST_REFERENCE = 0.5
 """With a larger allowance, agreeing with the reference shows nothing."""

@@ -67,7 +67,7 @@ def in_memory(tensor: Tensor) -> Tensor:
 
 
 def square_sum(tensor: Tensor) -> Tensor:
-    """Of a real float64 tensor, left on its device."""
+    """The sum of squares of a real float64 tensor, left on its device."""
     vector = in_memory(tensor)
     return torch.dot(vector, vector)
 
@@ -91,7 +91,7 @@ def projection(gradient: Tensor | None, direction: Tensor, *, masked: bool = Fal
 
 
 def sums_of_products(gradient: Tensor, change: Tensor) -> tuple[Tensor, Tensor]:
-    """Of the elementwise products, and of their squares. `change` may be overwritten."""
+    """The sums of the elementwise products, and of their squares. `change` may be overwritten."""
     terms = (other.mul_(piece) for piece, other in _pieces(*_aligned(gradient, change)))
     sums, squares = zip(*((term.sum(), torch.dot(term, term)) for term in terms), strict=True)
     return _total(sums), _total(squares)

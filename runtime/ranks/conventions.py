@@ -19,9 +19,9 @@ class RankCopies(enum.Enum):
     SEPARATE = enum.auto()
     """Each rank's input is a variable of its own."""
     WHOLE = enum.auto()
-    """It is one variable, and each rank has its whole gradient."""
+    """The copies are one variable, and each rank has its whole gradient."""
     PARTS = enum.auto()
-    """It is one variable, whose gradient is the sum over the ranks."""
+    """The copies are one variable, whose gradient is the sum over the ranks."""
 
 
 class RankConvention(NamedTuple):
@@ -56,14 +56,14 @@ class ConventionReading:
 
     name: str
     has_whole_input: bool
-    """It fits only if each rank holds the whole gradient of a replicated activation."""
+    """The reading fits only if each rank holds the whole gradient of a replicated activation."""
     has_whole_output: bool
     splits_input: bool
-    """It fits only if the ranks' equal gradients of an activation are parts, yet to be summed."""
+    """The reading fits only if the ranks' equal gradients of an activation are yet to be summed."""
     averages_copies: bool
     """The same, and forward only passes the copies on, so backward is there to sum."""
     sums_output: bool
-    """It fits only if the ranks' equal incoming gradients are parts."""
+    """The reading fits only if the ranks' equal incoming gradients are yet to be summed."""
 
 
 def contradicts(reading: ConventionReading, others: Sequence[ConventionReading]) -> bool:

@@ -44,7 +44,7 @@ class Measured(NamedTuple):
 
 
 class _Slopes(NamedTuple):
-    """Of one output."""
+    """The slopes of one output."""
 
     slope: Tensor
     error: Tensor

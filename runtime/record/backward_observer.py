@@ -49,7 +49,7 @@ class ObservedGradients:
     is_partial: bool = False
     """Only some inputs were asked for, so the others' gradients may rightly be absent."""
     is_mixed: bool = False
-    """It has no one gradient: one entered it midway, or it got a batch of them."""
+    """The call has no single gradient: one entered it midway, or it got a batch of them."""
     is_lost: bool = False
     """A gradient could not be kept."""
     shares_incoming: bool = False

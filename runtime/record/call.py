@@ -53,12 +53,13 @@ class Input:
     """Whether the call's nodes send it a gradient."""
     written: bool = False
     is_weight: bool = False
-    """Of a custom call or a collective: it is a leaf, or only casts and views of leaves."""
+    """The input is a leaf, or only casts and views of leaves. Set for custom calls and
+    collectives."""
     is_unbounded: bool = False
-    """Of a custom call: its caller could pass it at any scale, and leave the others as they are."""
+    """The caller could pass this input at any scale, and leave the others. Set for custom calls."""
     provenance: Provenance = NO_PROVENANCE
     name: str | None = None
-    """Its path in its module, for a parameter that is passed among `*args`."""
+    """The path of a parameter in its module, if it is passed among `*args`."""
 
 
 @dataclass(eq=False)
@@ -140,7 +141,7 @@ class Call:
 
     @property
     def dtype(self) -> torch.dtype:
-        """Of its first input that gets a gradient."""
+        """The real dtype of the first input that gets a gradient."""
         likes = [item.snapshot.like for item in self.inputs if item.differentiable]
         return likes[0].dtype.to_real() if likes else torch.get_default_dtype()
 

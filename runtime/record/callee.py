@@ -128,7 +128,7 @@ class Callee:
         return names[1:] if takes_ctx else names
 
     def name_at(self, position: int) -> str:
-        """Of an argument, as forward knows it: `x`, or `weights[2]` among `*weights`."""
+        """An argument's name, as forward knows it: `x`, or `weights[2]` among `*weights`."""
         names = self.parameter_names
         if position < len(names):
             return names[position]

@@ -33,7 +33,7 @@ class Copies:
     source: Tensor
     """What this rank put in, detached."""
     parameters: int
-    """Those that shaped the source, as a mask."""
+    """The parameters that shaped the source of the copies, as a bit mask."""
     ranks: int
     on_splice: Callable[[Tensor], None]
     """Told of a tensor that holds all the parts, with the source in place of its copy."""

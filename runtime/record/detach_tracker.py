@@ -55,7 +55,7 @@ def _provenance_of_node(node: Node) -> Provenance | None:
 
 
 def read_by(callee: Callee, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-    """Those of its tensors whose values an op reads, and not only their shapes."""
+    """The tensors whose values an op reads, and not only their shapes."""
     name = callee.short_name
     if name.endswith("_like") or name in _FILLS:
         return []

@@ -56,7 +56,7 @@ class DetourFollower:
         return is_plain and self.detours.wants_record(read_by(callee, tensors))
 
     def after(self, op: FinishedOp, recording: Recording | None) -> None:
-        """Of an op that has added nothing to the graph. `recording` is its record, if any."""
+        """Follows an op that has added nothing to the graph. `recording` is its record, if any."""
         name, read = op.callee.short_name, read_by(op.callee, op.tensors)
         if internals.transforms_active() or name in ONE_FOR_EACH:
             return

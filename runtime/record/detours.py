@@ -49,9 +49,9 @@ _MEASURED = (How.DATA, How.REWRAP, How.NO_GRAD)
 class Trait(enum.Flag):
     NONE = 0
     STEPPED = enum.auto()
-    """It was rounded, or picked as an extreme: a mask, a code or a stabilising scale."""
+    """The value was rounded, or picked as an extreme: a mask, a code or a stabilising scale."""
     STATE = enum.auto()
-    """It was mixed with what earlier steps left, as a running statistic is."""
+    """The value was mixed with what earlier steps left, as a running statistic is."""
     UNRECORDED = enum.auto()
     """A part of its way cannot be replayed."""
 

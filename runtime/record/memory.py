@@ -55,7 +55,7 @@ class _History:
         self.current: Callable[[], _Contents | None] = lambda: None
         self.is_large = storage.nbytes() >= _LEAST_SPILLED
         self.snapshots: list[weakref.ref[Snapshot]] = []
-        """Of a large storage only."""
+        """The snapshots that share this storage. Listed only for a large one."""
         self.last: _Contents | None = None
         """What it held in the end, once it has been emptied."""
 

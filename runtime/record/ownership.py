@@ -46,7 +46,8 @@ class Ownership:
     viewed_as: dict[int, tuple[int, ...]] = field(default_factory=dict)
     """Where the node receives the gradient of an output's base, the shape of that output."""
     order: int = 1
-    """Of the derivative that the node computes. Under `create_graph`, each makes the next."""
+    """The order of the derivative that the node computes. Under `create_graph`, each makes the
+    next."""
 
     @property
     def is_derived(self) -> bool:

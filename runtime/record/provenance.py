@@ -79,7 +79,7 @@ class Cut:
     stack: tuple[Line, ...] = ()
     """The user's lines that led to it when it was first made."""
     has_rsample: bool = False
-    """Of a `sample`: its distribution also offers a differentiable one."""
+    """For a cut by `sample`: the distribution also offers a differentiable sample."""
     parameters: int = 0
     source_was_trained: bool = False
     """The value that was cut also reached a loss whole, as a logged loss does."""
@@ -99,7 +99,7 @@ class Capture(NamedTuple):
 class ProvenanceTable:
     def __init__(self, provenance_of_node: Callable[[Node], Provenance | None]) -> None:
         self.parameters: dict[int, Parameter] = {}
-        """Those that have run, by bit."""
+        """The parameters that have run, by their bit in the masks."""
         self.cuts: list[Cut] = []
         self.escapes: dict[tuple[Line, str], Provenance] = {}
         """The values that left torch, by line and op."""

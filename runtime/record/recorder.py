@@ -86,7 +86,7 @@ class _Sighting(NamedTuple):
     read: list[Provenance]
     recording: Recording | None
     detour: Recording | None = None
-    """Of an op outside the graph, on a value that was cut from it."""
+    """The record of an op outside the graph, on a value that was cut from it."""
 
 
 class _ThreadState(threading.local):

@@ -19,7 +19,7 @@ Spilled = Callable[[], UntypedStorage]
 
 
 class _File:
-    """It has no name, and goes with the last storage in it."""
+    """A temporary file without a name, which is deleted with the last storage in it."""
 
     def __init__(self) -> None:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115

@@ -18,7 +18,7 @@ _BASE: Any = torch.autograd.Function
 
 @dataclass(frozen=True)
 class Use:
-    """Of a call under a transform or forward AD, by the indices of its inputs."""
+    """How a transform or forward AD uses a call, by the indices of the call's inputs."""
 
     with_tangent: frozenset[int] = frozenset()
     with_gradient: frozenset[int] = frozenset()

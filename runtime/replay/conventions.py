@@ -57,7 +57,7 @@ class Convention:
 
 
 def _hermitian(replay: Replayed, index: int, direction: Tensor) -> Tensor:
-    """These ops read one triangle, and return the gradient for a symmetric matrix."""
+    """Symmetrises a direction, for ops that read one triangle and return a symmetric gradient."""
     call = replay.call
     if "pinv" in call.callee.name and not (call.kwargs.get("hermitian") or True in call.args[1:]):
         return direction

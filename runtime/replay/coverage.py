@@ -64,13 +64,14 @@ class Coverage:
     sentinels: set[int] = field(default_factory=set)
     """What integer tensors were tested for being equal to."""
     operations: collections.Counter[str] = field(default_factory=collections.Counter)
-    """Of forward."""
+    """How often forward ran each op."""
     namespaces: dict[CodeType, Mapping[str, Any]] = field(default_factory=dict)
     """The globals of each function that ran."""
     loops: bool = False
     """Forward ran one torch call again and again."""
     conjugates_reals: bool = False
-    """It takes the conjugate of a real tensor, which only code meant for complex ones does."""
+    """The code takes the conjugate of a real tensor, which only code meant for complex ones
+    does."""
 
     @property
     def reached(self) -> set[object]:

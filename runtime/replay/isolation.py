@@ -89,7 +89,10 @@ def _safe_random_state(call: Call) -> RandomState:
 
 @contextlib.contextmanager
 def collectives_done_by(stand_in: _StandIn) -> Iterator[None]:
-    """It is shown every operator of this thread's replays, and returns NotImplemented for most."""
+    """Shows `stand_in` every operator of this thread's replays.
+
+    It returns NotImplemented for those that it does not replace.
+    """
     token = _stand_in.set(stand_in)
     try:
         yield

@@ -55,7 +55,7 @@ class Loop:
         vector = random_vector(sum(map(real_size, outputs)), outputs[0].device, seed=84)
         self._cotangents = unflatten(vector / 16, outputs)
         self.gradients: Gradients = {}
-        """Of the inputs that get one. A Function may have no backward at all."""
+        """The gradients of the inputs that get one. A Function may have no backward at all."""
         with contextlib.suppress(ReplayError):
             self.gradients = self._gradients(runs)
 

@@ -104,7 +104,7 @@ class Split:
     call: Call
     axes: _Axes
     shape: torch.Size
-    """Of the pieces' outputs together."""
+    """The shape of the pieces' outputs together."""
     output_axis: int
     scale: float | None = None
     """For a loss that is this times the sum of the pieces' outputs."""

@@ -39,7 +39,7 @@ class DualRun(Run):
 
     @property
     def tangents(self) -> list[Tensor]:
-        """Of the outputs."""
+        """The tangents of the outputs, with zeros for those that have none."""
         found = [self._found[position] for position in self._call.output_positions]
         pairs = zip(found, self.outputs, strict=True)
         return [torch.zeros_like(output) if each is None else each for each, output in pairs]
@@ -66,7 +66,7 @@ class DualRun(Run):
 
 
 class BatchedRun(Run):
-    """Its results, and the leaves of its batched inputs, have the samples along their axis 0."""
+    """A call run under `vmap`. Its results and batched leaves have the samples along axis 0."""
 
     def __init__(
         self, replay: Replay, shared: Points, batches: Points, in_dims: Mapping[int, int]
@@ -87,4 +87,4 @@ class BatchedRun(Run):
         return torch.vmap(of_sample, tuple(self._in_dims.values()))(*batches)
 
     def _require_real_shapes(self) -> None:
-        """They are the check's to judge."""
+        """Accepts any shapes, since the check of the `vmap` rule judges them."""

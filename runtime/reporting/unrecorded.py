@@ -39,7 +39,7 @@ def note_watched(results: Results, executions: Iterable[Execution]) -> None:
 
 
 def note_unwatched(results: Results, nodes: Iterable[Node], host: Call | None) -> None:
-    """Of a backward pass that runs inside a call or a transform."""
+    """Notes the custom Functions of a backward pass that runs inside a call or a transform."""
     where = f"`{host.callee.name}`" if host else "a transform, a hook or another call"
     for node in nodes:
         for name in _names(_applied_by(node)):
@@ -48,7 +48,10 @@ def note_unwatched(results: Results, nodes: Iterable[Node], host: Call | None) -
 
 
 def note_running(results: Results, node: Node, host: Call | None, *, is_nested: bool) -> None:
-    """Of a node that no call owns, in a narrow trace, which does not watch every pass."""
+    """Notes a custom node that no call owns.
+
+    A trace of custom Functions only does not watch every pass.
+    """
     reason = ownership.why_passed_over(node)
     if reason is None and is_nested:
         note_unwatched(results, [node], host)

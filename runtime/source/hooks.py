@@ -26,7 +26,7 @@ class GradientUse:
     """What one function does with the gradient, from the statement that writes to it onwards."""
 
     is_recorded: bool = False
-    """Its new values are logged, printed or stored."""
+    """The gradient's new values are logged, printed or stored."""
     is_inline: bool = False
     """The write is a part of the very statement that records them."""
     is_returned: bool = False
@@ -98,7 +98,7 @@ def _function_at(line: Line) -> _Function | None:
 
 
 def _steps(function: _Function) -> list[_Step]:
-    """Its simple statements and the heads of its compound ones, in order."""
+    """A function's simple statements and the heads of its compound ones, in order."""
 
     def flatten(node: ast.AST) -> Iterator[_Step]:
         for child in ast.iter_child_nodes(node):

@@ -186,7 +186,7 @@ def kept_as_attributes(scope: ast.AST) -> Iterator[str]:
 
 
 def axes_of(words: Iterable[str]) -> tuple[int | str, ...]:
-    """Of a shape as people write it: `(batch, 3, height, width)`."""
+    """The axes of a shape as people write it: `(batch, 3, height, width)`."""
     return tuple(int(each) if each.strip().isdecimal() else "n" for each in words)
 
 

@@ -26,7 +26,7 @@ def forward_of(callee: Callee) -> Callable[..., Any]:
 
 
 def own_source(callee: Callee) -> list[ast.AST]:
-    """Its definition, and the functions in the same file that this names."""
+    """The syntax trees of a callee's definition, and of the functions in its file that it names."""
     targets = [callee.definition, inspect.unwrap(forward_of(callee))]
     found: list[ast.AST] = []
     for definition in filter(None, (definition_of(each) for each in targets if _has_source(each))):
@@ -102,7 +102,7 @@ def tests_for_none(name: str, tree: ast.AST) -> bool:
 
 
 def names_in(node: ast.AST) -> set[str]:
-    """Of variables and attributes."""
+    """The names of all the variables and attributes in a syntax tree."""
     return {name for each in ast.walk(node) if (name := last_name(each))}
 
 

@@ -11,7 +11,7 @@ _PIECES_IN_A_BATCH = 8
 
 
 class Backlog:
-    """They wait until they are worth a read of the device."""
+    """Calls that wait to be checked until there are enough to be worth a read of the device."""
 
     def __init__(self) -> None:
         self._flows: dict[Call, ObservedGradients] = {}

@@ -30,7 +30,7 @@ from gradlint.runtime.training.watching import FinitenessWatch
 from gradlint.runtime.training.wording import LoopFault
 
 _MOST_STEPS_ON_SUSPICION = 50
-"""These steps cost little: a built-in op that an earlier step has settled is not replayed."""
+"""How long an open suspicion extends the trace. Settled built-in ops are not replayed meanwhile."""
 _LOSS_DEPTH = 4
 
 
@@ -134,7 +134,8 @@ class LoopSession:
 
     @property
     def _updates(self) -> int:
-        """Those that count towards the end of the trace, which waits on an open suspicion."""
+        """The optimiser steps that count towards the end of the trace: none while a suspicion is
+        open."""
         updates = self._results.updates
         is_suspicious = not self._recorder.custom_only and self._is_suspicious
         is_waiting = is_suspicious and updates < _MOST_STEPS_ON_SUSPICION

@@ -129,7 +129,8 @@ class CallScheduler:
         return is_included and not self.declarations.intent_of(callee).no_replay
 
     def review_rules(self, call: Call, use: Use) -> None:
-        """Of a call under a transform, which has no nodes of its own to count."""
+        """Checks the `jvp` and `vmap` rules of a call under a transform, which has no nodes to
+        count."""
         with self._replaying(call) as on_run:
             verifier = Verifier(self.declarations.intent_of, on_run, self._options.spares_packages)
             verdict = verifier.verify_rules(call, use)

@@ -125,7 +125,7 @@ class Tracer:
 
     @property
     def _watch(self) -> BackwardObserver | None:
-        """Of the pass that this thread is running a node for."""
+        """The observer of the backward pass that this thread is running a node for."""
         node = internals.running_node()
         return next((watch for watch in list(self._watches) if watch.covers(node)), None)
 

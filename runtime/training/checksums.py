@@ -30,7 +30,7 @@ def read_checksums(sums: Sequence[Tensor | None]) -> list[Checksum | None]:
 
 
 def digests_of(tensors: Sequence[Tensor]) -> list[Hashable]:
-    """Of the bits, so that the smallest update shows. The sums wrap around."""
+    """A digest of each tensor's bits, so that the smallest update shows. The sums wrap around."""
     rows = _read([*map(_bit_sums, tensors)])
     return [row and (tuple(t.shape), *row) for t, row in zip(tensors, rows, strict=True)]
 

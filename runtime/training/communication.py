@@ -32,7 +32,7 @@ class Collective(NamedTuple):
     inputs: Sequence[Tensor]
     outputs: Sequence[Tensor]
     is_raw: bool
-    """It is outside any custom Function and any backward pass."""
+    """The collective is outside any custom Function and any backward pass."""
 
 
 @dataclass(eq=False)

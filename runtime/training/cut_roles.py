@@ -28,9 +28,10 @@ _SAMPLE = 256
 class CutRole(enum.Enum):
     FEATURE = enum.auto()
     CONSTANT = enum.auto()
-    """Of this value only. Another value from the same line may be a feature."""
+    """This value is meant as a constant. Another value from the same line may be a feature."""
     BY_DESIGN = enum.auto()
-    """Of the line: a recurrent state, a running statistic, a pass-through or a scored sample."""
+    """The line is meant to cut: a recurrent state, a running statistic, a pass-through or a scored
+    sample."""
 
 
 def role_of(

@@ -41,14 +41,14 @@ class OptimiserState:
     """How many parameters had been made when it was built."""
     steps: int = 0
     idle_steps: int = 0
-    """Those that found no gradient, and changed no weight."""
+    """The steps that found no gradient, and changed no weight."""
     stepped_at: Line | None = None
     is_stepping: bool = False
     has_closure: bool = False
     found_nothing: bool = False
     thread: int = 0
     versions: list[int] = field(default_factory=list)
-    """Of its tensors, when its last step began."""
+    """The version counters of the optimiser's tensors, when its last step began."""
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -85,7 +85,10 @@ class Pass:
     """The program took the norm of one, to log it or to weigh a loss by it."""
 
     def norms(self) -> dict[Gradient, float | None]:
-        """Of its leaves' gradients. For `after_pass`, where all rules share the one reading."""
+        """The norms of the leaves' gradients.
+
+        For `after_pass`, where all rules share one reading.
+        """
         if self._norms is None:
             norms = norms_of([*map(grad_of, self.leaves)])
             self._norms = dict(zip(self.leaves, norms, strict=True))
@@ -99,7 +102,7 @@ class Gradient:
     leaf: Callable[[], Tensor | None]
     is_parameter: bool
     passes: list[Pass] = field(default_factory=list)
-    """Those that it has summed since it was last cleared."""
+    """The backward passes that `.grad` has summed since it was last cleared."""
     applied: set[tuple[Pass, OptimiserState]] = field(default_factory=set)
     norm_after_step: float | None = None
     is_used: bool = False
@@ -107,7 +110,7 @@ class Gradient:
     is_unscaled: bool = False
     """Since its last pass, a `GradScaler` has examined it, and undone the scale or will."""
     is_opaque: bool = False
-    """It is sparse or sharded, so what reads it cannot be seen."""
+    """The gradient is sparse or sharded, so what reads it cannot be seen."""
     was_cleared: bool = False
     clip: Clip | None = None
     """The clipping that it has had since its last pass."""
@@ -150,7 +153,7 @@ class Clip:
     """What it was given."""
     is_iterator: bool
     gradients: list[Gradient]
-    """Those of the tensors that backward has filled."""
+    """The clipped gradients that backward has filled."""
     before: Norms
     after: Norms
 

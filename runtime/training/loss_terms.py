@@ -44,7 +44,10 @@ def dead_terms(roots: Iterable[Node | None]) -> Iterator[tuple[Call, Provenance]
 
 
 def _is_dead(item: Input) -> bool:
-    """Of the constants, the zero that a sum starts from and a batch of targets are no terms."""
+    """Whether a term can send no gradient.
+
+    A sum's initial zero and a batch of targets are no terms.
+    """
     like = item.snapshot.like
     with contextlib.suppress(ValuesLost):
         if item.provenance != NO_PROVENANCE:

@@ -24,7 +24,7 @@ class PassGraph:
                 self.users[maker].append(call)
 
     def from_on(self, calls: Iterable[Call]) -> set[Call]:
-        """These calls, and all that lie between them and the loss."""
+        """The given calls, and all that lie between them and the loss."""
         found = set(calls)
         pending = list(found)
         while pending:

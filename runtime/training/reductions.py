@@ -45,7 +45,7 @@ class Term:
     share: float
     """What they weigh together."""
     is_error: bool
-    """It adds an error to the loss, so that a program which trains wants it to fall."""
+    """The term adds an error to the loss, so a program that trains wants it to fall."""
     call: int
     """The number of its call, which a later pass may reach again."""
 

@@ -27,7 +27,7 @@ _SAMPLE = 4096
 
 _Values = list[float | None]
 _Layers = tuple[str, ...]
-"""Those that hold one leaf. A tied weight has several."""
+"""The layers that hold one leaf. A tied weight has several."""
 
 
 class Sizes:
@@ -39,7 +39,7 @@ class Sizes:
         self._layers: dict[int, _Layers] = {}
         """By the id of each leaf."""
         self._states: dict[int, tuple[int, int] | None] = {}
-        """Of each leaf's `.grad` when the pass began, by id."""
+        """The identity and version of each leaf's `.grad` when the pass began, by the leaf's id."""
         self._before: dict[OptimiserState, list[tuple[Tensor, Tensor]]] = {}
         self._taken: list[tuple[Tensor, Norms]] = []
         """The gradients that an optimiser's step inside this backward pass may have cleared."""

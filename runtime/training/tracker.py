@@ -109,7 +109,7 @@ class GradientTracker:
                     del gradient.passes[:-1]
 
     def saw_assignment(self, leaf: Tensor, value: object) -> None:
-        """Of `leaf.grad`."""
+        """The program has assigned to `leaf.grad`."""
         if isinstance(value, Tensor) and (entry := self._entry_of(value)):
             entry[0].is_used = entry[1].is_used = True
         if (gradient := self.history.find(leaf)) is not None and gradient.passes:

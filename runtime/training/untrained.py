@@ -35,10 +35,11 @@ class Untrained:
 
     cut: Cut
     parameters: list[torch.nn.Parameter] = field(default_factory=list)
-    """Those that got no gradient at all. If none, the cut costs only a term of the loss."""
+    """The parameters that got no gradient at all. If none, the cut costs only a term of the
+    loss."""
     sum_line: Line | None = None
     is_waiting: bool = False
-    """Their optimiser has had no turn yet, like a generator's while its critic trains."""
+    """The parameters' optimiser has had no turn yet, like a generator's while its critic trains."""
     is_whole_loss: bool = False
     """The cut leaves a loss with no way back to any parameter."""
     raises: bool = False

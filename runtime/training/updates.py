@@ -24,7 +24,7 @@ class Update:
     rate: float | None = None
     """The learning rate of its group, if that is a plain number."""
     maximises: bool = False
-    """Its optimiser was given `maximize=True`."""
+    """The weight's optimiser was given `maximize=True`."""
     keeps_gradient: bool = False
     """After an update by hand, the next backward found the gradient still there, unchanged."""
 

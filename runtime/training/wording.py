@@ -42,7 +42,7 @@ class LoopFault:
     """Only the source suggests that a later stage could withdraw it. It is then treated as an open
     fault, except in a block that has run to its end."""
     needs_more_steps: bool = False
-    """It has done little harm yet, so it is a note if the program ends here."""
+    """The fault has done little harm yet, so it is a note if the program ends here."""
     names: Sequence[str] | None = None
     """In place of the names that `leaves` have in their modules."""
 

@@ -39,7 +39,8 @@ class Batches:
         )
         self._needs_random: dict[Hashable, bool | None] = {}
         self.proofs: dict[Call, Verdict | None] = {}
-        """Of the current batch. None for a call that was tried, and needs the full check."""
+        """The verdicts of the current batch. None for a call that was tried, and needs the full
+        check."""
 
     def ahead_of(
         self, calls: Iterable[Call], flows: Mapping[Call, ObservedGradients]

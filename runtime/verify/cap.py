@@ -15,7 +15,8 @@ _LONGEST_CALL = 30
 _KINDS = 4
 """Calls that are alike share a part of the limit, so that one loop does not use it all."""
 _MOST_NUMBERS = 16
-"""Of one option. A size or a scheduled rate has a new value in every call."""
+"""How many values of a numeric option count as new cases. A scheduled rate has one in every
+call."""
 
 _Setting = tuple[int, object]
 """An option's position and value."""
@@ -30,7 +31,7 @@ class _Usage:
     settings: collections.Counter[_Setting] = field(default_factory=collections.Counter)
     """The calls that were taken with each."""
     begun: set[_Setting] = field(default_factory=set)
-    """Those with which a check has begun."""
+    """The option settings with which a check has begun."""
 
     def add(self, kind: CallKind, calls: int) -> None:
         self.kinds[kind] += calls

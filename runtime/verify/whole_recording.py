@@ -59,9 +59,10 @@ def record_whole(
     reached: Iterable[Tensor],
     roots: Iterable[object],
 ) -> Call:
-    """It has no outputs until it is run. Only its arguments count as differentiable.
+    """Records a callable as one call, which has no outputs until it is run.
 
-    `reached` are the tensors, and `roots` the objects, that a replay must leave as they are.
+    Only its arguments count as differentiable. `reached` are the tensors, and `roots` the objects,
+    that a replay must leave as they are.
     """
     recording = Recording(Memory(), callee, SiteFinder().current(), args, kwargs)
     for item in recording.call.inputs:

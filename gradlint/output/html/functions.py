@@ -19,7 +19,7 @@ _EXAMPLE = (
 
 
 def function_rows(summary: Mapping[str, Any], links: Links) -> list[Element]:
-    """Of a trace, the worst first."""
+    """One row for each custom Function of a trace, the worst first."""
     undecided, capped = summary.get("undecided_functions", {}), summary.get("capped", {})
     counts, rows = summary.get("custom_functions", {}), []
     for name in {**undecided, **counts, **capped}:

@@ -49,7 +49,7 @@ class Links:
         self._anchors |= {row: f"{prefix}-{number}" for number, row in enumerate(rows, 1)}
 
     def anchor(self, target: Leaf | Step | str | int) -> str:
-        """Of a row, of a tested Function by name, or of a finding by number."""
+        """The HTML id of a row, of a tested Function by name, or of a finding by number."""
         return f"finding-{target + 1}" if isinstance(target, int) else self._anchors[target]
 
     def link(self, target: Leaf | Step | str | int, classes: str, *content: Content) -> Element:
@@ -71,7 +71,10 @@ class Links:
         return self._leaf_at[(step.faulty or step.places)[0]]
 
     def steps_of(self, leaf: Leaf, finding: int | None = None) -> list[Step]:
-        """Those at fault come first. With `finding`, only those where it occurred."""
+        """The backward steps of a row, faulty ones first.
+
+        With `finding`, only those where it occurred.
+        """
         places = [p for p in leaf.places if finding is None or finding in self._flags.get(p, ())]
         steps = dict.fromkeys(self._step_at[place] for place in places if place in self._step_at)
         return sorted(steps, key=lambda step: set(step.faulty).isdisjoint(places))

@@ -126,7 +126,7 @@ def _ratios(evidence: Mapping[str, Any]) -> Element | None:
 
 
 def _ratio_scale(ratios: Sequence[float], *, is_patterned: bool) -> Scale:
-    """It always holds 1, and a tiny factor stands clear of zero."""
+    """An axis that always includes 1, and on which a tiny factor stands clear of zero."""
     sizes = [abs(ratio) for ratio in ratios if ratio] or [1.0]
     is_lopsided = not 1 / _LOPSIDED < statistics.median_low(sizes) < _LOPSIDED
     is_lopsided |= is_patterned and max(sizes) > _LOPSIDED * min(sizes)

@@ -12,7 +12,7 @@ from gradlint.output.html.markup import Content, tag
 from gradlint.results.sizes import MAX_SPANS, SizeHistory, SizeMark, StepSpan
 
 _SIDE, _PAD = 1000, 20
-"""Of the square that is drawn in. The style sheet stretches it."""
+"""The side and padding of the square that the chart is drawn in. The style sheet stretches it."""
 _NARROWEST_MARK = 8
 _MARKS = {
     SizeMark.NOT_FINITE: ("bad", 0),

@@ -121,7 +121,8 @@ def _facts(summary: Mapping[str, Any]) -> Iterator[str]:
 
 
 def _gaps(summary: Mapping[str, Any]) -> Iterator[str]:
-    """Those that the terminal ends on, and the Functions of which only a sample was checked."""
+    """The gaps in the terminal's last line, and the Functions of which only some calls were
+    checked."""
     # `gradlint test` counts Functions, and not nodes.
     no_nodes = {"inconclusive": 0, "skipped": 0} if "tested" in summary else {}
     yield from coverage.gaps({**summary, **no_nodes})

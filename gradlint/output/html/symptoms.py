@@ -10,7 +10,7 @@ from gradlint.results.growth import GROWN
 from gradlint.results.sizes import SizeHistory, SizeMark
 
 _SHRUNK = 1e-6
-"""Of the first size. Convergence lowers a gradient too, but by less."""
+"""A gradient has shrunk below this share of its first size. Convergence lowers it by less."""
 
 
 class Symptom(NamedTuple):

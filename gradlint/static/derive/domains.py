@@ -9,7 +9,7 @@ from gradlint.static.derive.shapes import transpose
 from gradlint.static.derive.tensor import Misfit, Tensor, pointwise
 
 _ROUNDS = 60
-"""Of alternating between several domains."""
+"""How often a value is projected onto each of several domains in turn."""
 
 
 def moved_into(names: Sequence[str], tensor: Tensor) -> Tensor:

@@ -38,7 +38,7 @@ _DIFFERENT_IN_NUMPY = frozenset(
 )
 MAX_TERMS = 1000
 STEP = 1e-6
-"""Of a finite difference."""
+"""The step of a finite difference."""
 
 
 def is_within_reach(terms: Iterable[Term]) -> bool:
@@ -112,7 +112,7 @@ def arguments_for(term: Term, parameters: Collection[str]) -> Iterator[Term]:
 
 @functools.cache
 def _parameters(op: str) -> list[str]:
-    """Those that can be passed by position. A starred one is the last."""
+    """The names of an op's positional parameters. A starred one is the last."""
     if op not in OPERATIONS or op in elementwise.OPERATIONS:
         return []
     listed = inspect.signature(OPERATIONS[op]).parameters.values()

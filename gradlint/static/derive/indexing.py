@@ -100,7 +100,7 @@ def _index(x: Any, where: Any) -> Any:
 
 
 def pick(x: Any, dim: Any, rows: Sequence[int]) -> Tensor:
-    """These rows along one dimension."""
+    """The given rows of a tensor along one dimension."""
     tensor, index = as_tensor(x), Tensor((element_count((len(rows),)),), list(rows))
     return taken(tensor, *locate(tensor.shape, _along(x, dim, index)))
 

@@ -22,8 +22,8 @@ from gradlint.static.terms import Term, subterms
 _ROUNDING = 1e-15
 _ELEMENTS = 24
 _MOST_MOVED, _FEW_MOVED = 27, 6
-"""Of a tensor with more than the first, only some elements are moved one by one, and the rest all
-together. It takes more of them to show where a clamp is flat."""
+"""In a tensor of over 27 elements, only a few are moved one by one, and the rest together. The
+larger number serves to show where a clamp is flat."""
 # Every other point lies further out, to meet both sides of a clamp.
 _SPREADS = (1, 4)
 
@@ -102,7 +102,10 @@ def measure(
 
 
 def require_conditions(problem: Problem, point: Point, *, on_gradients: bool) -> None:
-    """Those on the inputs alone can reject a trial before forward is evaluated."""
+    """Rejects a trial that does not take this path.
+
+    Conditions on the inputs alone are tested before forward is evaluated.
+    """
     for condition, holds in problem.conditions.items():
         if on_gradients == any(term.op == "grad" for term in subterms([condition])):
             outcome = point(condition)

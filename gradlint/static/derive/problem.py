@@ -92,7 +92,7 @@ class Problem:
 
     @functools.cached_property
     def known_terms(self) -> list[Term]:
-        """Those of forward that do not depend on a loop."""
+        """The terms of forward that do not depend on a loop."""
         return known_parts(self.outputs.values())
 
     @property
@@ -299,5 +299,5 @@ def _is_about_placement(condition: Term) -> bool:
 
 
 def is_about_a_loop(condition: Term) -> bool:
-    """Such a condition is decided anew in each iteration, once the loop is written out."""
+    """Whether a condition depends on the iteration, and so is decided anew in each."""
     return any(term.op == "opaque" and term.data == "iteration" for term in subterms([condition]))

@@ -132,7 +132,7 @@ def _kron(a: Any, b: Any) -> Tensor:
 
 
 def _attention(a: Any, b: Any, x: Any, *, is_causal: Any = False, scale: Any = None) -> Tensor:
-    """Of the queries `a`, the keys `b` and the values `x`."""
+    """Scaled dot-product attention of the queries `a`, the keys `b` and the values `x`."""
     scale = as_tensor(a).shape[-1] ** -0.5 if scale is None else scale
     weights = pointwise(lambda n, by: math.exp(n * by), (matmul(a, transpose(b, -1, -2)), scale))
     weights = AXES["tril"](weights) if is_causal else weights

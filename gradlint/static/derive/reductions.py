@@ -46,7 +46,7 @@ def mean(numbers: list[float]) -> float:
 
 
 def _prod(x: Any, dim: Any = None, keepdim: Any = False) -> Any:
-    """Of a tensor, or of a shape as in `math.prod(x.shape)`."""
+    """The product of a tensor's elements, or of a shape as in `math.prod(x.shape)`."""
     return math.prod(as_shape(x)) if type(x) is tuple else reduce(math.prod, x, dim, keepdim)
 
 

@@ -45,11 +45,11 @@ class Derivation:
     problem: Problem
     measured: Samples
     kind: str | None = None
-    """Of a surrogate: "step", "clamp", "identity", "epsilon", "tangent" or "auxiliary"."""
+    """The kind of surrogate: "step", "clamp", "identity", "epsilon", "tangent" or "auxiliary"."""
     factor: Factor | None = None
     """The returned gradient over the true one, where that is a known constant."""
     belongs_to: int | None = None
-    """Of a misplaced gradient: the input whose derivative it is."""
+    """For a misplaced gradient, the input whose derivative it is."""
     failed: tuple[SamplePoint, ...] = ()
     """The trials that fit the code, under each of which it is wrong."""
 

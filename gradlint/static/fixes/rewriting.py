@@ -100,7 +100,7 @@ class Method:
         return int(self.node.get_docstring() is not None)
 
     def simple_statements(self) -> Iterator[tuple[int, cst.BaseSmallStatement]]:
-        """Those that stand alone on a line, outside any branch or loop."""
+        """The statements that stand alone on a line, outside any branch or loop."""
         for place, line in enumerate(self.body):
             if isinstance(line, cst.SimpleStatementLine) and len(line.body) == 1:
                 yield place, line.body[0]

@@ -104,7 +104,8 @@ def _differentiate(
 
 
 def _gradients(m: Machine, roots: Value, inputs: Value, given: Keywords) -> Value | None:
-    """Of one output that backward has computed anew, with respect to detached copies."""
+    """What `autograd.grad` returns for one output that backward has recomputed from detached
+    copies."""
     incoming, leaves = given.get("grad_outputs", m.const(1.0)), items_of(inputs) or [inputs]
     operands = [*(items_of(roots) or [roots]), *(items_of(incoming) or [incoming])]
     if len(operands) != 2 or given.keys() - _GRAD_PARAMETERS:

@@ -130,7 +130,7 @@ def _container(m: Machine, node: cst.Dict | cst.Set) -> Value:
 
 
 def dictionary(m: Machine, keys: list[str], values: list[Value], node: cst.CSTNode) -> Value:
-    """Its items are followed if each has a string for its key."""
+    """The value of a dict display. Its items are followed if every key is a string."""
     result = m.unknown(node, values)
     if len(keys) == len(values) and not m.loops and all(type(each) is Value for each in values):
         m.contents[result] = values

@@ -25,7 +25,7 @@ def frozen(sequence: Value) -> Value:
 
 
 def joined(sequences: Iterable[Value], singles: int = 0) -> int | None:
-    """Of the sequences put end to end, with this many items besides."""
+    """The length of several sequences put end to end, with `singles` more items."""
     unknown = []
     for sequence in sequences:
         if (items := items_of(sequence)) is None:
@@ -53,7 +53,7 @@ def sliced(sequence: Value, where: Term) -> int | None:
 
 
 def shifted(op: str, left: Value, right: Value) -> int | None:
-    """Of a count plus or minus a constant."""
+    """The surplus of a count after a constant is added or subtracted."""
     if op == "add" and left.is_const:
         left, right = right, left
     if left.surplus is None or not right.is_const or type(right.term.data) is not int:

@@ -94,7 +94,7 @@ NUMPY_ARITIES: dict[str, tuple[int, ...]] = {
 }
 """NumPy's functions that agree with one of torch's, given this many positional arguments."""
 SCIPY_FUNCTIONS = _words("erf erfc erfinv expit logit gammaln digamma psi ndtr xlogy")
-"""Those of `scipy.special` that agree with torch's."""
+"""The functions of `scipy.special` that agree with torch's."""
 NUMPY_NAMES = {
     "ascontiguousarray": "as_tensor",
     "copy": "clone",
@@ -111,7 +111,7 @@ LEGACY_CONSTRUCTORS = _words("Tensor FloatTensor DoubleTensor")
 MAKE_ARRAYS = _words("tensor as_tensor zeros ones eye")
 
 PIECES = _words("chunk split tensor_split unbind meshgrid broadcast_tensors")
-"""These return views, whose number depends on a size."""
+"""Ops that return several views, whose number depends on a size."""
 TUPLE_LENGTHS = {
     **dict.fromkeys(_words("sort topk median cummax var_mean std_mean slogdet linalg.eigh"), 2),
     **dict.fromkeys(_words("svd linalg.svd"), 3),
@@ -144,7 +144,7 @@ SAME_VALUES = _words("clone detach data item")
 SHAPED_LIKE_OTHER = _words("view_as reshape_as expand_as resize_as")
 
 RESHAPES_IN_PLACE = _words("unsqueeze_ squeeze_ t_ transpose_ set_")
-"""These change which elements a tensor stands for, and write none of them."""
+"""Ops that change which elements a tensor stands for, and write none of them."""
 METADATA_ATTRIBUTES = _words("dtype device layout is_cuda is_cpu is_sparse is_leaf")
 METADATA_METHODS = _words("stride is_contiguous element_size is_floating_point is_complex data_ptr")
 PLACEMENT_KEYWORDS = _words("device memory_format layout non_blocking requires_grad")
@@ -167,7 +167,7 @@ ONE_TENSOR = (
         " index_copy index_fill index_put masked_select take_along_dim addmv baddbmm nan_to_num"
     )
 )
-"""These return a single tensor, and a method with such a name shows its owner to be one."""
+"""Ops that return a single tensor. An object with such a method is taken to be a tensor."""
 TENSOR_RESULTS = ONE_TENSOR | (
     LEGACY_CONSTRUCTORS.union(OPERATIONS)
     - PIECES

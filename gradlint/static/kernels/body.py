@@ -22,7 +22,7 @@ class KernelBody:
 
     @property
     def loops_over_grid(self) -> bool:
-        """Such a kernel covers its data with any number of programs."""
+        """Whether the kernel loops over its data, and so covers it with any number of programs."""
         return bool(self._calls("num_programs"))
 
     @functools.cached_property

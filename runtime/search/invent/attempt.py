@@ -68,7 +68,7 @@ class Attempt:
     is_error_certain: bool = False
     """No choice of values explains it."""
     words: frozenset[str] = frozenset()
-    """Those of the error and of the lines that raised it."""
+    """The words of the error, and of the lines that raised it."""
     arguments: dict[str, Any] = field(default_factory=dict)
     """What reached the Function's forward."""
     outputs: list[Tensor] = field(default_factory=list)

@@ -80,7 +80,7 @@ class CallSpec:
 
     @property
     def elements(self) -> int:
-        """Of its largest tensor."""
+        """The number of elements in the call's largest tensor."""
         shapes = (each.shape(self.setting.n) for each in self.arrays.values())
         return max(map(math.prod, shapes), default=0)
 

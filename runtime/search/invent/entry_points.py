@@ -140,7 +140,7 @@ def _own_parameters(subject: Subject) -> list[inspect.Parameter]:
 
 
 def _definitions_of(target: Any) -> list[ast.AST]:
-    """Of a function, or of a class and of its bases outside torch."""
+    """The syntax trees of a function, or of a class and of its bases outside torch."""
     found: list[ast.AST] = []
     for each in target.__mro__ if isinstance(target, type) else [target]:
         module = str(getattr(each, "__module__", ""))

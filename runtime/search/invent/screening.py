@@ -62,7 +62,7 @@ def gap_of_captured_weights(spec: CallSpec) -> float:
 
 
 def coverage_of(spec: CallSpec, module: str) -> Coverage:
-    """Of its forward."""
+    """Which lines and branches of forward the call runs."""
     sandbox = Sandbox(lambda tensor: tensor, None, math.inf)
     sandbox.meter = meter = CoverageMeter(module)
     function, args, kwargs = spec.invocation()

@@ -31,7 +31,7 @@ _PATIENCE = 120
 _NAMED = 6
 """How much likelier a parameter is to be changed if the error names it."""
 _OWN_COST = 100
-"""Of a step, in the units of `Attempt.cost`."""
+"""What one step of the search itself costs, in the units of `Attempt.cost`."""
 _MOST_ELEMENTS = 1 << 14
 _ASKED_FOR: tuple[tuple[str, dict[str, Any]], ...] = (
     (r"(?i)\bbool", {"contents": "a mask"}),

@@ -32,7 +32,7 @@ class Searches:
         """With how much less each is worth than the first."""
 
     def attempts(self) -> Iterator[Attempt]:
-        """Those that got a gradient out of the Function, and then the best of the rest."""
+        """The attempts that got a gradient out of the Function, and then the best of the rest."""
         work = 0
         while work < _MOST_WORK and time.thread_time() < self._deadline:
             # Each further caller may need an import, so it waits until the nearer ones have failed.

@@ -14,7 +14,7 @@ from gradlint.runtime.record.callee import Callee, function_callee, torch_callee
 @dataclass(frozen=True)
 class Subject:
     name: str
-    """Its key in the report: `module.Name`, or `namespace::op`."""
+    """The Function's key in the report: `module.Name`, or `namespace::op`."""
     target: Any
     """The Function class, or the op."""
     module: str

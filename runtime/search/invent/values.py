@@ -69,7 +69,7 @@ class Array:
     """How many there are, in a list."""
     factor: float = 1
     domains: tuple[str, ...] = ()
-    """Those that are declared for it."""
+    """The domains that are declared for this argument."""
 
     @property
     def mentions(self) -> Imported | None:
@@ -127,7 +127,7 @@ class Code:
     template: str
     mentions: Imported | None = None
     is_opaque: bool = False
-    """It stands in for a callable, of which the code may expect a certain result."""
+    """The value stands in for a callable, of which the code may expect a certain result."""
 
     def text(self, setting: Setting) -> str:
         moves = [repr(setting.device)] * (setting.device != "cpu")

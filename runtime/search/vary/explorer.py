@@ -28,7 +28,7 @@ from gradlint.runtime.search.vary.trials import Trials, VariantTrial
 from gradlint.runtime.search.vary.variant import OfOption, OfValues, Variant
 
 SECONDS = 5.0
-"""Of processor time, for the variants of one call. Shrinking may take as long again."""
+"""The processor time for the variants of one call. Shrinking may take as long again."""
 _MOST_VARIANTS = 160
 _DEEPEST = 3
 _NATIVE = (

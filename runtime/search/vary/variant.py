@@ -50,7 +50,7 @@ class OfValues(Variant):
     indices: tuple[int, ...]
     """The tensors whose elements changed."""
     must_reach_more: bool = False
-    """It is worth a check only if it runs something that has not run yet."""
+    """The variant is worth a check only if it runs something that has not run yet."""
 
 
 @dataclass(frozen=True, eq=False)

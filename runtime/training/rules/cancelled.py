@@ -25,9 +25,9 @@ from gradlint.runtime.training.wording import LoopFault
 _SPREADING = frozenset("add radd iadd sub rsub isub expand expand_as repeat".split())
 _SCALING = frozenset("mul rmul imul div truediv itruediv".split())
 _NOISE = 3e-5
-"""Of the gradient that the same terms would give if they did not cancel."""
+"""A gradient is noise below this share of what its terms would give if they did not cancel."""
 _SUSPECT = 1e-4
-"""Of the largest gradient in the pass."""
+"""Only a gradient below this share of the largest in the pass is examined."""
 _LEAST_PASSES = 2
 
 

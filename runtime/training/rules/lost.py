@@ -14,7 +14,7 @@ from gradlint.runtime.training.wording import LoopFault
 
 _LEAST_PASSES = 3
 _NEARLY_ALL = 0.75
-"""Of the steps. Passes that are lost in fewer are spikes, or the rest of an epoch."""
+"""Passes that are lost in a smaller share of the steps are spikes, or the rest of an epoch."""
 
 
 class Lost(LoopRule):

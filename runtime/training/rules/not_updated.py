@@ -30,7 +30,7 @@ class NotUpdated(LoopRule):
         super().__init__(loop)
         self._sites, self._provenances = loop.recorder.sites, loop.provenances
         self._unheld: set[Gradient] = set()
-        """Those that no optimiser was found to hold when the heap was searched."""
+        """The gradients that no optimiser was found to hold when the heap was searched."""
         self._held_elsewhere: set[int] = set()
         self._losses: set[object] = set()
         self._feeds: dict[int, int] = collections.defaultdict(int)

@@ -35,7 +35,7 @@ class _Applied(NamedTuple):
     after: Sample
     gradient: Sample
     identity: tuple[int, int] | None
-    """Of the `.grad` tensor, with its version."""
+    """The id of the `.grad` tensor, with its version."""
 
 
 class RepeatedUpdate(LoopRule):

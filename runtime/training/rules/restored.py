@@ -23,7 +23,7 @@ from gradlint.runtime.training.wording import LoopFault
 
 _LEAST_TIMES = 2
 _LITTLE = 0.02
-"""Of a step. An average that is taken the wrong way round leaves less than this."""
+"""A weight is back if less than this share of a step is left, as after a reversed average."""
 _OVERWRITING = frozenset("copy_ data= __setitem__ lerp_ mul_ __imul__".split())
 _BOUNDING = ops.CLAMPS | ops.EXTREMES | {"relu"}
 _LAYERS = ("linear", "conv", "embedding", "matmul", "addmm", "layer_norm", "batch_norm", "lstm")
@@ -37,7 +37,7 @@ class _Weight:
     times: int = 0
     """How many steps have found it back at the start."""
     is_stepped: bool = True
-    """It still holds what the last step made of it, as far as the ops show."""
+    """The weight still holds what the last step made of it, as far as the ops show."""
     written_at: Line | None = None
     rows: tuple[Tensor, ...] = ()
     """The norms of its rows before and after the last step, once it is under suspicion."""

@@ -59,7 +59,7 @@ class _Window(NamedTuple):
 
     passes: list[Pass]
     terms: dict[object, list[Term]]
-    """Those from one line that reach the same parameters, in the order of their passes."""
+    """The terms from one line that reach the same parameters, in the order of their passes."""
 
 
 class SampleWeights(LoopRule):

@@ -42,7 +42,7 @@ class _Elements:
 
 @dataclass
 class _Steps:
-    """Of one optimiser, those that had a gradient."""
+    """What one optimiser's steps did, counting those that had a gradient."""
 
     count: int = 0
     still: int = 0

@@ -256,7 +256,7 @@ def _signs_of(gradient: Tensor | None) -> Tensor:
 
 
 def _is_generic(signs: list[float]) -> bool:
-    """Of both signs and in most places, so that it probes as much as a random gradient would."""
+    """Whether a gradient has enough of both signs to probe as much as a random one would."""
     return min(signs.count(1.0), signs.count(-1.0)) >= max(len(signs) / 8, 1)
 
 

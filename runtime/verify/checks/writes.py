@@ -21,7 +21,7 @@ def _run(context: CheckContext) -> Iterator[Evidence]:
 
 
 def _writes(context: CheckContext) -> Iterator[Fault]:
-    """They show as changed values, so those of NumPy and native kernels count too."""
+    """Finds writes by their changed values, so those of NumPy and native kernels count too."""
     replay, call, probe = context.replay, context.call, context.probe
     run, cotangents = replay.run(), probe.fresh()
     declared = {id(output) for output in run.outputs} | set(map(id, run.results))
