@@ -1,4 +1,4 @@
-"""A hook is added to a parameter at every step, and never removed.
+"""A hook is added to a parameter or a module at every step, and never removed.
 
 All the copies run in each backward, so a hook that scales or shifts the gradient does so once more
 at each step, and any hook makes the steps ever slower.

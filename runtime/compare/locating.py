@@ -165,8 +165,19 @@ class Locator:
             )
         cause = self._blame(first, f"`{first.op}` gives a value that the reference never has")
         if self._other.has_line(first.place.line):
-            cause = self._behind_unchanged_line(first) or cause
+            cause = self._behind_unchanged_line(first) or self._mean_of_means(first) or cause
         return replace(cause, reference_line=reference_line)
+
+    def _mean_of_means(self, first: Value) -> Cause | None:
+        """The same loss of the same values can differ only in how the batch is split."""
+        parts = [_parts_of(self._own), _parts_of(self._other)]
+        if parts[0] == parts[1] or not first.op.endswith(("mean", "_loss", "cross_entropy")):
+            return None
+        detail = (
+            f"`{first.op}` averages each of {max(parts)} parts of the batch by itself, "
+            "which gives the samples other weights"
+        )
+        return self._blame(first, detail)
 
     def _behind_unchanged_line(self, first: Value) -> Cause | None:
         """The reference runs this line too, so its input differs: a mask or a setting."""
@@ -187,10 +198,17 @@ class Locator:
         # The moments are blind to some wrong orders, and to one shared value in place of another.
         for value in sorted(reachable([first], rearranged), key=lambda each: -each.number):
             is_suspect = value.role is Role.COMPUTED and rearranged(value)
-            if is_suspect and not self._other.has_line(value.place.line):
+            if is_suspect and not (self._other.has_line(value.place.line) or self._is_part(value)):
                 detail = f"`{value.op}` arranges its values otherwise than the reference does"
                 return Cause(Phase.FORWARD, value.place.line, detail, used)
         return None
+
+    def _is_part(self, value: Value) -> bool:
+        """Whether the value is a micro-batch or a rank's share, which only the candidate takes."""
+        whole = next((each.moments for each in self._own.inputs[value]), None)
+        if not (whole and value.moments) or _parts_of(self._own) == _parts_of(self._other):
+            return False
+        return value.moments.row == whole.row and value.moments.size < whole.size
 
     @staticmethod
     def _blame(value: Value, detail: str, phase: Phase = Phase.FORWARD) -> Cause:
@@ -324,6 +342,11 @@ class Locator:
         if first := next(iter((*parted, *scalings)), None):
             return Cause(Phase.LOOP, first.place.line, detail, backward)
         return Cause(Phase.LOOP, self._loop.backward_line, detail)
+
+
+def _parts_of(graph: Graph) -> int:
+    """Into how many micro-batches, over all ranks, a step's batch is split."""
+    return len(graph.passes) * len(graph.run.logs)
 
 
 def _first_parted(pairing: Pairing) -> Value | None:

@@ -16,6 +16,9 @@ from gradlint.runtime.numerics.vectors import (
 )
 from gradlint.runtime.replay.replay import Replay
 
+_NUDGE = 1e-3
+"""A small move, as a share of the input's largest element."""
+
 
 def is_clamp(replay: Replay, judgement: Judgement) -> bool:
     operands = sum(item.is_argument for item in replay.call.inputs)
@@ -67,12 +70,19 @@ def _is_elementwise_clamp(judgement: Judgement, operands: int) -> bool:
             or not (_is_mostly(ratio, 1.0, share) or is_smoothed)
         ):
             return False
-    return _can_leave(function, index, is_flat)
+    return _stays_flat(function, index, is_flat) and _can_leave(function, index, is_flat)
 
 
 def _is_mostly(values: Tensor, value: float, share: float) -> bool:
     is_close = (values - value).abs() <= tolerances.SAME_SLOPE * abs(value)
     return int(is_close.count_nonzero()) >= share * len(values)
+
+
+def _stays_flat(function: Differentiable, index: int, is_flat: Tensor) -> bool:
+    """A saturated output ignores a small move; one at a turning point, as of a square, does not."""
+    point = function.points[index]
+    moved = function.values({index: point + _NUDGE * float(point.abs().max())})
+    return 2 * int((moved == function.centre())[is_flat].sum()) >= int(is_flat.sum())
 
 
 def _can_leave(function: Differentiable, index: int, is_flat: Tensor) -> bool:

@@ -113,10 +113,10 @@ def _as_approximation(replay: Replay, judgement: Judgement, intent: Intent) -> E
         return judgement
     # What is small for random incoming gradients may be all that there is of the real one.
     closer = look_closer(judgement) if is_custom and not intent.rtol else judgement
-    if closer is not judgement and (
-        is_negligible or approximation.gap_of(closer) > tolerances.LOOSE_SOLVER
-    ):
-        return closer
+    if closer is not judgement:
+        is_large = approximation.gap_of(closer) > tolerances.LOOSE_SOLVER
+        if is_negligible or (is_large and not solvers.is_solver_error(replay, closer)):
+            return closer
     if resolution:
         return held(index, resolution)
     if is_declared:

@@ -61,7 +61,9 @@ class UntrainedFinder:
         self._starving_cuts = 0
         self._cut_off = 0
         """The starved parameters that the loss before their step depended on, but did not reach.
-        An inner loss may reach them, as in meta-learning, and still it trains nothing."""
+        An inner loss or a critic's may reach them, and still it trains nothing."""
+        self._applied = 0
+        """The parameters for which a step has found a gradient."""
         self._starved: set[int] = set()
         """The ids of the parameters whose optimiser has stepped, and found no gradient."""
         self._route = functools.cache(lambda line, _: EscapeRoute(line, self._graph_lines))
@@ -92,9 +94,12 @@ class UntrainedFinder:
         self._starving_cuts |= self._latest.cuts
         self._cut_off |= self._mask_of(ids) & self._latest.lost & ~self._latest.live
 
+    def saw_applied(self, parameters: Iterable[torch.Tensor | None]) -> None:
+        self._applied |= self._mask_of(set(map(id, parameters)))
+
     def is_trained(self, bit: int) -> bool:
-        live = self._at_losses.live & ~self.captures.unreached & ~self._cut_off
-        return bool((live | self._has_grad) >> bit & 1)
+        live = self._at_losses.live & ~self.captures.unreached
+        return bool(((live | self._has_grad) & ~(self._cut_off & ~self._applied)) >> bit & 1)
 
     def shapes_a_loss(self, parameter: torch.nn.Parameter) -> bool:
         return bool(self._at_losses.lost & self._provenances.bit_of(parameter))

@@ -95,14 +95,14 @@ class HandMeter:
         self._then: _Moment | None = None
 
     def after_pass(self, reached: Sequence[Gradient]) -> None:
-        held = {id(each) for state in self._history.optimisers.values() for each in state.tensors}
-        self._gradients = [each for each in reached if id(each.leaf()) not in held]
+        self._gradients = self._unheld(reached)
         self._then = self._now() if self._gradients else None
 
     def before_pass(self) -> list[Update]:
         """The leaves that have moved since the last pass."""
         then, self._then = self._then, None
-        if then is None:
+        # An optimiser that was built before the trace is known only once it has stepped.
+        if then is None or not self._unheld(self._gradients):
             return []
         now = self._now()
         read_samples([*then, *now])
@@ -113,6 +113,10 @@ class HandMeter:
             if (leaf := each.leaf()) is not None and before != after
         )
         return list(filter(_is_usable, updates))
+
+    def _unheld(self, gradients: Sequence[Gradient]) -> list[Gradient]:
+        held = {id(each) for state in self._history.optimisers.values() for each in state.tensors}
+        return [each for each in gradients if id(each.leaf()) not in held]
 
     def _now(self) -> _Moment:
         weights = Samples([each.leaf() for each in self._gradients])

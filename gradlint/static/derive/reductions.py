@@ -207,10 +207,11 @@ def _nll_loss(x: Any, target: Any, *, reduction: Any = "mean", ignore_index: Any
 def _cross_entropy(
     x: Any, target: Any, *, reduction: Any = "mean", label_smoothing: Any = 0, **options: Any
 ) -> Tensor:
-    logs = _log_softmax(x, 1)
-    logs = ELEMENTWISE["lerp"](logs, reduce(mean, logs, 1, True), label_smoothing)
+    logs, lerp = _log_softmax(x, 1), ELEMENTWISE["lerp"]
     if options or as_tensor(target).shape != logs.shape:
+        logs = lerp(logs, reduce(mean, logs, 1, True), label_smoothing)
         return _nll_loss(logs, target, reduction=reduction, **options)
+    target = lerp(target, 1 / logs.shape[1], label_smoothing)
     return _reduced(reduce(sum, pointwise(lambda p, log: -p * log, (target, logs)), 1), reduction)
 
 

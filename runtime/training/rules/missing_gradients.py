@@ -53,6 +53,7 @@ class MissingGradients(LoopRule):
     def before_step(self, state: OptimiserState, gradients: Sequence[Gradient]) -> None:
         if state.found_nothing and self.history.passes:
             self._finder.saw_idle_step(state.tensors)
+        self._finder.saw_applied(each.leaf() for each in gradients)
 
     def faults(self) -> Iterator[LoopFault]:
         models, groups = self._sites.models, self._finder.groups()

@@ -133,7 +133,7 @@ def test_gpt2_is_folded_and_names_the_layer_that_failed(show):
     assert texts(page, ".step.failed .module") == ["transformer.h.7.mlp.act"]
     assert page.locator(".step").count() < 70
     assert page.locator("#modules .leaf", has_text="Halved").is_visible()
-    assert page.locator("#gradients .size:not(.axis):visible").count() == 9
+    assert page.locator("#gradients .size:not(.axis):visible").count() == 10
     # The edges are drawn apart from the rows, and must line up with them.
     assert page.locator(".graph svg").bounding_box()["height"] == 26 * page.locator(".step").count()
     assert {style(row, "height") for row in page.locator(".step").all()[:8]} == {"26px"}

@@ -329,3 +329,11 @@ def test_what_cannot_be_compared_neither_passes_nor_fails(compare, name):
     report = compare("classifier", edits)
     assert report.status == 3, [finding.message for finding in report.findings]
     assert reason in report.summary["incomplete"]
+
+
+def test_a_mean_of_means_is_named(compare):
+    masked = LOSS.replace("y)", "y, ignore_index=0)")
+    in_parts = f"for x, y in zip(x.chunk(2), y.chunk(2)):\n    {masked}\n    (loss / 2).backward()"
+    report = compare("classifier", {BACKWARD: "", LOSS: in_parts}, reference={LOSS: masked})
+    (finding,) = report.findings
+    assert "averages each of 2 parts" in finding.message

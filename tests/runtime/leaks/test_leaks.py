@@ -1,6 +1,7 @@
 import contextlib
 import dataclasses
 import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import gradlint
 from gradlint.catalog import all_rules
 from gradlint.cli.trace import trace
+from gradlint.runtime import leaks
 from gradlint.config import ConfigError, settings_for
 from gradlint.output.coverage import conclusion, coverage_lines
 
@@ -197,7 +199,7 @@ def test_a_leak_that_opens_after_an_update_is_found():
 def test_an_error_of_the_model_has_only_its_own_frames():
     with pytest.raises(ZeroDivisionError) as raised:
         run(Net(lambda x: 1 / 0), expect_independent=0)
-    assert not [each for each in raised.traceback if each.path.parent.name == "leaks"]
+    assert not [each for each in raised.traceback if each.path.parent == Path(leaks.__path__[0])]
 
 
 def test_a_model_output_of_transformers():

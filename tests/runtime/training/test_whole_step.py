@@ -72,6 +72,16 @@ FAULTS = {
             steps=7,
         ),
     ),
+    "an optimiser for every step": (
+        "GL639",
+        "Adam",
+        program("", "opt = torch.optim.Adam(net.parameters())", STEP),
+    ),
+    "the loop variable is updated": (
+        "GL604",
+        "p = p",
+        by_hand("net.zero_grad(); loss().backward()", "p = p - 0.1 * p.grad"),
+    ),
     "inverted comparison": (
         "GL632",
         "step",
@@ -274,6 +284,22 @@ FAULTS = {
     ),
 }
 CORRECT = {
+    "a new optimiser without state": program("", "opt = sgd()", STEP),
+    "a new optimiser for each task": program(
+        "", "opt = torch.optim.Adam(net.parameters())", f"for _ in range(2): {STEP}"
+    ),
+    "a new optimiser for each episode": program(
+        "",
+        "net[0].reset_parameters(); opt = torch.optim.Adam(net.parameters())",
+        STEP,
+    ),
+    "fast weights from a loop variable": program(
+        "",
+        "net.zero_grad(); loss().backward(); fast = []",
+        "for p in net.parameters():",
+        "    p = p - 0.1 * p.grad",
+        "    fast.append(p)",
+    ),
     "a token mean": window(
         "(2, 8, 5)", "(F.cross_entropy(*tokens(k), reduction='sum') / 15).backward()"
     ),
@@ -509,6 +535,17 @@ def test_the_trace_waits_for_a_fault_that_three_steps_only_hint_at(code, run_tra
     traced = run_trace(LATE_SUSPICIONS[code])
     assert [(each["code"], each["severity"]) for each in traced.findings] == [(code, "warning")]
     assert traced.summary["steps"] < 15
+
+
+def test_a_gradient_that_no_step_finds_does_not_hide_a_cut(trace_source):
+    source = program(
+        "opt, generator = sgd(net[2]), sgd(net[0])",
+        STEP,
+        "generator.zero_grad(); fake = net[0](torch.randn(6, 4)).detach()",
+        "net[2](fake).mean().backward(); generator.step()",
+    )
+    (line,) = (f.line for f in trace_source(source, time_budget=0).failing() if f.code == "GL518")
+    assert "detach" in source.splitlines()[line - 1]
 
 
 def test_a_network_that_judges_output_and_target_is_a_note(trace_source):
