@@ -4,7 +4,9 @@ An incoming gradient has whatever strides the next operation's backward gave it:
 `sum()`, swapped after a transpose. The kernel then reads the wrong elements, or past the end.
 `view` and `reshape` do not help, since they keep the strides when they can.
 
-Helpers and decorators are followed. A tensor whose strides the code tests is not reported.
+Decorators and four levels of helpers are followed. A tensor whose strides the code tests on any
+branch is not reported. A decorator whose source is not in the project, and an extension that is
+given whole tensors, are taken to make them contiguous.
 
 An input is a note, since its callers may all pass contiguous tensors. It is a warning if a call
 passes a transpose, if only backward lacks the `contiguous()`, or if forward's kernel reads it and

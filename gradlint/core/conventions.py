@@ -105,6 +105,23 @@ DESCRIBES_INPUT = Words(
 )
 """An option that says what the inputs are, so that it cannot be varied without them."""
 
+EXPERTS = Words("expert experts")
+"""A parameter that each rank may own, so that its copies need not stay equal."""
+
+# Which of a module's arguments `--expect-independent` and `--expect-causal` leave out.
+
+SHARED_INPUTS = Words(
+    "mask masks bias biases cache caches cached past pos_emb pos_embed pos_embedding pos_ids"
+    " position_embedding position_embeddings position_ids freqs edge_index"
+)
+"""An argument that all samples share, even when one of its sizes is that of the batch."""
+
+DECODED_INPUTS = Words("tgt trg dec decoder")
+"""What a decoder must be causal in. If there is such an argument, the others are left out."""
+
+CONTEXT_INPUTS = Words("memory enc encoder context")
+"""What a decoder is conditioned on, and may see all of."""
+
 # What orders the search for inputs. `runtime/search/invent/choices.py` has the usual values by
 # name, which are only where the search starts.
 

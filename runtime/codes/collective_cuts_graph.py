@@ -2,7 +2,12 @@
 
 `all_gather`, `all_to_all` and `reduce_scatter` have no backward. Splicing the local part back in is
 enough only if every rank computes the whole loss and, under DDP, multiplies by the world size.
-Copies that are detached or only logged are not reported. The examples need two ranks.
+DDP's average is otherwise too small by the world size. That is reported only if nothing in sight
+could make up for it: a factor, a hook, a custom Function, or a use of the gradients before the
+step. A factor in the learning rate cannot be seen; ignore the rule there.
+
+Under `no_grad` this is a note. Copies that are detached, only logged, kept for a later step or
+given a gradient by hand are not reported. The examples need two ranks.
 
 Bad:
 

@@ -1,8 +1,28 @@
 """Copies of a parameter get different gradients on different ranks, and drift apart.
 
-The usual causes are a forward that bypasses DDP, a last micro-batch under `no_sync`, and a
-replicated weight whose gradient nobody sums. Shards, experts, pipeline stages and weights that are
-averaged later are not reported. The examples need two ranks.
+The copies start equal, get gradients that differ by more than 2%, and never become equal again.
+Each rank records checksums at its first six optimiser steps. They are compared after the run, so no
+collective is added to the program's. If your weights are averaged less often, give more `--steps`.
+
+| `cause` in the evidence | What happened |
+|---|---|
+| `bypass` | The forward went through `.module`, past DDP |
+| `no_sync` | The last forward before the step ran under `no_sync` |
+| `second_pass` | A second backward followed one forward; DDP averages only the first |
+| `unsummed` | The parameter is outside DDP, and nothing sums its gradient |
+| `unknown` | DDP averaged the gradients, and they differ all the same |
+
+Shards can start equal too, so a parameter outside DDP counts only if all of these hold:
+
+- The ranks train one model: they sum some gradients, or exchange activations in a collective.
+- If other weights differ between the ranks from the start, this one is random and yet equal, a
+  scalar, a gain that several heads share, or part of a normalisation outside the sharded layers.
+  If none differ, the program is plainly data-parallel.
+- It is not ignored by DDP, or marked as local in Megatron's or fairseq's way. An expert is a note.
+
+A layer that each rank keeps for itself, but builds from the same seed, looks just like this. Seed
+it by rank, or give it an optimiser of its own and ignore the rule on that step's line. The examples
+need two ranks.
 
 Bad:
 

@@ -4,6 +4,9 @@ Checked only under `--expect-causal AXIS`; the examples need `--expect-causal 2`
 are a mask that is missing, shifted or of the wrong type, padding on both sides of a convolution,
 and a statistic that is taken over time.
 
+It is measured as GL610 is, in at most 8 backward passes. So beyond 9 positions only 8 of their
+boundaries are tested, and a leak that crosses none of those is missed.
+
 Bad:
 
 ```python

@@ -11,6 +11,18 @@ rough, and single elements can be much further off.
 
 A deliberate mismatch can be declared with `# gradlint: surrogate`, `scale=` or `rtol=`.
 
+A call that communicates is replayed by all its ranks together. Its backward may follow either of
+two conventions, which is read from the step's values:
+
+| Convention | A tensor that is the same on all ranks | A gather's backward |
+|---|---|---|
+| Data-parallel: each rank has its own loss | Every copy counts | Sums over ranks, then slices |
+| Tensor-parallel: all have one loss | Counts once, if its gradient is the same too | Only slices |
+
+A weight's gradient may be averaged. Two Functions that contradict each other fail, such as two that
+both sum one gradient over the ranks. If every rank computes the same loss, a lone gather passes
+whether it slices or sums, because the right choice depends on later averaging.
+
 Bad:
 
 ```python

@@ -4,6 +4,10 @@ Checked for a `vmap` method, `generate_vmap_rule` and `register_vmap`, with the 
 axes and with inputs that have none. It is an error if the program uses the rule in that way, and
 otherwise a warning. A case that the rule refuses with `raise` or `assert` is left alone.
 
+The loop has three samples. A generated rule that torch cannot run, and the program does not use,
+gets a note. Not checked: a Function that draws random numbers or has no floating output, and rules
+that are composed, such as a `jvp` under `vmap`.
+
 Bad:
 
 ```python

@@ -6,6 +6,10 @@ that a loss scaler skips does not count.
 
 If the gradients had been growing, the help says since when, and in which layer first. The op is
 then only where the numbers ran out, and the usual cause is a learning rate that is too high.
+
+Each layer's gradient norm and update-to-weight ratio are measured in the first 100 watched steps,
+in every 13th after that, and while the total norm is jumping. A jump's first step is measured after
+clipping, which can also hide a jump.
 """
 
 from gradlint.core.findings import Severity

@@ -1,6 +1,8 @@
 """A parameter gets gradients, and nothing updates it.
 
-It sits in a plain list, was left out of the groups, or was replaced after the optimiser was built.
+It sits in a plain list, was left out of the groups, or was replaced after the optimiser was built;
+or an update by hand assigns to its loop variable.
+
 One that looks like a fixed backbone gets a note: its values were loaded or, if their source is
 unknown, it is nearly the whole model or its larger, first part. So does a network that runs on both
 the output and the target, as for a perceptual loss, and one that could still join an optimiser when

@@ -12,6 +12,10 @@ detaches a copy of a trained model, or a model in eval mode.
 Training may be staged: the cut lies under a condition, or the parameter's optimiser has had no turn
 yet. The trace then goes on, and the finding is a note unless the program reaches its own end.
 
+A number that leaves torch by `item` or `numpy` is followed through your own files, to tell logging
+from computing. Not seen: a penalty built from `.grad` or `state_dict()`, and a `deepcopy` in
+forward.
+
 Bad:
 
 ```python

@@ -4,6 +4,11 @@ Checked only under `--expect-independent AXIS`; the examples need `--expect-inde
 usual causes are a reduction or a softmax over the wrong axis, a `view` in place of a `transpose`,
 and a layer that expects time first. Batch normalisation's statistics are left out.
 
+While the module runs, each op that depends on its input also runs on copies, which builds a second
+graph. Random gradients go back through it from some indices of the output, in 2 log2(n) passes for
+an axis of size n. One under 1e-5 of the largest counts as rounding (1e-3 in float16, 4e-3 in
+bfloat16). A leak through `detach` or a step function is still found.
+
 Bad:
 
 ```python

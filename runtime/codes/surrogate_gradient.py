@@ -1,12 +1,25 @@
 """A backward is not the derivative, in a way that is usually deliberate.
 
-These shapes are recognised: a step function or quantiser, a clamp with a pass-through or smooth
-backward, an identity forward, an epsilon guard in the backward alone, a backward that is right for
-the moves that keep its input symmetric or normalised, a gradient in the tangent space of a rotation
-or pose, a solver that stops early, a sampler that is right on average, and a link of a chain that
-is exact as a whole. A shape excuses only what it explains: an estimator must still point uphill,
-and every other input needs its true gradient.
-Declaring `# gradlint: surrogate`, `scale=` or `rtol=` removes the note.
+gradlint recognises these by their numbers, and judges each input by itself. A shape excuses only
+what it explains. A gap is *diffuse* if it is spread over all the elements.
+
+| Forward is | Excused | Still fails |
+|---|---|---|
+| A step function or quantiser | A masked, smoothed or damped gradient | A wrong sign or mask |
+| A clamp | Gradient where it saturates | The wrong sign; a fused op without its mask |
+| An identity | Scaling, reversing, clipping or adding | Exchanged or reordered gradients |
+| Unguarded, while backward has an epsilon | The gap that goes with the epsilon | Any other |
+| Approximated | A diffuse gap under 0.1%; a five-digit constant | A factor of 1.0001 |
+| A solver | A gap that its convergence explains | A factor of 1.05; a small lost term |
+| A sampler | A backward that is right on average | A bias, as from a lost dropout mask |
+| One of a chain | Gradients that are exact together | A link that is also used elsewhere |
+
+A backward that is right only within a domain, a tangent space or a factor's free rotation gets this
+note where that could not be measured finely enough to verify it.
+
+These fail until they are declared: guided backpropagation, a pass-through over a fixed mask, a
+clamp in the backward alone, and ignoring the gradient of an output that is not marked
+non-differentiable. Declaring `# gradlint: surrogate`, `scale=` or `rtol=` removes the note.
 
 Bad:
 

@@ -4,21 +4,18 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from gradlint.core.conventions import CONTEXT_INPUTS, DECODED_INPUTS, SHARED_INPUTS
 from gradlint.core.expectations import CAUSAL, Expectation
 from gradlint.runtime import internals
 from gradlint.runtime.leaks.origins import InputOrigin
 from gradlint.runtime.leaks.shadow import Activation, ShadowInput
 
-_NOT_DATA = re.compile(r"mask(?!ed)|bias|cache|past_|^pos(ition)?_(emb|ids)|^freqs|edge_index")
-_DECODED = re.compile(r"^(tgt|trg|dec(oder)?_)")
-_CONTEXT = re.compile(r"^(memory|enc(oder)?_|context)")
 _DEEPEST = 4
 
 
@@ -58,7 +55,7 @@ def inputs_of(
     names += [f"argument {position}" for position in range(len(names), len(args))]
     for name, value in [*zip(names, args, strict=False), *kwargs.items()]:
         for key, part in value.items() if isinstance(value, Mapping) else [(name, value)]:
-            for tensor in () if _NOT_DATA.search(str(key)) else tensors_of(part):
+            for tensor in () if key in SHARED_INPUTS else tensors_of(part):
                 if tensor.dim() and tensor.dtype is not torch.bool:
                     yield str(key), tensor
 
@@ -69,8 +66,8 @@ def align(
     """The first input that shares the axis with an output sets its size."""
     if expectation.kind == CAUSAL:
         # A decoder may see all of what it is conditioned on.
-        decoded = [each for each in sources if _DECODED.search(each.origin.name)]
-        own = [each for each in sources if not _CONTEXT.search(each.origin.name)]
+        decoded = [each for each in sources if each.origin.name in DECODED_INPUTS]
+        own = [each for each in sources if each.origin.name not in CONTEXT_INPUTS]
         sources = decoded or own or sources
     pairs = [
         (source, output, *axes)

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import enum
-import re
 from collections.abc import Sequence
 
 from torch import Tensor
 from torch.nn import Parameter
 
+from gradlint.core.conventions import EXPERTS
 from gradlint.core.findings import Finding, Severity
 from gradlint.results.ranks import Copy, Group, ParameterKey, RankStep, Role, Tie
 from gradlint.runtime import internals
@@ -37,7 +37,6 @@ _MOST_STEPS = 24
 _LOCAL_MARKS = {"tensor_model_parallel": True, "allreduce": False, "expert": True}
 """Attributes by which Megatron, DeepSpeed and fairseq mark a rank's own parameters."""
 _COPYING = frozenset({"copy_", "_foreach_copy_", "data=", "__setitem__"})
-_EXPERT = re.compile(r"(?<![a-z])experts?(?![a-z])")
 
 
 class Cause(enum.Enum):
@@ -231,7 +230,7 @@ class Replicas(LoopRule):
 
 def _unless_an_expert(finding: Finding | None, name: str) -> Finding | None:
     """Each rank may own its experts, so their name lowers the finding to a note."""
-    if finding is None or not _EXPERT.search(name.lower()):
+    if finding is None or name not in EXPERTS:
         return finding
     message = f"{finding.message} (assumed to be meant, as they are named as experts)"
     return dataclasses.replace(finding, message=message, severity=Severity.NOTE)

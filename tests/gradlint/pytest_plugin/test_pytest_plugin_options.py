@@ -5,6 +5,7 @@ import re
 from xml.etree import ElementTree
 
 import pytest
+
 from tests.gradlint.pytest_plugin.test_pytest_plugin import OPS, listed
 
 PRELUDE = "import pytest, torch\nfrom ops import *\n"

@@ -13,9 +13,9 @@ from torch.utils.checkpoint import checkpoint
 import gradlint
 from gradlint.catalog import all_rules
 from gradlint.cli.trace import trace
-from gradlint.runtime import leaks
 from gradlint.config import ConfigError, settings_for
 from gradlint.output.coverage import conclusion, coverage_lines
+from gradlint.runtime import leaks
 
 B, T, D = 3, 7, 8
 
