@@ -31,7 +31,7 @@ def finding_of(differences: Sequence[Difference], cause: Cause) -> Finding:
         subject = f"every {noun}"
     factor = common_factor(differences) or common_factor(significant)
     kind, predicate = _kind(significant, factor, cause)
-    where = "" if cause.phase is Phase.UPDATE else f"in {cause.phase.value}, "
+    where = "" if cause.phase in (Phase.UPDATE, Phase.SET_UP) else f"in {cause.phase.value}, "
     notes = [*cause.related, (cause.reference_line, "the reference has this")]
     worst = max(significant, key=lambda each: each.share)
     return rule.finding(

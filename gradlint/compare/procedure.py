@@ -112,7 +112,10 @@ class Procedure:
             attempts.append(self._attempt(natural, by_order))
         comparison, self._plan = min(attempts, key=lambda attempt: _typical_share(attempt[0]))
         if self._plan.starts:
-            self._outcome.alignments.append("Gave the candidate the reference's initial weights.")
+            self._outcome.alignments.append(
+                "The initial weights differ. Gave the candidate the reference's, "
+                "so its initialisation was not compared."
+            )
         if self._plan.generators:
             self._outcome.alignments.append("Gave the candidate the reference's random state.")
         return comparison

@@ -9,6 +9,7 @@ from gradlint.core.findings import Location
 
 
 class Phase(str, enum.Enum):
+    SET_UP = "the set-up"
     FORWARD = "forward"
     BACKWARD = "backward"
     LOOP = "the loop"

@@ -164,6 +164,9 @@ class Locator:
                 Phase.FORWARD, line, detail, reference_line=reference_line, loses_term=True
             )
         cause = self._blame(first, f"`{first.op}` gives a value that the reference never has")
+        if "dropout" in first.op or (theirs and "dropout" in theirs.op):
+            detail = "dropout differs from the reference's; look at its rate, and at `eval()`"
+            cause = replace(cause, detail=detail)
         if self._other.has_line(first.place.line):
             cause = self._behind_unchanged_line(first) or self._mean_of_means(first) or cause
         return replace(cause, reference_line=reference_line)
@@ -315,7 +318,7 @@ class Locator:
         indices = self._loop.weights_that_backward_got_wrong()
         frozen = self._own.run.first.frozen_at
         if line := next((frozen[index] for index in indices if index in frozen), None):
-            return Cause(Phase.BACKWARD, line, "this line freezes what the reference trains")
+            return Cause(Phase.SET_UP, line, "this line freezes what the reference trains")
         linked = {link.own for link in self._own.run.first.links}
         for value in (each for each in self._own.values if each.role is Role.WEIGHT):
             is_extra = value.weight is not None and value.weight not in linked

@@ -34,6 +34,7 @@ class OptimiserState:
     """What the trace knows of one optimiser."""
 
     optimiser: weakref.ref[Optimizer]
+    """Call it to get the optimiser, which the tracer must not keep alive."""
     built_at: Line | None = None
     built_by: tuple[Line, ...] = ()
     """The user's lines that led to its construction, innermost first."""

@@ -28,6 +28,7 @@ class LoopFault:
     line: Line | Location | None
     """Where the user would edit."""
     step: int
+    """When it showed: the number of the backward pass or optimiser step that the message names."""
     leaves: Sequence[Tensor | None] = ()
     """The parameters that are harmed."""
     related: Sequence[tuple[Line | Location | None, str]] = ()

@@ -30,10 +30,12 @@ class Probe:
         vector = random_vector(sum(replay.output_sizes()), outputs[0].device, seed=20) / 16
         self.cotangents = unflatten(vector, outputs)
         self.baseline = self.vjp(self.fresh())
+        """The gradient of each input, by its index; None where backward returns none."""
         self._sizes = sizes_of(self.baseline)
         self._tolerance = tolerances.BETWEEN_RUNS * rounding_tolerance(replay.call)
 
     def fresh(self) -> list[Tensor]:
+        """A copy of the incoming gradient, since a backward may write to it."""
         return [cotangent.clone() for cotangent in self.cotangents]
 
     def vjp(self, cotangents: Sequence[Tensor | None]) -> Gradients:
@@ -46,7 +48,10 @@ class Probe:
     def attempt(
         self, rule: RuntimeRule, when: str, backward: Callable[[], Gradients], expected: Gradients
     ) -> Fault | None:
-        """What is wrong with running `backward` in the circumstances that `when` describes."""
+        """A fault if `backward` raises, or differs from `expected` by more than rounding.
+
+        `when` describes the circumstances, for the message.
+        """
         try:
             found = backward()
         except ReplayError as error:

@@ -7,10 +7,12 @@ import pytest
 import gradlint
 from gradlint.catalog import all_rules
 
+# Their examples need a flag or two ranks, so the tests of leaks and replicas run them.
+ELSEWHERE = {"GL610", "GL611", "GL612", "GL613", "GL614"}
 EXAMPLES = {
     code: re.findall(r"```python\n(.*?)```", rule.doc, re.DOTALL)
     for code, rule in all_rules().items()
-    if code.startswith(("GL5", "GL60", "GL63")) and "```python" in rule.doc
+    if code >= "GL5" and code not in ELSEWHERE and "```python" in rule.doc
 }
 BAD_EXAMPLE_RAISES = {"GL504": ValueError, "GL512": RuntimeError}
 

@@ -337,3 +337,14 @@ def test_a_mean_of_means_is_named(compare):
     report = compare("classifier", {BACKWARD: "", LOSS: in_parts}, reference={LOSS: masked})
     (finding,) = report.findings
     assert "averages each of 2 parts" in finding.message
+
+
+def test_eval_mode_is_named_as_a_cause(compare):
+    dropped = {BRANCH: "branch = F.dropout(self.middle(hidden).tanh(), 0.2, self.training)"}
+    (finding,) = compare("classifier", {BUILD: f"{BUILD}.eval()"}, dropped).findings
+    assert "`eval()`" in finding.message
+
+
+def test_another_initialisation_is_said_to_be_left_out(compare):
+    report = compare("classifier", {BUILD: f"{BUILD}\nnn.init.zeros_(model.head.weight)"})
+    assert "initialisation was not compared" in report.summary["alignments"][0]
