@@ -164,11 +164,11 @@ class Locator:
                 Phase.FORWARD, line, detail, reference_line=reference_line, loses_term=True
             )
         cause = self._blame(first, f"`{first.op}` gives a value that the reference never has")
+        if self._other.has_line(first.place.line):
+            cause = self._behind_unchanged_line(first) or self._mean_of_means(first) or cause
         if "dropout" in first.op or (theirs and "dropout" in theirs.op):
             detail = "dropout differs from the reference's; look at its rate, and at `eval()`"
             cause = replace(cause, detail=detail)
-        if self._other.has_line(first.place.line):
-            cause = self._behind_unchanged_line(first) or self._mean_of_means(first) or cause
         return replace(cause, reference_line=reference_line)
 
     def _mean_of_means(self, first: Value) -> Cause | None:
