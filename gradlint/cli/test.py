@@ -61,9 +61,9 @@ class _Positive(click.FloatRange):
 @click.option(
     "--timeout",
     type=_Positive(),
-    default=10,
+    default=20,
     metavar="SECONDS",
-    help="The processor time for each Function, imports aside.  [default: 10]",
+    help="The processor time for each Function, imports aside.  [default: 20]",
 )
 @click.option(
     "--import-timeout",
