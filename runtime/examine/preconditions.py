@@ -7,6 +7,7 @@ inconclusive, unless forward itself shows that it is meant for that domain.
 from __future__ import annotations
 
 import dataclasses
+import math
 import time
 from dataclasses import dataclass, field
 from typing import Any
@@ -26,6 +27,8 @@ from gradlint.runtime.codes import (
 )
 from gradlint.runtime.domains import resolve
 from gradlint.runtime.examine.trial import Trial, TrialRunner
+from gradlint.runtime.internals.trees import tensors_in
+from gradlint.runtime.numerics import tolerances
 from gradlint.runtime.search.invent import screening
 from gradlint.runtime.search.invent.attempt import Attempt, Runner, Stage
 from gradlint.runtime.search.invent.call_spec import CallSpec
@@ -50,6 +53,7 @@ _OF_ANY_INPUT = frozenset(
     )
 )
 """Faults of conduct, which other values would not excuse."""
+_OF_VALUES = (RestrictionKind.MATRIX, RestrictionKind.RANGE, RestrictionKind.NORMALISED)
 _SMALL_GAP, _SHARE_LEFT = 0.02, 0.2
 """A restriction that plainly leaves more than both, of the slope and of the gap, is not traced."""
 _MOST_RETRIES = 3
@@ -79,6 +83,12 @@ class Candidate:
     def lacks_gradient(self) -> bool:
         formula = (each for each in self.mismatches if each.code != latent_fault.RULE.code)
         return any(each.evidence.get("pattern") in ("none", "zero") for each in formula)
+
+    @property
+    def factor(self) -> float | None:
+        """The ratio of the claimed gradient to the true one, if that is all that is wrong."""
+        factors = {each.evidence.get("factor") for each in self.mismatches}
+        return factors.pop() if len(factors) == 1 else None
 
     @property
     def is_suspect(self) -> bool:
@@ -147,7 +157,7 @@ class PreconditionSearch:
     def _with_restrictions(self, candidate: Candidate, attempt: Attempt) -> Candidate:
         spec, entry_points = attempt.spec, self._entry_points
         tried, gap = {spec.program}, screening.plain_gap(spec, candidate.assumed)
-        is_scaled = {each.evidence.get("pattern") for each in candidate.mismatches} == {"factor"}
+        is_scaled = self._is_scaled(candidate)
         contracts = contracts_of(attempt, entry_points, self._runner, is_scaled=is_scaled)
         doubt = next(contracts, None) if candidate.mismatches else None
         coverage = screening.coverage_of(spec, self._trials.subject.module)
@@ -157,6 +167,8 @@ class PreconditionSearch:
             if not is_new or (is_surrogate and restriction.domain not in OF_MATRICES):
                 continue
             if restriction.kind is RestrictionKind.MATRIX and not coverage.works_on_matrices:
+                continue
+            if is_scaled and restriction.kind in _OF_VALUES:
                 continue
             tried.add(restriction.spec.program)
             other = self._runner.run(restriction.spec)
@@ -171,6 +183,16 @@ class PreconditionSearch:
             if not candidate.is_suspect and len(tried) > _MOST_RETRIES:
                 break
         return dataclasses.replace(candidate, doubt=doubt if candidate.mismatches else None)
+
+    def _is_scaled(self, candidate: Candidate) -> bool:
+        """Whether the gradient is off by one factor, and by the same one on other values."""
+        if not (factor := candidate.factor):
+            return False
+        redrawn = dataclasses.replace(candidate.spec, seed=candidate.spec.seed + 1)
+        if self._runner.run(redrawn).stage is not Stage.ALIVE:
+            return False
+        again = self._quickly(redrawn, **candidate.changes).factor
+        return math.isclose(factor, again or 0.0, rel_tol=tolerances.SAME_SLOPE)
 
     def _mended(
         self, restriction: Restriction, attempt: Attempt, candidate: Candidate, gap: float
@@ -195,7 +217,11 @@ class PreconditionSearch:
         if restriction.kind is RestrictionKind.RANGE:
             return not screening.hides_a_branch(free.spec, restricted.spec, module)
         if restriction.kind is RestrictionKind.NORMALISED:
-            return not screening.are_alike(free.outputs, restricted.outputs)
+            # Forward may normalise its input first, or be a projection onto the restricted set.
+            inputs = [[each] for each in tensors_in(restricted.arguments)]
+            return not any(
+                screening.are_alike(each, restricted.outputs) for each in (free.outputs, *inputs)
+            )
         if restriction.kind is RestrictionKind.DISTINCT:
             shorter = self._runner.run(restriction.with_fewer_indices())
             is_for_permutations = shorter.stage is Stage.FINITE

@@ -36,6 +36,7 @@ from gradlint.runtime.replay.unrounding import Unrounding
 
 _COTANGENTS, _COSINE_PROBES = 4, 24
 _SHORT, _LONG = (2**-6,), (2**-3, 2**-1, 2.0, 8.0)
+_FAR = 8.0
 _LEAST_CHANGES = 8
 _LEAST_JUMPS = 24
 
@@ -57,6 +58,23 @@ def is_estimator(replay: Replay, judgement: Judgement) -> bool:
     found = [_alignment(replay, each, index, _SHORT) for each in unrounded]
     found.append(_alignment(replay, replay, index, _LONG))
     return max((each for each in found if each is not None), default=1.0) >= tolerances.UPHILL
+
+
+def is_mostly_smooth(replay: Replay, judgement: Judgement) -> bool:
+    """Whether every output has a slope, and forward's jumps add nothing to it over a long step.
+
+    Such a forward only changes branch now and then, as an eigenvector changes sign, so it has no
+    zero derivative to stand in for. A quantiser that takes its scale from the data has a slope in
+    every output too, but its jumps move it further.
+    """
+    comparison, (index,) = judgement.comparison, judgement.indices
+    assert comparison is not None
+    slope, direction = comparison.measurement.slopes[0], comparison.measurement.directions[0]
+    if not slope.all():
+        return False
+    with contextlib.suppress(ReplayError):
+        return norm(slope) > norm(_secant(replay, index, direction[index], _FAR)) / (2 * _FAR)
+    return False
 
 
 def _cosine(replay: Replay, reference: Replay, index: int) -> float | None:

@@ -124,11 +124,12 @@ def _lacks_slope(replay: Replay, judgement: Judgement) -> bool:
     """
     comparison = judgement.comparison
     assert comparison is not None
-    return judgement.factor is None and (
-        comparison.size < tolerances.MOSTLY_FLAT * rms(comparison.claimed)
-        or estimators.passes_through(judgement)
-        or rounds_visibly(replay)
-    )
+    if judgement.factor is not None:
+        return False
+    if estimators.passes_through(judgement) or rounds_visibly(replay):
+        return True
+    is_flatter = comparison.size < tolerances.MOSTLY_FLAT * rms(comparison.claimed)
+    return is_flatter and not estimators.is_mostly_smooth(replay, judgement)
 
 
 def _is_left_behind(replay: Replay, judgement: Judgement) -> bool:

@@ -103,7 +103,7 @@ class Runner:
 
         def on_line(frame: FrameType, event: str, result: object) -> Any:
             if time.thread_time() > limit:
-                raise _TooSlow("it did not return in time")
+                raise _TooSlow
             attempt.cost += 1
             lines.add((frame.f_code, frame.f_lineno))
             if event == "return" and frame.f_code is self._forward and result is not None:
@@ -122,7 +122,9 @@ class Runner:
                 warnings.simplefilter("ignore")
                 sys.settrace(on_call)
                 self._run(attempt)
-        except (Exception, SystemExit, _TooSlow) as error:
+        except _TooSlow:
+            attempt.error = "it did not return in time; raise `--timeout`"
+        except (Exception, SystemExit) as error:
             sys.settrace(earlier)
             attempt.error, attempt.words = summarise(error), self._words(error)
             is_unbound = type(error) is NameError and not _may_be_imported(error)

@@ -23,7 +23,8 @@ _OF_THE_TENSOR = frozenset({"shape", "size", "dtype", "device", "ndim", "dim", "
 def contracts_of(
     attempt: Attempt, routes: EntryPoints, runner: Runner, *, is_scaled: bool
 ) -> Iterator[str]:
-    """`is_scaled`: the gradient is off by one factor, which no choice of a function causes."""
+    """`is_scaled`: the gradient is off by the same factor on any values, which neither the
+    choice of a function nor a link between tensors would cause."""
     spec = attempt.spec
     for hole in spec.holes:
         if isinstance(value := spec[hole], Code) and value.is_opaque and not is_scaled:
@@ -32,10 +33,10 @@ def contracts_of(
             other = spec.given({hole: Code(str(float(value.template) / 2))})
             if _is_unread(attempt, runner.run(other)) and plain_gap(other) != plain_gap(spec):
                 yield f"only backward reads `{hole.name}`, which may be there to set the gradient"
-    for hole, array in spec.arrays.items():
-        binary = {hole: dataclasses.replace(array, contents="zero or one")}
-        if array.requires_grad and singles_out_zeros(spec.given(binary)):
-            yield f"forward singles out exact zeros, so `{hole.name}` may be meant to be binary"
+    if singles_out_zeros(spec):
+        yield "forward singles out exact zeros, so an input may be meant to be binary"
+    if is_scaled:
+        return
     for hole, array in spec.arrays.items() if len(spec.arrays) > 1 else ():
         if array.is_float and _is_unread(
             attempt, runner.run(spec.given({hole: dataclasses.replace(array, factor=1.25)}))

@@ -37,14 +37,20 @@ def plain_gap(spec: CallSpec, domains: Sequence[str] = ()) -> float:
 
 
 def singles_out_zeros(spec: CallSpec) -> bool:
-    """Whether the output is alike just below and just above the inputs' zeros, but not at them."""
+    """Whether the output is alike just below and just above a zero in an input, but not at it.
+
+    Only one element is made zero: many would make a matrix singular, which is a jump too.
+    """
     with contextlib.suppress(Exception):
-        variables, centre = _run(spec, [], 0)
-        zeros = [(each == 0).to(each.dtype) for each in variables]
-        below, above = (_run(spec, zeros, step)[1] for step in (-_NUDGE, _NUDGE))
-        return bool(
-            (above - centre).norm() > _CLEAR * (above - below).norm() + _NUDGE**0.5 * centre.norm()
-        )
+        values = [each.detach() for each in _run(spec, [], 0)[0]]
+        for at, value in enumerate(values):
+            moves = [0 * each for each in values]
+            is_largest = torch.arange(value.numel(), device=value.device) == value.abs().argmax()
+            moves[at] = -value * is_largest.view(value.shape)
+            below, centre, above = (_run(spec, moves, 1 + h)[1] for h in (-_NUDGE, 0, _NUDGE))
+            noise = _CLEAR * (above - below).norm() + _NUDGE**0.5 * centre.norm()
+            if (above - centre).norm() > noise:
+                return True
     return False
 
 

@@ -70,6 +70,12 @@ def test_a_fault_within_the_precondition_fails(project, case):
             id="unit norm, where forward normalises",
         ),
         pytest.param(
+            "x",
+            "return x - x.mean(-1, keepdim=True) + 1 / x.shape[-1]",
+            "return grad - grad.sum(-1, keepdim=True)",
+            id="probabilities, which forward leaves as they are",
+        ),
+        pytest.param(
             "x, scale", "return x * scale", "return grad * scale**2, None", id="a factor of 1"
         ),
         pytest.param(
@@ -128,6 +134,17 @@ def test_arguments_that_a_caller_computes_together_leave_it_undecided(
     outcome = project.examine()
     assert outcome.verdicts == {verdict}
     assert verdict == "failed" or "`run` computes `x` and `y` together" in outcome.reason
+
+
+def test_a_steady_factor_is_not_blamed_on_arguments_that_a_caller_computes_together(project):
+    caller = """
+    def run(x):
+        import absent_kernels
+        y = x.detach().exp()
+        return Op.apply(x, y)
+    """
+    project.write("x, y", "return x.exp() + y", "return 1.1 * grad * x.exp(), grad", caller)
+    assert project.examine().verdicts == {"failed"}
 
 
 def test_a_forward_that_looks_for_exact_zeros_leaves_it_undecided(project):

@@ -43,6 +43,29 @@ def test_only_the_meant_backward_is_a_note(function, trace_call, forward, meant,
     assert trace_call(function(forward, mistaken), torch.randn(8, 8)).failing()
 
 
+def test_a_rare_jump_does_not_make_a_smooth_forward_a_step_function(function, trace_call):
+    """Forward picks one of two opposite unit vectors, as a solver for eigenvectors does."""
+
+    def side(x):
+        return torch.where(x[:, :1] > 0, 1.0, -1.0)
+
+    def forward(x):
+        return side(x) * x / x.norm(dim=-1, keepdim=True)
+
+    def backward(g, x):
+        return side(x) * (g - forward(x) * (g * forward(x)).sum(-1, keepdim=True))
+
+    assert trace_call(function(forward, backward), 3 * torch.randn(8, 4)).failing()
+
+
+def test_a_binariser_that_takes_its_scale_from_the_data_is_a_step_function(function, trace_call):
+    binarise = function(
+        lambda x: torch.where(x > 0, 1.0, -1.0) * x.abs().mean(-1, keepdim=True),
+        lambda g, x: g * (2 - 2 * x.abs()).clamp(min=0),
+    )
+    assert [each.code for each in trace_call(binarise, torch.randn(8, 4)).findings] == ["GL514"]
+
+
 def test_a_hinge_needs_its_margin(function, trace_call):
     hinge = function(lambda x, y: (1 - x * y).clamp(min=0), lambda g, x, y: (-g * y, None))
     labels = torch.randn(32).sign()
