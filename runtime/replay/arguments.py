@@ -11,7 +11,7 @@ from torch import Tensor
 
 from gradlint.runtime.internals.dtypes import is_inexact
 from gradlint.runtime.internals.trees import replace_leaves
-from gradlint.runtime.record.call import Call, Slot
+from gradlint.runtime.record.call import Call, Input, Slot
 from gradlint.runtime.record.memory import Snapshot
 from gradlint.runtime.replay.isolation import leaving_no_trace
 from gradlint.runtime.replay.replay import Replay
@@ -25,7 +25,7 @@ class Arguments:
     values: Mapping[Key, Any]
     """With a `Slot` for each tensor."""
     tensors: Mapping[int, Tensor]
-    """By the index of the call's input."""
+    """By the index of the call's input. The index after the last adds an input."""
     trained: frozenset[int] = frozenset()
     """The inputs that need a gradient now, and did not in the real call."""
 
@@ -59,6 +59,8 @@ def call_with(call: Call, arguments: Arguments, on_run: Callable[[], float]) -> 
     """The same callee, in the same state, on other arguments. Raises what a replay raises."""
     passed, inputs = arguments.passed(), list(call.inputs)
     for index, tensor in arguments.tensors.items():
+        if index == len(inputs):
+            inputs.append(Input(Snapshot(tensor, None), False, is_leaf=False, is_parameter=False))
         item, is_passed = inputs[index], index in passed
         inputs[index] = dataclasses.replace(
             item,

@@ -13,6 +13,7 @@ from gradlint.runtime import internals
 from gradlint.runtime.record.call import Call
 from gradlint.runtime.record.callee import Callee
 from gradlint.runtime.source.definitions import definition_of, syntax_tree
+from gradlint.runtime.source.origins import Origins
 
 
 def forward_of(callee: Callee) -> Callable[..., Any]:
@@ -98,6 +99,24 @@ def tests_for_none(name: str, tree: ast.AST) -> bool:
             case ast.Match(subject, cases) if last_name(subject) == name:
                 if any(getattr(case.pattern, "value", True) is None for case in cases):
                     return True
+    return False
+
+
+def has_computed_default(callee: Callee, name: str) -> bool:
+    """Whether forward, given None for an argument, computes it from the values of others."""
+    trees = (node for tree in own_source(callee) for node in ast.walk(tree))
+    for function in (each for each in trees if isinstance(each, ast.FunctionDef)):
+        others = {each.arg for each in function.args.args} - {name, "ctx"}
+        for node in ast.walk(function):
+            match node:
+                case ast.Assign([target], value) if last_name(target) == name:
+                    defaults = [value]
+                case ast.IfExp(_, first, second) if name in map(last_name, (first, second)):
+                    defaults = [first, second]
+                case _:
+                    continue
+            if any(Origins(function).of(each) & others for each in defaults):
+                return True
     return False
 
 

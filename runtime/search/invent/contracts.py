@@ -14,10 +14,7 @@ from gradlint.runtime.search.invent.attempt import Attempt, Runner, Stage
 from gradlint.runtime.search.invent.entry_points import EntryPoints
 from gradlint.runtime.search.invent.screening import plain_gap, singles_out_zeros
 from gradlint.runtime.search.invent.values import Code
-from gradlint.runtime.source.usage import name_in
-
-_OF_THE_TENSOR = frozenset({"shape", "size", "dtype", "device", "ndim", "dim", "numel"})
-"""Attributes that say nothing of a tensor's values."""
+from gradlint.runtime.source.origins import Origins
 
 
 def contracts_of(
@@ -61,32 +58,12 @@ def _derived_pairs(
     caller: ast.FunctionDef, names: set[str], is_array: list[bool]
 ) -> Iterator[tuple[int, int]]:
     """The positions of two arguments of the Function, of which one is made from the other."""
-    sources: dict[str, set[str]] = {}
-    for node in ast.walk(caller):
-        if isinstance(node, ast.Assign):
-            for target in _read_by(node.targets[0]):
-                sources.setdefault(target, set()).update(_read_by(node.value))
-    parameters = {each.arg for each in caller.args.args}
-
-    def origins(node: ast.AST) -> set[str]:
-        found = list(_read_by(node))
-        for name in found:
-            found += sources.get(name, set()) - set(found)
-        return set(found) & (parameters | sources.keys()) - {"self", "cls"}
-
+    origins = Origins(caller)
     for call in ast.walk(caller):
         if isinstance(call, ast.Call) and names & set(ast.unparse(call.func).split(".")):
             arrays = [
                 n for n, (_, is_one) in enumerate(zip(call.args, is_array, strict=False)) if is_one
             ]
             for first, second in itertools.combinations(arrays, 2):
-                if origins(call.args[first]) & origins(call.args[second]):
+                if origins.of(call.args[first]) & origins.of(call.args[second]):
                     yield first, second
-
-
-def _read_by(node: ast.AST) -> set[str]:
-    if isinstance(node, ast.Attribute) and node.attr in _OF_THE_TENSOR:
-        return set()
-    if (name := name_in(node)) is not None:
-        return {name}
-    return set().union(*map(_read_by, ast.iter_child_nodes(node)))

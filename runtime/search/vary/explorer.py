@@ -19,13 +19,13 @@ from gradlint.output.text import counted
 from gradlint.results.evidence import COVERAGE, EXPLORE
 from gradlint.runtime.evidence import Evidence, Fault, failed, held, not_asked
 from gradlint.runtime.replay.coverage import Coverage
-from gradlint.runtime.search.vary import layouts, options, sizes, values
+from gradlint.runtime.search.vary import axes, layouts, omitted, options, sizes, values
 from gradlint.runtime.search.vary.guards import guard_against
 from gradlint.runtime.search.vary.native import runs_native_code
 from gradlint.runtime.search.vary.restrictions import restriction_of
 from gradlint.runtime.search.vary.shrinking import smallest
 from gradlint.runtime.search.vary.trials import Trials, VariantTrial
-from gradlint.runtime.search.vary.variant import OfOption, OfValues, Variant
+from gradlint.runtime.search.vary.variant import OfOption, OfRank, OfValues, Variant
 
 SECONDS = 5.0
 """The processor time for the variants of one call. Shrinking may take as long again."""
@@ -109,11 +109,14 @@ class Explorer:
         if not is_cautious or (is_complete and all(t.numel() for t in real.tensors.values())):
             keys = list(options.options_of(trials))
             last = max((keys.index(v.key) for v in earlier if isinstance(v, OfOption)), default=-1)
-            for each in options.series(trials, only_flags=is_cautious):
+            given = () if is_cautious else omitted.series(trials)
+            for each in (*options.series(trials, only_flags=is_cautious), *given):
                 yield (variant for variant in each if keys.index(variant.key) > last)
         if not is_cautious:
             yield from values.series(call, real, trials.coverage)
-            yield from sizes.series(call, real, trials.accepts, is_brief=bool(earlier))
+            yield from sizes.series(trials, is_brief=bool(earlier))
+            if trials.coverage.never_ran_in_backward():
+                yield axes.variants(call, real)
             yield values.gradients(call, real)
         if len(earlier) < 2:
             yield from layouts.series(call, real, allows_gaps=not is_cautious)
@@ -126,6 +129,8 @@ class Explorer:
         reached = trial.coverage.reached - self._covered.reached
         if isinstance(variant, OfValues) and not self._is_wanted(variant, trial, trials):
             return None
+        if isinstance(variant, OfRank) and not _runs_new_code(trial, self._covered):
+            return None
         if (judged := trials.judged(trial)) is None:
             return "refused"
         restriction = restriction_of(trials, variant, judged) if judged.fault else None
@@ -135,7 +140,7 @@ class Explorer:
             self._covered.add(judged.coverage)
             changes = (*series.earlier, variant)
             is_fruitful = isinstance(variant, OfOption) or (
-                reached and isinstance(variant, OfValues)
+                reached and isinstance(variant, (OfValues, OfRank))
             )
             if is_fruitful and len(changes) < _DEEPEST and not guard_against(trials.call, variant):
                 around = trials.around(judged)
@@ -145,6 +150,7 @@ class Explorer:
             return "held"
         if restriction is None:
             trials.budget.renew()
+            self._covered.add(judged.coverage)
             if self._reach is Reach.EVERYTHING:
                 variant, judged = smallest(trials, variant, judged)
             self._found = _fault([*series.earlier, variant], judged)
@@ -184,6 +190,10 @@ class Explorer:
             evidence.append(dataclasses.replace(failed(found), index=index))
         named = [dataclasses.replace(each, check=EXPLORE) for each in evidence]
         return [*named, dataclasses.replace(_of_coverage(self._covered), check=COVERAGE)]
+
+
+def _runs_new_code(trial: VariantTrial, covered: Coverage) -> bool:
+    return bool(trial.coverage.backward - covered.backward) and trial.verdict is None
 
 
 def _of_coverage(coverage: Coverage) -> Evidence:

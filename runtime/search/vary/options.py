@@ -6,7 +6,7 @@ import contextlib
 import enum
 import inspect
 import typing
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -95,6 +95,22 @@ def _of_option(trials: Trials, key: Key, value: object) -> Iterator[OfOption]:
             yield variant_of(trials, key, other, is_guess=is_guess)
 
 
+def is_optional(trials: Trials, key: Key) -> bool:
+    """Whether the signature allows None for the argument, or the code tests it for None."""
+    call = trials.call
+    return any(each is None for each in _stated(parameter_of(call, key))) or any(
+        tests_for_none(name_of(call, key), tree) for tree in own_source(call.callee)
+    )
+
+
+def parameter_of(call: Call, key: Key) -> inspect.Parameter | None:
+    return _parameters(call).get(name_of(call, key))
+
+
+def _stated(parameter: inspect.Parameter | None) -> list[Any]:
+    return [*_annotated(parameter.annotation), parameter.default] if parameter else []
+
+
 def _parameters(call: Call) -> dict[str, inspect.Parameter]:
     for evaluates in (True, False):
         with contextlib.suppress(Exception):  # An annotation may name what was never imported.
@@ -104,15 +120,15 @@ def _parameters(call: Call) -> dict[str, inspect.Parameter]:
 
 def _others(trials: Trials, key: Key, value: object) -> Iterator[tuple[object, bool]]:
     """Each with whether it is only a guess."""
-    name = name_of(trials.call, key)
-    parameter = _parameters(trials.call).get(name)
-    stated: list[Any] = [*_annotated(parameter.annotation), parameter.default] if parameter else []
+    stated = _stated(parameter_of(trials.call, key))
+    if isinstance(value, Slot):
+        yield from [(None, False)] * is_optional(trials, key)
+    # Without its bound, a solver might never stop.
+    elif value is not None and is_optional(trials, key) and not trials.coverage.iterates:
+        yield None, True
     if isinstance(value, (bool, enum.Enum)):
         others = [not value] if isinstance(value, bool) else list(type(value))
         yield from ((each, False) for each in others)
-    elif isinstance(value, Slot):
-        is_tested = any(tests_for_none(name, tree) for tree in own_source(trials.call.callee))
-        yield from [(None, False)] * (is_tested or any(each is None for each in stated))
     elif is_axis(trials, key, value):
         rank = _rank(trials)
         yield from ((axis, False) for axis in (*range(rank), *range(-rank, 0)))
@@ -122,6 +138,17 @@ def _others(trials: Trials, key: Key, value: object) -> Iterator[tuple[object, b
         yield from ((each, False) for each in stated if isinstance(each, (str, enum.Enum)))
     elif isinstance(value, (int, float)):
         yield from _numbers(trials, key, value, stated)
+    elif isinstance(value, (tuple, list)) and {type(each) for each in value} == {int}:
+        yield from ((each, True) for each in _sequences_near(value))
+
+
+def _sequences_near(numbers: Sequence[int]) -> Iterator[Sequence[int]]:
+    """Equal paddings, a permutation that is its own inverse and a single axis all hide mistakes."""
+    first, *rest = numbers
+    others = [[first + 1, *rest], [*range(1, len(numbers)), 0], [0 if first else -1, *numbers]]
+    is_permutation = sorted(numbers) == sorted(others[1])
+    for each in others if is_permutation else others[::2]:
+        yield tuple(each) if isinstance(numbers, tuple) else each
 
 
 def _numbers(

@@ -14,7 +14,15 @@ from gradlint.runtime.replay.arguments import name_of
 from gradlint.runtime.search.vary import options, sizes, structure
 from gradlint.runtime.search.vary.guards import guard_against
 from gradlint.runtime.search.vary.trials import Trials, VariantTrial, have_same_outputs
-from gradlint.runtime.search.vary.variant import OfGradients, OfOption, OfSize, OfValues, Variant
+from gradlint.runtime.search.vary.variant import (
+    OfGradients,
+    OfOption,
+    OfRank,
+    OfSize,
+    OfValues,
+    Variant,
+)
+from gradlint.runtime.source.wrappers import has_computed_default
 
 
 class VariantRestriction(NamedTuple):
@@ -40,6 +48,8 @@ def restriction_of(
     elif isinstance(variant, OfGradients):
         is_constant = _drops_gradient(trial) or _raises(trial)
         found = VariantRestriction("it may be meant as a constant", not is_constant)
+    elif isinstance(variant, OfRank):
+        found = _UNKEPT if _is_of_forward(trial) else None
     elif not _is_of_forward(trial) and not have_same_outputs(trials.call, trial.call):
         found = VariantRestriction("forward misreads it too, so the layout may be ruled out")
     if found is None and (guard := guard_against(trials.call, variant)):
@@ -105,9 +115,11 @@ def _bound_crossed(trials: Trials, variant: OfSize) -> int | None:
     known |= {each for each in trials.call.options if type(each) is int}
     step = 1 if variant.size > group.size else -1
     for bound in sorted(known & set(range(group.size + step, variant.size, step)) - {1, 2}):
-        holds = (trials.holds(sizes.with_size(real, group, bound + n * step)) for n in (-1, 0, 1))
-        if list(holds) == [True, True, False]:
-            return bound
+        runs = [trials.run(sizes.with_size(real, group, bound + n * step)) for n in (-1, 0, 1)]
+        if [bool(each and each.holds) for each in runs] == [True, True, False]:
+            before, at, past = (each.coverage.operations.total() if each else 0 for each in runs)
+            # A forward that starts on a further block there was written to cross it.
+            return None if before == at < past else bound
     return None
 
 
@@ -137,6 +149,8 @@ def _of_option(trials: Trials, variant: OfOption, trial: VariantTrial) -> Varian
             map(structure.is_special_matrix, trials.real.tensors.values())
         )
         return VariantRestriction(reason) if is_structured else _domain_that_mends(trials, variant)
+    if real is None and has_computed_default(trials.call.callee, name):
+        return VariantRestriction(f"`{name}` may be meant to equal what forward would compute")
     if is_axis and is_normalised:
         return _UNKEPT
     return _of_guess(trials, variant, trial) if variant.is_guess else None
@@ -151,10 +165,14 @@ def _matters(trials: Trials, variant: OfOption) -> bool:
 def _of_guess(trials: Trials, variant: OfOption, trial: VariantTrial) -> VariantRestriction | None:
     """A backward that forgets a number is wrong at any other, and not only on one side."""
     real = options.options_of(trials)[variant.key]
-    other = options.variant_of(trials, variant.key, options.numbers_near(real)[-1])
-    if _raises(trial) or (isinstance(real, float) and trials.holds(other.arguments)):
+    value = variant.arguments.values[variant.key]
+    is_nearby = isinstance(real, float) and value is not None
+    others = options.numbers_near(real)[-1:] if is_nearby else []
+    if _raises(trial) or any(
+        trials.holds(options.variant_of(trials, variant.key, each).arguments) for each in others
+    ):
         return VariantRestriction("that value may be out of its range", is_worth_a_note=False)
-    return _of_solver(trials) if isinstance(real, float) else None
+    return _of_solver(trials) if is_nearby or real is None else None
 
 
 def _of_solver(trials: Trials) -> VariantRestriction | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
@@ -12,7 +12,8 @@ from gradlint.core.conventions import AXIS_OPTIONS
 from gradlint.runtime.internals.trees import options_in, replace_leaves
 from gradlint.runtime.record.call import Call
 from gradlint.runtime.replay.arguments import Arguments, name_of
-from gradlint.runtime.search.vary import structure
+from gradlint.runtime.search.vary import options, structure
+from gradlint.runtime.search.vary.trials import Trials
 from gradlint.runtime.search.vary.variant import Group, OfSize
 
 Accepts = Callable[[Arguments | None], bool]
@@ -63,22 +64,21 @@ def with_size(arguments: Arguments | None, group: Group, size: int) -> Arguments
     return arguments.with_tensors(tensors).with_values(options)
 
 
-def sizes_near(size: int, elements: int) -> list[int]:
+def sizes_near(size: int, elements: int, blocks: Sequence[int] = ()) -> list[int]:
     """The most telling first. `elements` is the size of the whole call."""
     power = 1 << max(size - 1, 1).bit_length()
-    beyond = [each for each in _PAST_BLOCKS if each > size]
+    beyond = [each for each in (*_PAST_BLOCKS, *(block + 1 for block in blocks)) if each > size]
     sizes = [size - 1, size + 1, 1, 2 * size, 7, power, power + 1, 3, *beyond]
     most = max(2 * size, size * _LARGEST // max(elements, 1))
     return [each for each in dict.fromkeys(sizes) if 0 < each <= most and each != size]
 
 
-def series(
-    call: Call, arguments: Arguments, accepts: Accepts, *, is_brief: bool
-) -> Iterator[Iterator[OfSize]]:
+def series(trials: Trials, *, is_brief: bool) -> Iterator[Iterator[OfSize]]:
     """For each size, the variants that keep its axes equal, and those that part them."""
+    call, arguments, accepts = trials.call, trials.real, trials.accepts
     groups = groups_of(call, arguments)
     for group in groups:
-        together = _together(call, arguments, group, accepts)
+        together = _together(call, arguments, group, accepts, _blocks_of(trials))
         telling = (1, group.size + 1, _PAST_BLOCKS[0])
         yield (each for each in together if each.size in telling) if is_brief else together
         if group.size > 1:
@@ -86,11 +86,21 @@ def series(
     yield _made_equal(call, arguments, groups)
 
 
-def _together(call: Call, arguments: Arguments, group: Group, accepts: Accepts) -> Iterator[OfSize]:
+def _blocks_of(trials: Trials) -> list[int]:
+    """The options, and the constants of the code that ran, which may be the size of a block."""
+    numbers: list[object] = [*options.options_of(trials).values()]
+    for code, namespace in trials.coverage.namespaces.items():
+        numbers += [*code.co_consts, *map(namespace.get, code.co_names)]
+    return sorted({each for each in numbers if type(each) is int and each >= max(_PAST_BLOCKS)})
+
+
+def _together(
+    call: Call, arguments: Arguments, group: Group, accepts: Accepts, blocks: Sequence[int]
+) -> Iterator[OfSize]:
     # An option may equal the size by chance.
     for each in dict.fromkeys([group, dataclasses.replace(group, options=())]):
         if _is_free(call, arguments, each, accepts):
-            yield from _of_group(call, arguments, each, sizes_near(group.size, call.size))
+            yield from _of_group(call, arguments, each, sizes_near(group.size, call.size, blocks))
             return
 
 

@@ -33,6 +33,11 @@ class OfSize(Variant):
 
 
 @dataclass(frozen=True, eq=False)
+class OfRank(Variant):
+    """A tensor has more or fewer axes, or broadcasts."""
+
+
+@dataclass(frozen=True, eq=False)
 class OfLayout(Variant):
     index: int
     layout: str
@@ -42,7 +47,7 @@ class OfLayout(Variant):
 class OfOption(Variant):
     key: Key
     is_guess: bool = False
-    """A number near the real one, which the code does not name."""
+    """A value that the code does not name, and may not be meant for."""
 
 
 @dataclass(frozen=True, eq=False)

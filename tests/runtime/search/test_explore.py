@@ -90,6 +90,54 @@ FAULTS = {
         "g if w is None else g * w, None",
         "leaf(3), torch.rand(3)",
     ),
+    "`scale=None`": (
+        "x, scale",
+        "x * (0.5 if scale is None else scale)",
+        "g * (1 if scale is None else scale), None",
+        "leaf(3), 2.0",
+    ),
+    "`cap=0.7`": (
+        "x, cap",
+        "x * 1 if cap is None else cap * (x / cap).tanh()",
+        "g if cap is None else g * (1 - x.tanh() ** 2), None",
+        "leaf(3), None",
+    ),
+    "`axis=1`": (
+        "x, axis",
+        "x.mean() if axis is None else x.mean(axis, keepdim=True)",
+        "g.expand_as(x) / (x.numel() if axis is None else len(x)), None",
+        "leaf(3, 4), None",
+    ),
+    "a mask of shape [3] for `hidden`": (
+        "x, hidden",
+        "x * 1 if hidden is None else x.masked_fill(hidden, 0)",
+        "g if hidden is None else g * hidden, None",
+        "leaf(3), None",
+    ),
+    "`pad=(2, 1)`": (
+        "x, pad",
+        "torch.nn.functional.pad(x, pad)",
+        "g[pad[1] : pad[1] + len(x)], None",
+        "leaf(4), (1, 1)",
+    ),
+    "`order=(1, 2, 0)`": (
+        "x, order",
+        "x.permute(order) * 2",
+        "g.permute(order) * 2, None",
+        "leaf(3, 3, 3), (1, 0, 2)",
+    ),
+    "size 257 instead of 4": (
+        "x, block",
+        "torch.cat([each.square() for each in x.split(block)])",
+        "2 * torch.cat([each * x[: len(each)] for each in g.split(block)]), None",
+        "leaf(4), 256",
+    ),
+    "`x` given a further leading axis": (
+        "x, w",
+        "x @ w",
+        "g @ w.T, x.T @ g if x.dim() == 2 else (x.mT @ g).mean(0)",
+        "leaf(4, 3), leaf(3, 2)",
+    ),
     "`power=4`": ("x, power: Literal[2;4] | None = 2", "x**power", "2 * x * g, None", "leaf(3)"),
     "`power=0.5`": (
         "x, power",
@@ -178,6 +226,42 @@ def test_what_a_restriction_explains_is_at_most_a_note(explore, why):
     assert report.failing() == []
     assert list(report.summary["custom_functions"].values()) == [{"verified": 1}]
     assert report.findings or "excused" in account(report)
+
+
+MEANT_FOR_LESS = {
+    "one rank": ("x", "x.cumsum(-1)", "g.flip(1).cumsum(1).flip(1)", "leaf(3, 4)"),
+    "equal shapes": (
+        "x, y",
+        "(x - y).square().mean()",
+        "(d := 2 * g * (x - y) / x.numel()), -d",
+        "leaf(3, 4), leaf(3, 4)",
+    ),
+    "a tensor in place of None": (
+        "x, bias",
+        "x * 2 if bias is None else x * 2 + bias",
+        "g * 2, None if bias is None else g.sum_to_size(bias.shape)",
+        "leaf(3, 4), None",
+    ),
+    "a number in place of None": (
+        "x, scale",
+        "x.sum(-1) * (1 if scale is None else scale)",
+        "g[:, None].expand_as(x) * (1 if scale is None else scale), None",
+        "leaf(4, 4), None",
+    ),
+    "a precomputed norm in place of None": (
+        "x, norm",
+        "x / (x.norm() if norm is None else norm)",
+        "(g - x * (g @ x) / (n := x.norm() if norm is None else norm) ** 2) / n, None",
+        "leaf(3), None",
+    ),
+}
+
+
+@pytest.mark.parametrize("what", MEANT_FOR_LESS)
+def test_a_function_is_not_failed_for_what_it_was_never_meant_for(explore, what):
+    report = explore(*MEANT_FOR_LESS[what])
+    assert report.failing() == []
+    assert list(report.summary["custom_functions"].values()) == [{"verified": 1}]
 
 
 GUARDED = {
