@@ -104,13 +104,22 @@ class Inventory:
         )
 
     def _masters(self, new: dict[int, Tensor]) -> Iterator[tuple[int, int]]:
-        """The id of each master copy that an optimiser holds, and that of its parameter."""
-        copies = [key for key in self._named if key in new and key not in self.held]
+        """The id of each master copy that an optimiser holds, and that of its parameter.
+
+        That parameter may not have been used yet, as when no sample was routed to an expert.
+        """
+        unused = {
+            key: named.tensor
+            for key, named in self._named.items()
+            if named.tensor.requires_grad and key not in new and key not in self.indices
+        }
+        used = {key: new[key] for key in self._named if key in new}
+        copies = {key: each for key, each in (used | unused).items() if key not in self.held}
         for key, master in new.items():
             if key in self.held and key not in self._named and key not in self._used:
-                for copy in copies:
-                    if new[copy].shape == master.shape and are_equal(new[copy].cpu(), master.cpu()):
-                        copies.remove(copy)
+                for copy, tensor in copies.items():
+                    if tensor.shape == master.shape and are_equal(tensor.cpu(), master.cpu()):
+                        del copies[copy]
                         yield key, copy
                         break
 

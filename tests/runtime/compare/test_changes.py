@@ -121,6 +121,15 @@ EQUIVALENT = {
     "fused optimiser and scaler": ("classifier", scaled(1024, options=", fused=True")),
     "float64": ("classifier", {BUILD: "model = Net().double()", "model(x)": "model(x.double())"}),
     "master weights": ("classifier", MASTERS),
+    "master weights, one unused at first": (
+        "classifier",
+        {},
+        MASTERS
+        | {
+            BRANCH: f"{BRANCH} if optimiser.state else 0",
+            "p.grad.float(), None": "None if p.grad is None else p.grad.float(), None",
+        },
+    ),
     "sgd by hand": ("classifier", by_hand(), PLAIN_SGD),
     "sgd no longer by hand": ("classifier", {}, PLAIN_SGD, by_hand()),
     "adam by hand": ("classifier", adam_by_hand("(1 - 0.9**t)")),
