@@ -13,7 +13,7 @@ import torch
 from gradlint.runtime.search.invent.attempt import Attempt, Runner, Stage
 from gradlint.runtime.search.invent.entry_points import EntryPoints
 from gradlint.runtime.search.invent.screening import plain_gap, singles_out_zeros
-from gradlint.runtime.search.invent.values import Code
+from gradlint.runtime.search.invent.values import ArgumentSpec, Code
 from gradlint.runtime.source.origins import Origins
 
 
@@ -35,9 +35,7 @@ def contracts_of(
     if is_scaled:
         return
     for hole, array in spec.arrays.items() if len(spec.arrays) > 1 else ():
-        if array.is_float and _is_unread(
-            attempt, runner.run(spec.given({hole: dataclasses.replace(array, factor=1.25)}))
-        ):
+        if array.is_float and _ignores(attempt, hole, runner):
             yield f"forward does not read `{hole.name}`, which others may have been computed from"
     if spec.route.caller is None:
         is_array = [hole in spec.arrays for hole in spec.route.holes]
@@ -45,6 +43,17 @@ def contracts_of(
         for caller in routes.callers:
             for first, second in _derived_pairs(caller.definition, routes.names, is_array):
                 yield f"`{caller.name}` computes `{names[first]}` and `{names[second]}` together"
+
+
+def _ignores(attempt: Attempt, hole: ArgumentSpec, runner: Runner) -> bool:
+    """A new scale is not proof enough: forward may divide weights by their sum."""
+    spec, array = attempt.spec, attempt.spec.arrays[hole]
+    scaled = runner.run(spec.given({hole: dataclasses.replace(array, factor=1.25)}))
+    if not _is_unread(attempt, scaled):
+        return False
+    contents = "between 0 and 1" if array.contents == "positive" else "positive"
+    redrawn = runner.run(spec.given({hole: dataclasses.replace(array, contents=contents)}))
+    return redrawn.stage < Stage.FINITE or _is_unread(attempt, redrawn)
 
 
 def _is_unread(attempt: Attempt, other: Attempt) -> bool:

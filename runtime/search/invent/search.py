@@ -45,6 +45,7 @@ _ASKED_FOR: tuple[tuple[str, dict[str, Any]], ...] = (
     (r"(?i)requires?.grad|numpy", {"is_constant": True}),
 )
 """What an error's words suggest."""
+_WANTS_A_TENSOR = r"must be Tensor|expected Tensor|'(int|float)' object (has no|is not sub)"
 _SIZES = (4, 8, 16, 3, 2, 32, 64)
 _LENGTHS: tuple[Axis, ...] = ("n", 3, 2, 1, "2n", "n/2", "n+1", "3n", 6, 7)
 _DTYPES = ("float32", "float64", "bfloat16", "float16")
@@ -91,6 +92,11 @@ class Search:
         if guarding and self._current.stage is Stage.BUILT and chance < (0.3 if words else 0.8):
             hole = self._random.choice(guarding)
             return spec.given({hole: self._other(hole, spec[hole])})
+        if re.search(_WANTS_A_TENSOR, self._current.error) and self._random.random() < 0.3:
+            others = [hole for hole in spec.holes if hole not in spec.arrays]
+            arrays = [(h, e) for h in others for e in h.choices if isinstance(e, Array)]
+            if named_arrays := [each for each in arrays if each[0].aliases & words]:
+                return spec.given(dict([self._early(named_arrays)]))
         asked = [each for word, each in _ASKED_FOR if re.search(word, self._current.error)]
         if asked and spec.arrays and self._random.random() < 0.3:
             named = [hole for hole in spec.arrays if hole.aliases & words]

@@ -18,6 +18,7 @@ from gradlint.core.names import listed
 from gradlint.output.text import counted
 from gradlint.results.evidence import COVERAGE, EXPLORE
 from gradlint.runtime.evidence import Evidence, Fault, failed, held, not_asked
+from gradlint.runtime.record.call import Call
 from gradlint.runtime.replay.coverage import Coverage
 from gradlint.runtime.search.vary import axes, layouts, omitted, options, sizes, values
 from gradlint.runtime.search.vary.guards import guard_against
@@ -59,6 +60,7 @@ class Explorer:
         self._covered = Coverage()
         self._covered.add(trials.coverage)
         self._counts: collections.Counter[str] = collections.Counter()
+        self._has_widened = False
         self._found: Fault | None = None
         self._pending: collections.deque[_Series] = collections.deque()
         self._waiting: collections.deque[_Series] = collections.deque()
@@ -142,11 +144,13 @@ class Explorer:
             is_fruitful = isinstance(variant, OfOption) or (
                 reached and isinstance(variant, (OfValues, OfRank))
             )
+            starts_afresh = not self._has_widened and _widens(trials.call, judged.call)
+            self._has_widened |= starts_afresh
+            is_fruitful = is_fruitful or starts_afresh
             if is_fruitful and len(changes) < _DEEPEST and not guard_against(trials.call, variant):
                 around = trials.around(judged)
-                self._waiting += [
-                    _Series(around, changes, e) for e in self._series(around, changes)
-                ]
+                further = self._series(around, () if starts_afresh else changes)
+                self._waiting += [_Series(around, changes, each) for each in further]
             return "held"
         if restriction is None:
             trials.budget.renew()
@@ -190,6 +194,12 @@ class Explorer:
             evidence.append(dataclasses.replace(failed(found), index=index))
         named = [dataclasses.replace(each, check=EXPLORE) for each in evidence]
         return [*named, dataclasses.replace(_of_coverage(self._covered), check=COVERAGE)]
+
+
+def _widens(real: Call, varied: Call) -> bool:
+    """Whether an output axis of size 1 grew. While it had one position, a stride had no effect."""
+    pairs = zip(real.outputs[0].like.shape, varied.outputs[0].like.shape, strict=False)
+    return any(before == 1 < after for before, after in pairs)
 
 
 def _runs_new_code(trial: VariantTrial, covered: Coverage) -> bool:

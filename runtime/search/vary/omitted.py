@@ -32,7 +32,13 @@ def _of_first_kind_that_fits(trials: Trials, key: Key) -> Iterator[OfOption]:
         if named is None or kind in named:
             variants = [_given(trials, key, each) for each in values]
             fitting = [each for each in variants if _fits(trials, each)]
-            yield from fitting
+            for variant in fitting:
+                yield variant
+                added = variant.arguments.tensors.get(index := len(trials.call.inputs))
+                if added is not None and added.is_floating_point():
+                    yield dataclasses.replace(
+                        variant, arguments=variant.arguments.with_gradient(index)
+                    )
             if fitting:
                 return
 
@@ -65,4 +71,8 @@ def _given(trials: Trials, key: Key, value: object) -> OfOption:
 def _fits(trials: Trials, variant: OfOption) -> bool:
     """Whether forward and backward take the value, and it changes the output."""
     trial = trials.run_once(variant.arguments) if trials.budget.has_time else None
-    return not (trial is None or trial.verdict or have_same_outputs(trials.call, trial.call))
+    if trial is None or trial.verdict or have_same_outputs(trials.call, trial.call):
+        return False
+    # A tensor that enlarges the output has merely been broadcast.
+    is_tensor = isinstance(variant.arguments.values[variant.key], Slot)
+    return not is_tensor or trial.call.outputs[0].like.shape == trials.call.outputs[0].like.shape

@@ -20,6 +20,14 @@ from gradlint.runtime.search.vary.variant import OfOption
 from gradlint.runtime.source.wrappers import forward_of, own_source, tests_for_none
 
 _REDUCTIONS = ("mean", "sum")
+_TORCH_MODES = (
+    ("constant", "reflect", "replicate", "circular"),
+    ("none", "tanh"),
+    ("backward", "forward", "ortho"),
+    ("sum", "mean", "prod", "amax", "amin"),
+    ("valid", "same"),
+)
+"""Words that torch interprets in C++, where no comparison with them can be seen."""
 _COEFFICIENT = 0.05
 """What a tiny weight of a term is raised to, so that a backward without the term shows."""
 
@@ -135,6 +143,10 @@ def _others(trials: Trials, key: Key, value: object) -> Iterator[tuple[object, b
     elif isinstance(value, str) or value is None:
         stated += compared_with(trials, lambda each: variant_of(trials, key, each).arguments, value)
         stated += _REDUCTIONS * (value in _REDUCTIONS)
+        modes = [each for family in _TORCH_MODES if value in family for each in family]
+        # Only a forward that refuses an unknown word is sure to mean those that it takes.
+        if modes and not trials.accepts(variant_of(trials, key, "?").arguments):
+            stated += modes
         yield from ((each, False) for each in stated if isinstance(each, (str, enum.Enum)))
     elif isinstance(value, (int, float)):
         yield from _numbers(trials, key, value, stated)

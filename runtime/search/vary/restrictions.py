@@ -88,12 +88,24 @@ def _of_size(trials: Trials, variant: OfSize, trial: VariantTrial) -> VariantRes
         return VariantRestriction("that size is set where the layer is made", is_worth_a_note=False)
     if (bound := _bound_crossed(trials, variant)) is not None:
         return VariantRestriction(f"it may be meant not to cross {bound}, another of its sizes")
+    if _needs_equal_halves(trials, variant):
+        return VariantRestriction("forward joins two halves, so it may be meant for even sizes")
     others = [2 * group.size, group.size // 2, group.size - 1, group.size + 1]
     others = [size for size in dict.fromkeys(others) if size not in (0, 1, variant.size)]
     if any(trials.holds(sizes.with_size(real, group, size)) for size in others):
         return None
     return VariantRestriction(
         "no other size holds either, so this one may be fixed", not _raises(trial)
+    )
+
+
+def _needs_equal_halves(trials: Trials, variant: OfSize) -> bool:
+    """As a rotary embedding does: it holds at the even sizes on both sides of an odd one."""
+    is_odd_only = variant.size % 2 and not variant.group.size % 2
+    return bool(is_odd_only and trials.coverage.operations["cat"]) and all(
+        trials.holds(sizes.with_size(trials.real, variant.group, size))
+        for size in (variant.size - 1, variant.size + 1)
+        if size
     )
 
 
@@ -132,6 +144,8 @@ def _of_option(trials: Trials, variant: OfOption, trial: VariantTrial) -> Varian
     real = options.options_of(trials)[variant.key]
     if trial.fault is None or _is_of_forward(trial):
         return None
+    if variant.arguments.trained and _drops_gradient(trial):
+        return VariantRestriction("it may be meant as a constant", is_worth_a_note=False)
     if value is False and name in conventions.TRAINING_FLAGS:
         reason = f"the name `{name}` suggests that backward is meant for training only"
         return VariantRestriction(reason, not _raises(trial))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -21,6 +22,8 @@ _MOST_SPLITS = 64
 _MOST_AXES = 5
 _LARGEST = 1 << 16
 """The elements to which a small call may grow."""
+_LARGEST_TOGETHER = 1 << 20
+"""The same, where several axes of one tensor grow at once."""
 _PAST_BLOCKS = (33, 129)
 
 
@@ -105,8 +108,8 @@ def _together(
 
 
 def _is_free(call: Call, arguments: Arguments, group: Group, accepts: Accepts) -> bool:
-    sizes = sizes_near(group.size, call.size)
-    return any(accepts(with_size(arguments, group, size)) for size in sizes)
+    variants = _of_group(call, arguments, group, sizes_near(group.size, call.size))
+    return any(accepts(each.arguments) for each in variants)
 
 
 def _apart(call: Call, arguments: Arguments, whole: Group, accepts: Accepts) -> Iterator[OfSize]:
@@ -148,7 +151,11 @@ def _made_equal(call: Call, arguments: Arguments, groups: list[Group]) -> Iterat
 
 
 def _of_group(call: Call, arguments: Arguments, group: Group, sizes: list[int]) -> Iterator[OfSize]:
+    together = max(collections.Counter(index for index, _ in group.axes).values())
     for size in sizes:
+        growth = size / group.size
+        if growth > 2 and call.size * growth**together > _LARGEST_TOGETHER:
+            continue
         if (variant := of_size(call, arguments, group, size)) is not None:
             yield variant
 

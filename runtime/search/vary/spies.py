@@ -37,6 +37,8 @@ def _spy(value: Any, seen: list[Any]) -> object:
             elif type(other) in (int, float) and other:  # Zero bounds what is allowed.
                 step = 1 if kind is int else abs(other) / 2
                 seen.append(other + step if value <= other else other - step)
+            elif type(other) in (int, float) and value < 0:  # Such as -1 for no window.
+                seen.append(2)
             return getattr(value, name)(other)
 
         return compare

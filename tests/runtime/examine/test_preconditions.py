@@ -136,6 +136,14 @@ def test_arguments_that_a_caller_computes_together_leave_it_undecided(
     assert verdict == "failed" or "`run` computes `x` and `y` together" in outcome.reason
 
 
+def test_weights_that_forward_divides_by_their_sum_are_read(project):
+    forward = "return (x.sin() * w).sum() / w.sum()"
+    backward = (
+        "return grad * x.cos() * w, grad * (x.sin() - (x.sin() * w).sum() / w.sum()) / w.sum()"
+    )
+    assert project.write("x, w", forward, backward).examine().verdicts == {"failed"}
+
+
 def test_a_steady_factor_is_not_blamed_on_arguments_that_a_caller_computes_together(project):
     caller = """
     def run(x):

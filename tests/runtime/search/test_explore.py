@@ -138,6 +138,30 @@ FAULTS = {
         "g @ w.T, x.T @ g if x.dim() == 2 else (x.mT @ g).mean(0)",
         "leaf(4, 3), leaf(3, 2)",
     ),
+    "`mode='reflect'`": (
+        "x, mode",
+        "torch.nn.functional.pad(x, (1, 1), mode)",
+        "g[:, 1:-1], None",
+        "leaf(3, 4), 'constant'",
+    ),
+    "`window=2`": (
+        "x, window",
+        "x * 1 if window < 0 else x + x.roll(window)",
+        "g if window < 0 else g + g.roll(window), None",
+        "leaf(5), -1",
+    ),
+    "`stride=2`": (
+        "x, w, stride, padding",
+        "torch.conv1d(x, w, None, stride, padding)",
+        "torch.nn.grad.conv1d_input(x.shape, w, g, stride, padding) / stride, None, None, None",
+        "leaf(4, 4, 4), torch.randn(4, 4, 4), 1, 0",
+    ),
+    "a tensor of shape [4] for `bias`": (
+        "x, bias",
+        "x * 2 if bias is None else x * 2 + bias.view(1, -1)",
+        "g * 2, None if bias is None else g.mean(0)",
+        "leaf(3, 4), None",
+    ),
     "`power=4`": ("x, power: Literal[2;4] | None = 2", "x**power", "2 * x * g, None", "leaf(3)"),
     "`power=0.5`": (
         "x, power",
@@ -235,6 +259,12 @@ MEANT_FOR_LESS = {
         "(x - y).square().mean()",
         "(d := 2 * g * (x - y) / x.numel()), -d",
         "leaf(3, 4), leaf(3, 4)",
+    ),
+    "equal halves": (
+        "x",
+        "torch.cat([-x.chunk(2)[1], x.chunk(2)[0]])",
+        "torch.cat([g.chunk(2)[1], -g.chunk(2)[0]])",
+        "leaf(8)",
     ),
     "a tensor in place of None": (
         "x, bias",
