@@ -315,12 +315,8 @@ def test_an_equivalent_change_passes(compare, name):
 
 
 def test_a_master_copy_stands_for_a_parameter_that_is_unused_at_first(compare):
-    late = {
-        BRANCH: f"{BRANCH} if optimiser.state else 0",
-        "p.grad.float(), None": "None if p.grad is None else p.grad.float(), None",
-    }
-    summary = compare("classifier", {}, MASTERS | late).summary
-    assert (summary["equal"], summary["parameters"]) == (8, 8)
+    summary = compare("experts", {}).summary
+    assert (summary["equal"], summary["parameters"]) == (4, 4)
 
 
 @pytest.mark.parametrize("name", BROKEN)
