@@ -91,6 +91,7 @@ def pytest_runtest_call(item):
     try:
         return (yield)
     except NotImplementedError as error:
-        if item.config.getoption("simdevice") and "Could not run 'aten::" in str(error):
+        is_missing = "Could not run 'aten::" in str(error) or "SparseTensorImpl" in str(error)
+        if item.config.getoption("simdevice") and is_missing:
             pytest.skip("the simulated device has no fused or sparse kernels")
         raise
