@@ -15,7 +15,7 @@ from gradlint.discover.inventory import Case, PackageOutcome
 from gradlint.discover.messages import Listed, WorkerSetting
 from gradlint.output import FORMATS
 from gradlint.results.examination import Examination
-from gradlint.results.status import Status
+from gradlint.results.status import NodeGroup, Status
 from gradlint.results.undone import Undone
 from gradlint.runtime.codes import incorrect_gradient
 
@@ -28,8 +28,8 @@ def reached(name, **counts):
         {Status(s): n for s, n in counts.items()}
     )
     for status, nodes in counts.items():
-        reason = f"{name}: it is too noisy" if status == "inconclusive" else ""
-        results.nodes[Status(status), reason] = nodes
+        why = (name, "it is too noisy") if status == "inconclusive" else ()
+        results.nodes[NodeGroup(Status(status), *why)] = nodes
     if "failed" in counts:
         where = Location("ops.py", 1, 1, 1, 2)
         results.add((name,), incorrect_gradient.RULE.finding("wrong", subject=name, location=where))
