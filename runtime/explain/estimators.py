@@ -36,7 +36,7 @@ from gradlint.runtime.replay.unrounding import Unrounding
 
 _COTANGENTS, _COSINE_PROBES = 4, 24
 _SHORT, _LONG = (2**-6,), (2**-3, 2**-1, 2.0, 8.0)
-_FAR = 8.0
+_FAR = max(_LONG)
 _LEAST_CHANGES = 8
 _LEAST_JUMPS = 24
 

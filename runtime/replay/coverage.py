@@ -91,6 +91,11 @@ class Coverage:
         """Or may do so, in code that torch does not see."""
         return any(map(_OF_MATRICES.search, self.operations)) or not self.operations
 
+    def constants(self) -> Iterator[Any]:
+        """The literals of the code that ran, and the values of the globals that it names."""
+        for code, namespace in self.namespaces.items():
+            yield from (*code.co_consts, *map(namespace.get, code.co_names))
+
     def one_sided(self) -> Iterator[tuple[TensorTest, bool]]:
         """The sides that no element took, of the tests that ran."""
         missing = {(test, not side) for test, side in self.sides} - self.sides

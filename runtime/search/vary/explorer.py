@@ -141,12 +141,10 @@ class Explorer:
         if judged.fault is None:
             self._covered.add(judged.coverage)
             changes = (*series.earlier, variant)
-            is_fruitful = isinstance(variant, OfOption) or (
-                reached and isinstance(variant, (OfValues, OfRank))
-            )
             starts_afresh = not self._has_widened and _widens(trials.call, judged.call)
             self._has_widened |= starts_afresh
-            is_fruitful = is_fruitful or starts_afresh
+            opens_a_branch = reached and isinstance(variant, (OfValues, OfRank))
+            is_fruitful = isinstance(variant, OfOption) or opens_a_branch or starts_afresh
             if is_fruitful and len(changes) < _DEEPEST and not guard_against(trials.call, variant):
                 around = trials.around(judged)
                 further = self._series(around, () if starts_afresh else changes)

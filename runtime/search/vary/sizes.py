@@ -79,9 +79,9 @@ def sizes_near(size: int, elements: int, blocks: Sequence[int] = ()) -> list[int
 def series(trials: Trials, *, is_brief: bool) -> Iterator[Iterator[OfSize]]:
     """For each size, the variants that keep its axes equal, and those that part them."""
     call, arguments, accepts = trials.call, trials.real, trials.accepts
-    groups = groups_of(call, arguments)
+    groups, blocks = groups_of(call, arguments), _blocks_of(trials)
     for group in groups:
-        together = _together(call, arguments, group, accepts, _blocks_of(trials))
+        together = _together(call, arguments, group, accepts, blocks)
         telling = (1, group.size + 1, _PAST_BLOCKS[0])
         yield (each for each in together if each.size in telling) if is_brief else together
         if group.size > 1:
@@ -91,9 +91,7 @@ def series(trials: Trials, *, is_brief: bool) -> Iterator[Iterator[OfSize]]:
 
 def _blocks_of(trials: Trials) -> list[int]:
     """The options, and the constants of the code that ran, which may be the size of a block."""
-    numbers: list[object] = [*options.options_of(trials).values()]
-    for code, namespace in trials.coverage.namespaces.items():
-        numbers += [*code.co_consts, *map(namespace.get, code.co_names)]
+    numbers = (*options.options_of(trials).values(), *trials.coverage.constants())
     return sorted({each for each in numbers if type(each) is int and each >= max(_PAST_BLOCKS)})
 
 

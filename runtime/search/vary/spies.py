@@ -54,10 +54,9 @@ def _spy(value: Any, seen: list[Any]) -> object:
 
 def _keys_beside(trials: Trials, value: str) -> Iterator[object]:
     """The other members of the sets and tables that hold it: a look-up compares nothing."""
-    for code, namespace in trials.coverage.namespaces.items():
-        for each in (*code.co_consts, *map(namespace.get, code.co_names)):
-            if type(each) in (dict, set, frozenset, tuple) and value in _texts(each):
-                yield from sorted(_texts(each))
+    for each in trials.coverage.constants():
+        if type(each) in (dict, set, frozenset, tuple) and value in _texts(each):
+            yield from sorted(_texts(each))
 
 
 def _texts(collection: Any) -> set[str]:
