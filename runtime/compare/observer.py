@@ -22,7 +22,7 @@ from gradlint.runtime.compare.moments import norms_of, rounding_step
 from gradlint.runtime.compare.places import Places
 from gradlint.runtime.compare.plan import Plan
 from gradlint.runtime.compare.recording import Draw, Log, Pass, Value, Write
-from gradlint.runtime.compare.shards import FlatPieces, is_distributed
+from gradlint.runtime.compare.shards import FlatPieces
 from gradlint.runtime.compare.starts import Starter
 from gradlint.runtime.compare.steps import StepRecorder
 from gradlint.runtime.sites import summarise
@@ -80,7 +80,9 @@ class Observer:
 
     @property
     def _rank(self) -> int:
-        return torch.distributed.get_rank() if is_distributed() else int(os.environ.get("RANK", 0))
+        if internals.is_distributed():
+            return torch.distributed.get_rank()
+        return int(os.environ.get("RANK", 0))
 
     @property
     def _steps(self) -> StepRecorder:

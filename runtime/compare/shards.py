@@ -47,10 +47,6 @@ class FlatPieces:
         return pieces or [held]
 
 
-def is_distributed() -> bool:
-    return torch.distributed.is_available() and torch.distributed.is_initialized()
-
-
 def slot_of(weight: Tensor) -> FlatSlot | None:
     return getattr(weight, _SLOT, None)
 

@@ -81,7 +81,7 @@ class StepRecorder:
             return value
 
         # Without an optimiser the ranks' gradients are averaged, so they must be of replicas.
-        may_be_cut = shards.is_distributed() and not self._log.at_backward
+        may_be_cut = internals.is_distributed() and not self._log.at_backward
         matcher = Matcher(
             lambda weight: initial_in(self.folder, weight),
             lambda weight: initial_in(guide.folders[self._guide_rank], weight),
@@ -145,7 +145,7 @@ class StepRecorder:
         """The reference's gradient, in the layout of this rank's part of the weight."""
         if not (self._guide and self._links[index]):
             return None
-        is_distributed = len(self._guide.logs) > 1 or shards.is_distributed()
+        is_distributed = len(self._guide.logs) > 1 or internals.is_distributed()
         if self._log.at_backward and is_distributed:
             return None  # The ranks may have yet to add their gradients up.
         weight = self._log.weights[index]

@@ -130,6 +130,10 @@ def run_kernel(operator: Any, device: torch.device, args: Any, kwargs: dict[str,
     return operator.redispatch(_torch._C.DispatchKeySet(key), *args, **kwargs)
 
 
+def is_distributed() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
 def is_dtensor(tensor: Tensor) -> bool:
     return type(tensor).__name__ == "DTensor" and hasattr(tensor, "_local_tensor")
 

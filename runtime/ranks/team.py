@@ -37,10 +37,6 @@ class TeamLost(ReplayRefused):
     """A rank is absent or dead. Nobody waits for this team again."""
 
 
-def is_distributed() -> bool:
-    return dist.is_available() and dist.is_initialized()
-
-
 def team_of(ranks: Ranks, seconds: float) -> Team:
     teams = _teams.setdefault(dist.group.WORLD, {})
     if ranks not in teams:

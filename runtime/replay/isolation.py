@@ -102,8 +102,7 @@ def collectives_done_by(stand_in: _StandIn) -> Iterator[None]:
 
 def guarding_operators(call: Call) -> contextlib.AbstractContextManager[Any]:
     """For one run: no collective is sent, no shared generator drawn from, no device assert met."""
-    is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-    may_communicate = is_distributed and (
+    may_communicate = internals.is_distributed() and (
         call.callee.runs_foreign_code or call.callee.is_collective
     )
     is_on_device = any(not (each.like.is_cpu or each.like.is_meta) for each in call.snapshots)

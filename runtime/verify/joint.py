@@ -13,13 +13,14 @@ import torch
 from gradlint.config.intent import Intent
 from gradlint.results.status import Status
 from gradlint.results.undecided import PASSED_OVER
+from gradlint.runtime import internals
 from gradlint.runtime.evidence import Verdict, declared, failed, not_asked
 from gradlint.runtime.ranks import wording
 from gradlint.runtime.ranks.conventions import ConventionReading, contradicts
 from gradlint.runtime.ranks.lockstep import Lockstep, ranks_reached
 from gradlint.runtime.ranks.post import Abandoned
 from gradlint.runtime.ranks.sharded import ranks_of_meshes, verify_gathered
-from gradlint.runtime.ranks.team import Ranks, Team, TeamLost, is_distributed, team_of
+from gradlint.runtime.ranks.team import Ranks, Team, TeamLost, team_of
 from gradlint.runtime.record.backward_observer import ObservedGradients
 from gradlint.runtime.record.call import Call
 from gradlint.runtime.record.callee import Callee
@@ -57,7 +58,7 @@ class JointReview:
 
     def verdicts(self, flows: Mapping[Call, ObservedGradients]) -> dict[Call, Verdict]:
         """On the calls that span ranks."""
-        if not is_distributed():
+        if not internals.is_distributed():
             return {}
         teams: dict[Ranks, list[Call]] = collections.defaultdict(list)
         for call in sorted(flows, key=lambda call: call.number):
